@@ -1,0 +1,27 @@
+# `messages` needs only Protobuf; `services` adds gRPC's stubs.
+set(services admin attention cache operators session)
+foreach(name IN LISTS services ITEMS error tensor)
+  list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/winnow/v1/${name}.proto)
+  list(APPEND message_sources ${CMAKE_CURRENT_BINARY_DIR}/winnow/v1/${name}.pb.cc)
+endforeach()
+foreach(name IN LISTS services)
+  list(APPEND service_sources ${CMAKE_CURRENT_BINARY_DIR}/winnow/v1/${name}.grpc.pb.cc)
+endforeach()
+
+add_custom_command(
+  OUTPUT ${message_sources} ${service_sources}
+  COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=. --grpc_out=.
+          --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${protos}
+  DEPENDS ${protos})
+
+add_library(messages STATIC ${message_sources} winnow/wire.cc)
+target_include_directories(messages PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
+target_include_directories(messages SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
+target_link_libraries(messages PUBLIC common protobuf::libprotobuf)
+
+add_library(services STATIC ${service_sources})
+target_link_libraries(services PUBLIC messages gRPC::grpc++)
+
+# Generated code compiles several times faster as one unit.
+set_target_properties(messages services PROPERTIES PREFIX libwinnow_)
+set_target_properties(services PROPERTIES UNITY_BUILD ON)

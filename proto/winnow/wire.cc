@@ -1,0 +1,144 @@
+#include "winnow/wire.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "winnow/dtype.h"
+#include "winnow/status.h"
+#include "winnow/status_macros.h"
+
+namespace winnow::wire {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+
+constexpr size_t kChunkBytes = 1 << 20;
+constexpr size_t kLargestWholeMessage = 3 << 20;
+constexpr int kMaxRank = 8;
+constexpr int64_t kMaxTensorBytes = int64_t{1} << 48;
+
+static_assert(static_cast<int>(DType::kFloat16) == v1::D_TYPE_FLOAT16 &&
+              static_cast<int>(DType::kUInt8) == v1::DType_MAX);
+
+bool IsOneMessage(const FieldDescriptor* field) {
+  return field != nullptr && field->message_type() != nullptr && !field->is_repeated();
+}
+
+v1::Tensor* AsTensor(Message* message) {
+  return message->GetDescriptor() == v1::Tensor::descriptor() ? static_cast<v1::Tensor*>(message)
+                                                              : nullptr;
+}
+
+v1::Tensor* FindTensor(Message* message, const std::string& path) {
+  for (const absl::string_view name : absl::StrSplit(path, '.')) {
+    const FieldDescriptor* field = message->GetDescriptor()->FindFieldByName(std::string(name));
+    const auto* reflection = message->GetReflection();
+    if (!IsOneMessage(field) || !reflection->HasField(*message, field)) return nullptr;
+    message = reflection->MutableMessage(message, field);
+  }
+  return AsTensor(message);
+}
+
+}  // namespace
+
+v1::Error ToError(const absl::Status& status) {
+  v1::Error error;
+  error.set_code(status.raw_code());
+  error.set_message(std::string(status.message()));
+  for (const int item : ItemsAtFault(status)) error.add_items(item);
+  error.set_sequence_lost(IsSequenceLost(status));
+  return error;
+}
+
+absl::Status FromError(const v1::Error& error) {
+  const absl::Status status =
+      WithItemsAtFault(absl::Status(static_cast<absl::StatusCode>(error.code()), error.message()),
+                       {error.items().begin(), error.items().end()});
+  return error.sequence_lost() ? WithSequenceLost(status) : status;
+}
+
+const FieldDescriptor* BodyField(const Message& envelope) {
+  return envelope.GetReflection()->GetOneofFieldDescriptor(envelope,
+                                                           envelope.GetDescriptor()->oneof_decl(0));
+}
+
+absl::StatusOr<int64_t> ExpectedBytes(const v1::Tensor& tensor, const std::string& field) {
+  if (tensor.dtype() <= v1::D_TYPE_UNSPECIFIED || tensor.dtype() > v1::DType_MAX) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s is missing or has no known dtype: it is %d, and must be 1 to %d", field,
+                        tensor.dtype(), v1::DType_MAX));
+  }
+  if (tensor.shape_size() > kMaxRank) {
+    return absl::InvalidArgumentError(absl::StrFormat("%s has %d dimensions, and the limit is %d",
+                                                      field, tensor.shape_size(), kMaxRank));
+  }
+  // Empty dimensions count as 1 here, so that every product of some of the dimensions is safe too.
+  int64_t bytes = SizeOf(static_cast<DType>(tensor.dtype()));
+  for (const int64_t size : tensor.shape()) {
+    if (size < 0 || size > kMaxTensorBytes / bytes) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s has shape [%s], whose dimensions must be at least 0 and span at most %d bytes", field,
+          absl::StrJoin(tensor.shape(), ", "), kMaxTensorBytes));
+    }
+    bytes *= std::max<int64_t>(size, 1);
+  }
+  return std::ranges::count(tensor.shape(), 0) > 0 ? 0 : bytes;
+}
+
+OutgoingChunks::OutgoingChunks(Message& envelope) {
+  if (envelope.ByteSizeLong() > kLargestWholeMessage) Detach(envelope, "");
+}
+
+void OutgoingChunks::Detach(Message& message, const std::string& path) {
+  if (v1::Tensor* tensor = AsTensor(&message)) {
+    for (size_t offset = 0; offset < tensor->data().size(); offset += kChunkBytes) {
+      pieces_.push_back({.tensor = tensors_.size(), .offset = offset});
+    }
+    tensors_.push_back({.field = path, .bytes = std::exchange(*tensor->mutable_data(), {})});
+    return;
+  }
+  std::vector<const FieldDescriptor*> fields;
+  message.GetReflection()->ListFields(message, &fields);
+  for (const FieldDescriptor* field : fields) {
+    if (!IsOneMessage(field)) continue;
+    Detach(*message.GetReflection()->MutableMessage(&message, field),
+           absl::StrCat(path, path.empty() ? "" : ".", field->name()));
+  }
+}
+
+void OutgoingChunks::Fill(size_t index, v1::Chunk& chunk) const {
+  const auto [tensor, offset] = pieces_[index];
+  chunk.set_field(tensors_[tensor].field);
+  chunk.mutable_data()->assign(tensors_[tensor].bytes, offset, kChunkBytes);
+}
+
+absl::StatusOr<int64_t> AttachChunk(const v1::Chunk& chunk, Message& envelope, int64_t room_bytes) {
+  v1::Tensor* tensor = FindTensor(&envelope, chunk.field());
+  if (tensor == nullptr) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("chunk.field is \"%s\", which is no tensor of the announcing message",
+                        absl::CEscape(chunk.field().substr(0, 64))));
+  }
+  WINNOW_ASSIGN_OR_RETURN(const int64_t expected, ExpectedBytes(*tensor, chunk.field()));
+  std::string& data = *tensor->mutable_data();
+  if (std::cmp_greater(data.size() + chunk.data().size(), expected)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the chunks of %s hold more than the %d bytes of its shape", chunk.field(), expected));
+  }
+  const int64_t growth = std::cmp_less(data.capacity(), expected) ? expected : 0;
+  if (growth > room_bytes) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("%s takes %d bytes, and only %d are left of the limit on a request's size",
+                        chunk.field(), expected, room_bytes));
+  }
+  data.reserve(expected);
+  data.append(chunk.data());
+  return growth;
+}
+
+}  // namespace winnow::wire

@@ -1,0 +1,55 @@
+// The parts of the protocol that both ends implement: errors, and a session's calls and chunks.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "google/protobuf/message.h"
+#include "winnow/v1/session.pb.h"
+
+namespace winnow::wire {
+
+using Message = google::protobuf::Message;
+
+v1::Error ToError(const absl::Status& status);
+absl::Status FromError(const v1::Error& error);
+
+// The field of `envelope`'s body that is set, or null.
+const google::protobuf::FieldDescriptor* BodyField(const Message& envelope);
+
+// The size that a tensor's dtype and shape call for. `field` names it in errors.
+absl::StatusOr<int64_t> ExpectedBytes(const v1::Tensor& tensor, const std::string& field);
+
+// The data of a large message's tensors, taken out of it to travel in chunks. A small message is
+// left as it is, and has no chunks.
+class OutgoingChunks {
+ public:
+  explicit OutgoingChunks(Message& envelope);
+
+  size_t size() const { return pieces_.size(); }
+  void Fill(size_t index, v1::Chunk& chunk) const;
+
+ private:
+  struct Data {
+    std::string field;
+    std::string bytes;
+  };
+  struct Piece {
+    size_t tensor;
+    size_t offset;
+  };
+
+  void Detach(Message& message, const std::string& path);
+
+  std::vector<Data> tensors_;
+  std::vector<Piece> pieces_;
+};
+
+// Adds a chunk to its tensor in `envelope`. Returns by how much that grew the memory held, having
+// refused before allocating if that is more than `room_bytes`.
+absl::StatusOr<int64_t> AttachChunk(const v1::Chunk& chunk, Message& envelope, int64_t room_bytes);
+
+}  // namespace winnow::wire
