@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/operators.h"
+#include "kernels/step.h"
+
+namespace winnow {
+
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+// Memory that crosses between host and device. On the CPU both sides are the same bytes.
+struct MirroredBuffer {
+  Buffer host;
+  Buffer device;
+};
+
+// A device that runs Winnow's operations, in the order given. They may still be running, and their
+// memory must stay valid, until Finish() returns. One thread at a time may use a back end.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // "cpu" or "cuda:N".
+  virtual std::string device() const = 0;
+  // Such as "NVIDIA H200".
+  virtual std::string device_name() const = 0;
+
+  // For start-up only. The memory is aligned to 256 bytes.
+  virtual absl::StatusOr<Buffer> Allocate(size_t bytes) = 0;
+  virtual absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) = 0;
+
+  virtual void Upload(const void* host, void* device, size_t bytes) = 0;
+  virtual void Download(const void* device, void* host, size_t bytes) = 0;
+
+  // At most one of these between calls of Finish().
+  virtual void Run(const StepParams& params) = 0;
+  virtual void Run(const BlockMeansParams& params) = 0;
+  virtual void Run(const SparseDotProductParams& params) = 0;
+  virtual void Run(const TopKParams& params) = 0;
+
+  // Waits for the device, and returns the seconds that it spent in Run()'s kernels. After an error
+  // the back end is unusable.
+  virtual absl::StatusOr<double> Finish() = 0;
+};
+
+std::unique_ptr<Backend> CreateCpuBackend();
+
+// Fails if there is no such GPU, no driver, or no CUDA in this build.
+absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(int ordinal);
+
+}  // namespace winnow

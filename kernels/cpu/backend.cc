@@ -1,0 +1,127 @@
+#include "kernels/backend.h"
+
+#include <omp.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <cstring>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/cpu/cpu.h"
+#include "winnow/status_macros.h"
+
+namespace winnow {
+namespace {
+
+// OpenMP keeps a team of threads for every thread that enters a parallel region, and the engine
+// runs on whichever thread brought it a request. So all regions are entered from this one.
+class TeamLeader {
+ public:
+  TeamLeader() : thread_([this] { Serve(); }) {}
+  ~TeamLeader() {
+    absl::MutexLock lock(&mutex_);
+    stopping_ = true;
+  }
+
+  void Run(const std::function<void()>& work) {
+    absl::MutexLock lock(&mutex_);
+    work_ = &work;
+    mutex_.Await(absl::Condition(this, &TeamLeader::Idle));
+  }
+
+ private:
+  bool Idle() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return work_ == nullptr; }
+  bool Needed() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !Idle() || stopping_; }
+
+  void Serve() {
+    absl::MutexLock lock(&mutex_);
+    while (true) {
+      mutex_.Await(absl::Condition(this, &TeamLeader::Needed));
+      if (stopping_) return;
+      (*std::exchange(work_, nullptr))();
+    }
+  }
+
+  absl::Mutex mutex_;
+  const std::function<void()>* work_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  std::jthread thread_;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  std::string device() const override { return "cpu"; }
+  std::string device_name() const override {
+    return absl::StrCat("CPU, ", omp_get_max_threads(), " threads");
+  }
+
+  // Pages become resident as they are first written.
+  absl::StatusOr<Buffer> Allocate(size_t bytes) override {
+    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (data == MAP_FAILED) {
+      return absl::ErrnoToStatus(errno, absl::StrCat("cannot map ", bytes, " bytes"));
+    }
+    return Buffer(static_cast<std::byte*>(data), [bytes](std::byte* p) { munmap(p, bytes); });
+  }
+
+  absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) override {
+    WINNOW_ASSIGN_OR_RETURN(Buffer host, Allocate(bytes));
+    Buffer alias(host.get(), [](std::byte*) {});
+    return MirroredBuffer{.host = std::move(host), .device = std::move(alias)};
+  }
+
+  void Upload(const void* host, void* device, size_t bytes) override {
+    if (host != device && bytes > 0) std::memcpy(device, host, bytes);
+  }
+  void Download(const void* device, void* host, size_t bytes) override {
+    if (host != device && bytes > 0) std::memcpy(host, device, bytes);
+  }
+
+  void Run(const StepParams& params) override {
+    Time([&] {
+      cpu::CopyPages(params.copies);
+      cpu::Append(params.geometry, params.appends);
+      cpu::Represent(params.geometry, params.units);
+      if (std::ranges::any_of(params.queries, &Query::scored)) {
+        cpu::Score(params);
+        cpu::Select(params);
+      }
+      if (!params.queries.empty()) attention_.Run(params);
+      cpu::Read(params.geometry, params.reads);
+    });
+  }
+  void Run(const BlockMeansParams& params) override {
+    Time([&] { cpu::BlockMeans(params); });
+  }
+  void Run(const SparseDotProductParams& params) override {
+    Time([&] { cpu::SparseDotProduct(params); });
+  }
+  void Run(const TopKParams& params) override {
+    Time([&] { cpu::TopK(params); });
+  }
+
+  absl::StatusOr<double> Finish() override { return std::exchange(elapsed_, {}).count(); }
+
+ private:
+  void Time(const std::function<void()>& work) {
+    const auto start = std::chrono::steady_clock::now();
+    leader_.Run(work);
+    elapsed_ += std::chrono::steady_clock::now() - start;
+  }
+
+  cpu::Attention attention_;
+  std::chrono::duration<double> elapsed_{};
+  TeamLeader leader_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> CreateCpuBackend() { return std::make_unique<CpuBackend>(); }
+
+}  // namespace winnow

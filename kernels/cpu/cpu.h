@@ -1,0 +1,39 @@
+// The CPU back end's operations, one per file. Each spreads its work over OpenMP's threads.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/attention_plan.h"
+#include "kernels/operators.h"
+#include "kernels/step.h"
+
+namespace winnow::cpu {
+
+void CopyPages(std::span<const Copy> copies);
+void Append(const Geometry& geometry, std::span<const TokenRun> runs);
+void Read(const Geometry& geometry, std::span<const TokenRun> runs);
+void Represent(const Geometry& geometry, std::span<const Unit> units);
+
+// Fills the queries' scores, and then their read lists.
+void Score(const StepParams& params);
+void Select(const StepParams& params);
+
+// Attention, with the memory that it needs from one step to the next.
+class Attention {
+ public:
+  Attention();
+  void Run(const StepParams& params);
+
+ private:
+  int target_tasks_;
+  std::vector<Range> runs_;
+  AttentionPlan plan_;
+  std::vector<float> partials_;
+};
+
+void BlockMeans(const BlockMeansParams& params);
+void SparseDotProduct(const SparseDotProductParams& params);
+void TopK(const TopKParams& params);
+
+}  // namespace winnow::cpu

@@ -1,0 +1,117 @@
+// Builds the representations of complete units. See docs/selection.md.
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/element.h"
+#include "kernels/cpu/simd.h"
+
+namespace winnow::cpu {
+namespace {
+
+using Row = std::array<float, kMaxHeadDim>;
+
+// One head's keys in a unit.
+struct Keys {
+  const Geometry& g;
+  const Unit& unit;
+  int head;
+
+  void Load(int i, Row& key) const {
+    const int token = unit.index * g.unit_tokens() + i;
+    Widen(g.key(unit.pages, head, token), g.head_dim, g.dtype, key.data());
+  }
+
+  template <typename Combine>
+  Row Fold(const Combine& combine) const {
+    Row result{};
+    Row key;
+    Load(0, result);
+    for (int i = 1; i < g.unit_tokens(); ++i) {
+      Load(i, key);
+      for (int c = 0; c < g.head_dim; ++c) result[c] = combine(result[c], key[c]);
+    }
+    return result;
+  }
+
+  Row Mean() const {
+    Row mean = Fold(std::plus());
+    for (float& sum : mean) sum /= static_cast<float>(g.unit_tokens());
+    return mean;
+  }
+};
+
+void Summarize(const Keys& keys) {
+  const Geometry& g = keys.g;
+  Address summary = keys.unit.page + g.summary_offset(keys.head, keys.unit.index);
+  if (g.representation == Representation::kMean) {
+    return Narrow(keys.Mean().data(), g.head_dim, g.dtype, summary);
+  }
+  const Row low = keys.Fold([](float a, float b) { return std::min(a, b); });
+  const Row high = keys.Fold([](float a, float b) { return std::max(a, b); });
+  Narrow(low.data(), g.head_dim, g.dtype, summary);
+  Narrow(high.data(), g.head_dim, g.dtype, summary + g.key_bytes());
+}
+
+// Stores 8-bit codes against the largest of the values, and returns what one unit of them is worth.
+template <typename Code>
+float Encode(std::span<const float> values, int limit, Address codes) {
+  float largest = 0;
+  for (const float value : values) largest = std::max(largest, std::abs(value));
+  const float step = largest / static_cast<float>(limit);
+  std::ranges::transform(values, reinterpret_cast<Code*>(codes),
+                         [&](float value) { return Quantize(value, step, limit); });
+  return step;
+}
+
+void Sketch(const Keys& keys) {
+  const Geometry& g = keys.g;
+  const SketchLayout layout = g.sketch();
+  const int group = keys.unit.index % SketchLayout::kGroups;
+  const int first_key = group * kGroupTokens;
+  Address span = keys.unit.page + g.span_offset(keys.head);
+  auto& steps = reinterpret_cast<SketchLayout::Steps*>(span + layout.steps_offset())[group];
+
+  // Residuals are taken from the mean as stored, so that its rounding costs nothing.
+  Row mean = keys.Mean();
+  Address mean_codes = span + layout.mean_offset(group);
+  steps.mean = Encode<int8_t>(std::span(mean).first(32 * layout.words), kMeanLimit, mean_codes);
+  for (int c = 0; c < g.head_dim; ++c) {
+    mean[c] = steps.mean * static_cast<float>(std::to_integer<int8_t>(mean_codes[c]));
+  }
+
+  std::array<float, kGroupTokens> magnitudes;
+  Row residual{};
+  Row directions;
+  for (int i = 0; i < kGroupTokens; ++i) {
+    keys.Load(i, residual);
+    for (int c = 0; c < g.head_dim; ++c) residual[c] -= mean[c];
+    Rotate(residual.data(), g.head_dim);
+    for (int word = 0; word < layout.words; ++word) {
+      uint32_t signs = 0;
+      for (int bit = 0; bit < 32; ++bit) signs |= uint32_t{residual[32 * word + bit] > 0} << bit;
+      reinterpret_cast<uint32_t*>(span)[layout.sign_index(first_key + i, word)] = signs;
+    }
+    for (int c = 0; c < g.head_dim; ++c) directions[c] = std::copysign(1.0F, residual[c]);
+    const float norm1 = Dot(residual.data(), directions.data(), g.head_dim);
+    magnitudes[i] = norm1 > 0 ? Dot(residual.data(), residual.data(), g.head_dim) / norm1 : 0;
+  }
+  steps.magnitude =
+      Encode<uint8_t>(magnitudes, kMagnitudeLimit, span + layout.magnitudes_offset() + first_key);
+}
+
+}  // namespace
+
+void Represent(const Geometry& geometry, std::span<const Unit> units) {
+#pragma omp parallel for collapse(2) if (units.size() > 1)
+  for (size_t i = 0; i < units.size(); ++i) {
+    for (int head = 0; head < geometry.kv_heads; ++head) {
+      const Keys keys{geometry, units[i], head};
+      geometry.sketched() ? Sketch(keys) : Summarize(keys);
+    }
+  }
+  for (const Unit& unit : units) *unit.table_entry = unit.page;
+}
+
+}  // namespace winnow::cpu

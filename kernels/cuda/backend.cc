@@ -1,0 +1,140 @@
+#include "kernels/backend.h"
+
+#include <cuda_runtime_api.h>
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/step_plan.h"
+#include "winnow/status_macros.h"
+
+namespace winnow {
+namespace {
+
+absl::Status Check(cudaError_t error, absl::string_view doing) {
+  if (error == cudaSuccess) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat(doing, ": ", cudaGetErrorString(error)));
+}
+
+// Everything runs on one stream, so a freed page can be reused at once.
+//
+// The runtime remembers a thread's latest error until it is asked for. The calls that enqueue work
+// rely on that, and Finish() asks.
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int ordinal) : ordinal_(ordinal) {}
+
+  ~CudaBackend() override {
+    if (stream_ == nullptr) return;
+    cudaEventDestroy(start_);
+    cudaEventDestroy(stop_);
+    cudaStreamDestroy(stream_);
+  }
+
+  absl::Status Open() {
+    WINNOW_RETURN_IF_ERROR(Check(cudaSetDevice(ordinal_), "cannot open " + device()));
+    WINNOW_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties_, ordinal_), device()));
+    if (properties_.major < 8) {
+      return absl::FailedPreconditionError(absl::StrCat(device_name(), " has compute capability ",
+                                                        properties_.major, ".", properties_.minor,
+                                                        ", and Winnow needs 8.0 or later"));
+    }
+    cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking);
+    cudaEventCreate(&start_);
+    cudaEventCreate(&stop_);
+    WINNOW_RETURN_IF_ERROR(Check(cudaGetLastError(), "cannot create a stream"));
+
+    const cuda::DeviceLimits limits = {
+        .multiprocessors = properties_.multiProcessorCount,
+        .shared_bytes_per_block = static_cast<int>(properties_.sharedMemPerBlockOptin),
+        .shared_bytes_per_multiprocessor =
+            static_cast<int>(properties_.sharedMemPerMultiprocessor)};
+    WINNOW_ASSIGN_OR_RETURN(MirroredBuffer lists, AllocateMirrored(cuda::StepPlan::kBufferBytes));
+    WINNOW_ASSIGN_OR_RETURN(Buffer partials, Allocate(cuda::PartialsBytes(limits)));
+    step_ = std::make_unique<cuda::StepPlan>(limits, std::move(lists), std::move(partials));
+    return absl::OkStatus();
+  }
+
+  std::string device() const override { return absl::StrCat("cuda:", ordinal_); }
+  std::string device_name() const override { return properties_.name; }
+
+  absl::StatusOr<Buffer> Allocate(size_t bytes) override {
+    void* data = nullptr;
+    cudaSetDevice(ordinal_);
+    WINNOW_RETURN_IF_ERROR(Check(cudaMalloc(&data, bytes),
+                                 absl::StrCat("cannot allocate ", bytes, " bytes on ", device())));
+    return Buffer(static_cast<std::byte*>(data), cudaFree);
+  }
+
+  absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) override {
+    WINNOW_ASSIGN_OR_RETURN(Buffer device, Allocate(bytes));
+    void* host = nullptr;
+    WINNOW_RETURN_IF_ERROR(
+        Check(cudaMallocHost(&host, bytes), absl::StrCat("cannot pin ", bytes, " bytes")));
+    return MirroredBuffer{.host = Buffer(static_cast<std::byte*>(host), cudaFreeHost),
+                          .device = std::move(device)};
+  }
+
+  void Upload(const void* host, void* device, size_t bytes) override {
+    cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream());
+  }
+  void Download(const void* device, void* host, size_t bytes) override {
+    cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream());
+  }
+
+  void Run(const StepParams& params) override {
+    step_->Upload(params, stream());
+    Time([&] { step_->Launch(stream_); });
+  }
+  void Run(const BlockMeansParams& params) override {
+    Time([&] { cuda::BlockMeans(params, stream_); });
+  }
+  void Run(const SparseDotProductParams& params) override {
+    Time([&] { cuda::SparseDotProduct(params, stream_); });
+  }
+  void Run(const TopKParams& params) override {
+    Time([&] { cuda::TopK(params, stream_); });
+  }
+
+  absl::StatusOr<double> Finish() override {
+    cudaStreamSynchronize(stream());
+    float milliseconds = 0;
+    if (std::exchange(timed_, false)) cudaEventElapsedTime(&milliseconds, start_, stop_);
+    WINNOW_RETURN_IF_ERROR(Check(cudaGetLastError(), device() + " failed"));
+    return milliseconds / 1e3;
+  }
+
+ private:
+  // The current device belongs to the calling thread, and callers take turns.
+  cudaStream_t stream() const {
+    cudaSetDevice(ordinal_);
+    return stream_;
+  }
+
+  template <typename Launch>
+  void Time(const Launch& launch) {
+    cudaEventRecord(start_, stream());
+    launch();
+    cudaEventRecord(stop_, stream_);
+    timed_ = true;
+  }
+
+  int ordinal_;
+  cudaDeviceProp properties_{};
+  cudaStream_t stream_ = nullptr;
+  cudaEvent_t start_ = nullptr;
+  cudaEvent_t stop_ = nullptr;
+  bool timed_ = false;
+  std::unique_ptr<cuda::StepPlan> step_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(int ordinal) {
+  auto backend = std::make_unique<CudaBackend>(ordinal);
+  WINNOW_RETURN_IF_ERROR(backend->Open());
+  return backend;
+}
+
+}  // namespace winnow

@@ -1,0 +1,95 @@
+// The PTX instructions that CUDA C++ has no words for. Fragment layouts are those of the PTX ISA
+// manual, where a lane is `4 * row + quad`.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace winnow::cuda {
+
+__device__ inline uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Starts a copy of 16 bytes to shared memory. If not `present`, it reads nothing and writes zeros.
+__device__ inline void CopyAsync(void* shared, const void* global, bool present = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)),
+               "l"(global), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+// Closes a group of this thread's copies.
+__device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until only the latest kPending groups are still in flight.
+template <int kPending>
+__device__ void AwaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Loads 8 x 8 matrices of 16-bit elements. Lane `8 * i + r` points at row r of matrix i.
+__device__ inline uint2 LoadTwoMatrices(const void* row) {
+  uint2 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(m.x), "=r"(m.y)
+               : "r"(SharedAddress(row)));
+  return m;
+}
+
+__device__ inline uint4 LoadFourMatrices(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(SharedAddress(row)));
+  return m;
+}
+
+__device__ inline uint4 LoadFourMatricesTransposed(const void* row) {
+  uint4 m;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
+               : "r"(SharedAddress(row)));
+  return m;
+}
+
+__device__ inline uint32_t TransposeMatrix(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+// c[16 x 8] += a[16 x 16] b[16 x 8]. A lane's c is (row, 2 quad), (row, 2 quad + 1), and the same
+// two in row + 8.
+template <typename T>
+__device__ void Mma(uint4 a, uint2 b, float (&c)[4]) {
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+  } else {
+    static_assert(std::is_same_v<T, __nv_bfloat16>);
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+        "{%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+  }
+}
+
+// c[16 x 8] += popcount(a[16 x 128 bits] & b[128 bits x 8]). A lane gives word `quad` of rows `row`
+// and `row + 8` of a, and of column `row` of b.
+__device__ inline void MmaBits(uint32_t a_upper, uint32_t a_lower, uint32_t b, int (&c)[4]) {
+  asm("mma.sync.aligned.m16n8k128.row.col.s32.b1.b1.s32.and.popc {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+      "{%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a_upper), "r"(a_lower), "r"(b));
+}
+
+__device__ inline float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace winnow::cuda

@@ -1,0 +1,96 @@
+// One launch over the paged cache. The lists are in host memory; every pointer in them is the back
+// end's, and aligned to 16 bytes where it points at q, k, v, an output or a page.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/geometry.h"
+
+namespace winnow {
+
+struct Copy {
+  const std::byte* from;
+  Address to;
+  int64_t bytes;  // A multiple of 8.
+};
+
+// Consecutive tokens of one KV page, and where they lie outside it.
+struct TokenRun {
+  Address page;
+  Address* table_entry;  // Appends only: set to `page`.
+  Address k;             // [tokens, kv_heads, head_dim]
+  Address v;             // [tokens, kv_heads, value_dim]. Unused with value_in_key.
+  Range tokens;
+};
+
+// A unit whose keys are complete, and which is now to be represented.
+struct Unit {
+  const Address* pages;  // The layer's table of KV pages.
+  Address page;          // The representation page.
+  Address* table_entry;  // Set to `page`.
+  int index;             // Within the layer.
+};
+
+// What a query token reads, per KV head: runs of `run_tokens` tokens, such as blocks.
+struct ReadList {
+  int* indices = nullptr;        // [kv_heads, width]. -1 is padding. Null for dense attention.
+  Address* addresses = nullptr;  // [kv_heads, width]: the head's part of the page of each run.
+  int width = 0;
+  int run_tokens = 1;  // block_size or 1.
+};
+
+// Scratch that a back end may use per query head, beside a float per block.
+inline constexpr int kPreparedQueryBytes = 1536;
+
+// How a query token's blocks are scored. The `list.width` best then fill its ReadList, ascending.
+struct Scoring {
+  float* scores = nullptr;  // [kv_heads, blocks.size()]. Null if nothing is to be scored.
+  float* masses = nullptr;  // Scratch: [q_heads, blocks.size()].
+  Address prepared = {};    // Scratch: [q_heads, kPreparedQueryBytes].
+  Range blocks;             // Those in view.
+  Range candidates;         // Those that compete. The others are always read, and score +inf.
+  bool shared = false;      // Give every KV head the same scores.
+
+  // The query heads whose masses make a KV head's scores.
+  constexpr Range voters(int kv_head, int group, int q_heads) const {
+    return shared ? Range{0, q_heads} : Range{kv_head * group, (kv_head + 1) * group};
+  }
+};
+
+// One query token.
+struct Query {
+  const std::byte* q;  // [q_heads, head_dim]
+  Address output;      // [q_heads, value_dim]. Null if only the scores are wanted.
+  float* lse;          // [q_heads]
+  const Address* pages;
+  const Address* representation_pages;
+  const float* sink_logits;  // [q_heads], or null.
+  float scale;
+  float soft_cap;  // 0 for none.
+  Range view;      // The tokens that it can see.
+  int item;        // Neighbours with the same item share their pages, scale, soft cap and sinks.
+  ReadList list;
+  Scoring scoring;
+
+  constexpr bool scored() const { return scoring.scores != nullptr; }
+  constexpr bool dense() const { return list.indices == nullptr; }
+};
+
+// The most entries that one StepParams may hold, in all its lists together.
+inline constexpr int kMaxStepEntries = 1 << 15;
+// And the most queries times q_heads.
+inline constexpr int kMaxStepColumns = 1 << 19;
+
+// The lists take effect in this order.
+struct StepParams {
+  Geometry geometry;
+  int q_heads = 0;
+  std::span<const Copy> copies;
+  std::span<const TokenRun> appends;
+  std::span<const Unit> units;
+  std::span<const Query> queries;
+  std::span<const TokenRun> reads;
+};
+
+}  // namespace winnow
