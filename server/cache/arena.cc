@@ -1,0 +1,119 @@
+#include "server/cache/arena.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
+#include "absl/strings/str_format.h"
+
+namespace winnow {
+namespace {
+
+// Large slabs waste little at their ends, but even a small pool needs one for each page size.
+int64_t SlabBytes(size_t pool_bytes) {
+  return std::clamp<int64_t>(static_cast<int64_t>(std::bit_floor(pool_bytes / 64)), 64 << 10,
+                             2 << 20);
+}
+
+}  // namespace
+
+Page::Page(const Page& other) : arena_(other.arena_), address_(other.address_) {
+  if (*this) ++arena_->references(address_);
+}
+
+Page::~Page() {
+  if (*this && --arena_->references(address_) == 0) arena_->Free(address_);
+}
+
+bool Page::shared() const { return arena_->references(address_) > 1; }
+
+Arena::Arena(std::span<std::byte> memory)
+    : base_(memory.data()),
+      slab_bytes_(SlabBytes(memory.size())),
+      slabs_(memory.size() / slab_bytes_),
+      free_bytes_(total_bytes()) {
+  for (int i = 0; i < std::ssize(slabs_); ++i) empty_.insert(empty_.end(), i);
+}
+
+absl::StatusOr<Page> Arena::Allocate(int64_t bytes) {
+  bytes = RoundUp(bytes, kAlignment);
+  if (!open_.contains(bytes)) {
+    const int first = FindEmptySlabs(CeilDiv(bytes, slab_bytes_));
+    if (first < 0) {
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "the pool has no room for %d more bytes in one piece: its size is %d (--memory)", bytes,
+          total_bytes()));
+    }
+    OpenSlab(first, bytes);
+  }
+  absl::btree_set<int>& open = open_[bytes];
+  const int index = *open.begin();
+  Slab& slab = slabs_[index];
+  const uint32_t page = slab.free_pages.back();
+  slab.free_pages.pop_back();
+  slab.references[page] = 1;
+  if (slab.free_pages.empty()) open.erase(index);
+  if (open.empty()) open_.erase(bytes);
+  free_bytes_ -= bytes;
+  ++pages_in_use_;
+  return Page(this, base_ + index * slab_bytes_ + page * bytes);
+}
+
+Arena::Location Arena::Locate(Address address) const {
+  const int64_t offset = address - base_;
+  const auto slab = static_cast<int>(offset / slab_bytes_);
+  return {slab, static_cast<uint32_t>(offset % slab_bytes_ / slabs_[slab].page_bytes)};
+}
+
+uint32_t& Arena::references(Address address) {
+  const auto [slab, page] = Locate(address);
+  return slabs_[slab].references[page];
+}
+
+int Arena::FindEmptySlabs(int64_t count) const {
+  if (std::cmp_greater(count, empty_.size())) return -1;
+  // Single slabs come from the front and runs from the back, so that long runs stay available.
+  if (count == 1) return *empty_.begin();
+  int run = 0;
+  int previous = -1;
+  for (auto slab = empty_.rbegin(); slab != empty_.rend(); previous = *slab++) {
+    run = *slab + 1 == previous ? run + 1 : 1;
+    if (run == count) return *slab;
+  }
+  return -1;
+}
+
+void Arena::OpenSlab(int index, int64_t page_bytes) {
+  const int64_t extent = RoundUp(page_bytes, slab_bytes_);
+  for (int i = 0; i < extent / slab_bytes_; ++i) empty_.erase(index + i);
+  const int64_t pages = page_bytes > slab_bytes_ ? 1 : slab_bytes_ / page_bytes;
+  Slab& slab = slabs_[index];
+  slab.page_bytes = page_bytes;
+  slab.references.assign(pages, 0);
+  slab.free_pages.resize(pages);
+  std::iota(slab.free_pages.rbegin(), slab.free_pages.rend(), 0);
+  open_[page_bytes].insert(index);
+  free_bytes_ -= extent - pages * page_bytes;
+}
+
+void Arena::CloseSlab(int index) {
+  const Slab& slab = slabs_[index];
+  const int64_t extent = RoundUp(slab.page_bytes, slab_bytes_);
+  for (int i = 0; i < extent / slab_bytes_; ++i) empty_.insert(index + i);
+  absl::btree_set<int>& open = open_[slab.page_bytes];
+  open.erase(index);
+  if (open.empty()) open_.erase(slab.page_bytes);
+  free_bytes_ += extent - std::ssize(slab.references) * slab.page_bytes;
+}
+
+void Arena::Free(Address address) {
+  const auto [index, page] = Locate(address);
+  Slab& slab = slabs_[index];
+  if (slab.free_pages.empty()) open_[slab.page_bytes].insert(index);
+  slab.free_pages.push_back(page);
+  free_bytes_ += slab.page_bytes;
+  --pages_in_use_;
+  if (slab.free_pages.size() == slab.references.size()) CloseSlab(index);
+}
+
+}  // namespace winnow

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/cache/page_table.h"
+
+namespace winnow {
+
+// What all the layers of a cache's sequences have in common.
+struct Layout {
+  Geometry geometry;
+  int layers = 0;
+  int window = 0;  // 0 for none.
+  int rollback = 0;
+
+  bool operator==(const Layout&) const = default;
+
+  // The tokens seen by the last of `context` tokens.
+  Range View(int context) const {
+    return {window > 0 ? std::max(0, context - window) : 0, context};
+  }
+  // The units that become complete as `tokens` are appended.
+  Range UnitsCompletedBy(Range tokens) const {
+    return {tokens.begin / geometry.unit_tokens(), tokens.end / geometry.unit_tokens()};
+  }
+};
+
+// The pages of one layer of one sequence. A copy is a fork.
+class Layer {
+ public:
+  static constexpr int kMaxTokens = 1 << 26;
+
+  struct Reservation {
+    int tokens = 0;
+    PageTable::Reservation kv;
+    PageTable::Reservation representations;
+  };
+
+  absl::StatusOr<Reservation> Reserve(const Layout& layout, Arena& arena, int tokens) const;
+  // Lengthens the layer. The device must then make the copies, and write the tokens and their
+  // units.
+  void Commit(Reservation reservation, std::vector<PendingCopy>& copies);
+
+  // Does nothing to a layer that is no longer than this already.
+  void Truncate(const Layout& layout, int length);
+  // The least length above zero whose window is still stored.
+  int ShortestTruncation(const Layout& layout) const;
+
+  // Frees the pages that the window has left behind, keeping the view of `context` tokens.
+  void Slide(const Layout& layout, int context);
+
+  int length() const { return length_; }
+  // The first token that is still stored. It starts a block and a unit.
+  int first_stored() const { return first_stored_; }
+  const PageTable& kv() const { return kv_; }
+  const PageTable& representations() const { return representations_; }
+
+ private:
+  PageTable kv_;
+  PageTable representations_;
+  int length_ = 0;
+  int first_stored_ = 0;
+};
+
+}  // namespace winnow

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/cache/arena.h"
+
+namespace winnow {
+
+// A copy that the device owes. Holding the source keeps it from being freed or written until then.
+struct PendingCopy {
+  Page from;
+  Address to;
+  int64_t bytes;
+};
+
+// A list of pages, and the array of their addresses that kernels read.
+//
+// That array lives in a page too. Copying a PageTable therefore allocates nothing from the pool:
+// both sides share everything, and whichever writes first makes its own copy. The kernel that fills
+// a page also writes its entry, so the array changes only by deltas.
+class PageTable {
+ public:
+  // Everything that a write needs from the pool. Dropping it gives that back.
+  struct Reservation {
+    Range indices;
+    int64_t page_bytes = 0;
+    std::vector<Page> pages;  // For the last of the indices: the first may be writable as it is.
+    Page array;               // None if the current one will do.
+  };
+
+  // The range starts at the last page or just after it.
+  absl::StatusOr<Reservation> Reserve(Arena& arena, int64_t page_bytes, Range indices) const;
+  // Makes those pages writable, once the device has made the copies.
+  void Commit(Reservation reservation, std::vector<PendingCopy>& copies);
+
+  void Truncate(int size);
+  // Frees the pages before `index`. The others keep their indices.
+  void DropBefore(int index);
+
+  Address operator[](int index) const { return pages_[index].address(); }
+  Address* array() const { return reinterpret_cast<Address*>(array_.address()); }
+
+ private:
+  int size() const { return static_cast<int>(pages_.size()); }
+
+  std::vector<Page> pages_;
+  int dropped_ = 0;
+  Page array_;
+  int capacity_ = 0;
+};
+
+}  // namespace winnow

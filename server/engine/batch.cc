@@ -1,0 +1,34 @@
+#include "server/engine/batch.h"
+
+namespace winnow {
+
+absl::StatusOr<Batch> Batch::Resolve(const State& state, const std::string& cache,
+                                     const Items& items) {
+  // Sequences come first: after a restart, their loss is the error that a client needs to hear.
+  WINNOW_ASSIGN_OR_RETURN(Sequences sequences, UseSequences(state, items));
+  WINNOW_RETURN_IF_ERROR(CheckDistinct(sequences));
+  Batch batch;
+  WINNOW_ASSIGN_OR_RETURN(batch.cache, state.FindCache(cache));
+  batch.items.reserve(items.size());
+  WINNOW_RETURN_IF_ERROR(CheckItems(items.size(), [&](int i) {
+    const v1::Item& item = items[i];
+    if (sequences[i]->cache != batch.cache) {
+      return Invalid("its sequence belongs to cache %s, and must belong to %s",
+                     Quote(sequences[i]->cache->name), Quote(cache));
+    }
+    WINNOW_RETURN_IF_ERROR(CheckRange("layer", item.layer(), 0, batch.layout().layers - 1));
+    WINNOW_RETURN_IF_ERROR(CheckRange("its number of tokens", item.tokens(), 0, Layer::kMaxTokens));
+    Layer& layer = sequences[i]->layers[item.layer()];
+    batch.items.push_back({.request = &item,
+                           .sequence = std::move(sequences[i]),
+                           .layer = &layer,
+                           .first_row = batch.tokens,
+                           .tokens = static_cast<int>(item.tokens()),
+                           .length = layer.length()});
+    batch.tokens += item.tokens();
+    return absl::OkStatus();
+  }));
+  return batch;
+}
+
+}  // namespace winnow

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <vector>
+
+#include "server/engine/sequences.h"
+#include "winnow/v1/attention.pb.h"
+
+namespace winnow {
+
+using Items = google::protobuf::RepeatedPtrField<v1::Item>;
+
+// A request's items, matched with their sequences.
+struct Batch {
+  struct Item {
+    const v1::Item* request;
+    std::shared_ptr<Sequence> sequence;
+    Layer* layer;
+    // Its tokens' place in the request's tensors.
+    int64_t first_row;
+    int tokens;
+    // The layer's length once the request has written to it.
+    int length;
+  };
+
+  static absl::StatusOr<Batch> Resolve(const State& state, const std::string& cache,
+                                       const Items& items);
+
+  int size() const { return static_cast<int>(items.size()); }
+  const Layout& layout() const { return cache->layout; }
+  const Geometry& geometry() const { return cache->layout.geometry; }
+
+  std::shared_ptr<Cache> cache;
+  std::vector<Item> items;
+  int64_t tokens = 0;
+};
+
+}  // namespace winnow

@@ -1,0 +1,113 @@
+#include "server/engine/check.h"
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "winnow/status.h"
+#include "winnow/wire.h"
+
+namespace winnow {
+namespace {
+
+std::string Format(const Shape& shape) {
+  const auto dimension = [](std::string* out, int64_t size) {
+    absl::StrAppend(out, size == kAny ? "any" : absl::StrCat(size));
+  };
+  return absl::StrCat("[", absl::StrJoin(shape, ", ", dimension), "]");
+}
+
+absl::Status CheckData(const v1::Tensor& tensor, const std::string& field, bool dtype_fits,
+                       absl::string_view wanted) {
+  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, wire::ExpectedBytes(tensor, field));
+  const char* dtype = NameOf(DTypeOf(tensor));
+  if (!dtype_fits) return Invalid("%s has dtype %s, and must be %s", field, dtype, wanted);
+  if (std::ssize(tensor.data()) == bytes) return absl::OkStatus();
+  return Invalid("%s has %d bytes of data, and %s of shape %s takes %d", field,
+                 tensor.data().size(), dtype, Format(ShapeOf(tensor)), bytes);
+}
+
+}  // namespace
+
+std::string Quote(absl::string_view text) {
+  constexpr size_t kLongest = 256;
+  if (text.size() <= kLongest) return absl::StrCat("\"", absl::Utf8SafeCEscape(text), "\"");
+  return absl::StrCat("\"", absl::CEscape(text.substr(0, kLongest)), "\"...");
+}
+
+absl::Status CheckRange(absl::string_view field, int64_t value, int64_t least, int64_t most) {
+  if (least <= value && value <= most) return absl::OkStatus();
+  return Invalid("%s is %d, and must be from %d to %d", field, value, least, most);
+}
+
+absl::Status CheckPositive(absl::string_view field, double value) {
+  using Float = std::numeric_limits<float>;
+  if (Float::min() <= value && value <= Float::max()) return absl::OkStatus();
+  return Invalid("%s is %g, and must be finite and above 0", field, value);
+}
+
+absl::Status CheckItems(int count, absl::FunctionRef<absl::Status(int)> check) {
+  absl::Status first;
+  std::vector<int> faults;
+  for (int item = 0; item < count; ++item) {
+    const absl::Status status = check(item);
+    first.Update(status);
+    if (!status.ok() && status.code() == first.code()) faults.push_back(item);
+  }
+  if (first.ok()) return first;
+  const std::string others =
+      faults.size() > 1 ? absl::StrFormat(" (and %d more)", faults.size() - 1) : "";
+  const absl::Status named(first.code(),
+                           absl::StrFormat("item %d%s: %s", faults[0], others, first.message()));
+  return WithItemsAtFault(IsSequenceLost(first) ? WithSequenceLost(named) : named, faults);
+}
+
+absl::Status CheckFloats(const v1::Tensor& tensor, const std::string& field) {
+  return CheckData(tensor, field, IsFloat(DTypeOf(tensor)),
+                   "float16, bfloat16, float32 or float64");
+}
+
+absl::Status CheckIndices(const v1::Tensor& tensor, const std::string& field) {
+  const DType dtype = DTypeOf(tensor);
+  return CheckData(tensor, field, dtype == DType::kInt32 || dtype == DType::kInt64,
+                   "int32 or int64");
+}
+
+absl::Status CheckTensor(const v1::Tensor& tensor, const std::string& field, DType dtype) {
+  return CheckData(tensor, field, DTypeOf(tensor) == dtype, NameOf(dtype));
+}
+
+absl::Status CheckShape(const v1::Tensor& tensor, const std::string& field, const Shape& shape,
+                        absl::string_view meaning) {
+  const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAny || size == wanted; };
+  if (std::ranges::equal(tensor.shape(), shape, fits)) return absl::OkStatus();
+  return Invalid("%s has shape %s, and must be %s = %s", field, Format(ShapeOf(tensor)), meaning,
+                 Format(shape));
+}
+
+std::string Indices::Name(absl::string_view field, int64_t i) const {
+  Shape position = ShapeOf(*tensor_);
+  for (auto size = position.rbegin(); size != position.rend(); ++size) {
+    i /= std::exchange(*size, i % *size);
+  }
+  return absl::StrCat(field, position.empty() ? "" : Format(position));
+}
+
+absl::Status Allocate(v1::Tensor& tensor, const std::string& field, DType dtype, const Shape& shape,
+                      int64_t limit_bytes) {
+  tensor.set_dtype(static_cast<v1::DType>(dtype));
+  tensor.mutable_shape()->Assign(shape.begin(), shape.end());
+  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, wire::ExpectedBytes(tensor, field));
+  if (bytes > limit_bytes) {
+    return absl::ResourceExhaustedError(
+        absl::StrFormat("%s would take %d bytes, and the limit is %d (--max_request_size)", field,
+                        bytes, limit_bytes));
+  }
+  tensor.mutable_data()->resize(bytes);
+  return absl::OkStatus();
+}
+
+}  // namespace winnow

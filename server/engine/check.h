@@ -1,0 +1,85 @@
+// The pieces that validation is written in. Every error names the field, its value and the limit.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_format.h"
+#include "winnow/status_macros.h"
+#include "winnow/tensor.h"
+#include "winnow/v1/tensor.pb.h"
+
+namespace winnow {
+
+template <typename... Args>
+absl::Status Invalid(const absl::FormatSpec<Args...>& format, const Args&... args) {
+  return absl::InvalidArgumentError(absl::StrFormat(format, args...));
+}
+
+template <typename... Args>
+absl::Status Unready(const absl::FormatSpec<Args...>& format, const Args&... args) {
+  return absl::FailedPreconditionError(absl::StrFormat(format, args...));
+}
+
+// A user's text, made safe for a message or a log line.
+std::string Quote(absl::string_view text);
+
+absl::Status CheckRange(absl::string_view field, int64_t value, int64_t least, int64_t most);
+// Finite and above zero, also as a float.
+absl::Status CheckPositive(absl::string_view field, double value);
+
+// Runs `check` on every item. If any fail, returns the first error, naming each item that failed
+// with its code.
+absl::Status CheckItems(int count, absl::FunctionRef<absl::Status(int)> check);
+
+inline DType DTypeOf(const v1::Tensor& tensor) { return static_cast<DType>(tensor.dtype()); }
+inline Shape ShapeOf(const v1::Tensor& t) { return {t.shape().begin(), t.shape().end()}; }
+
+// A dimension that may have any size.
+inline constexpr int64_t kAny = -1;
+
+// That the data has the size that the dtype and shape call for, and the dtype is of the right kind.
+absl::Status CheckFloats(const v1::Tensor& tensor, const std::string& field);
+absl::Status CheckIndices(const v1::Tensor& tensor, const std::string& field);
+absl::Status CheckTensor(const v1::Tensor& tensor, const std::string& field, DType dtype);
+// `meaning` names the dimensions: "[tokens, kv_heads, head_dim]".
+absl::Status CheckShape(const v1::Tensor& tensor, const std::string& field, const Shape& shape,
+                        absl::string_view meaning);
+
+// A tensor that has passed CheckIndices.
+class Indices {
+ public:
+  explicit Indices(const v1::Tensor& tensor) : tensor_(&tensor) {}
+
+  int64_t size() const { return std::ssize(tensor_->data()) / SizeOf(DTypeOf(*tensor_)); }
+  int64_t operator[](int64_t i) const {
+    return DTypeOf(*tensor_) == DType::kInt32 ? At<int32_t>(i) : At<int64_t>(i);
+  }
+  // Such as "topk[0, 3, 1]".
+  std::string Name(absl::string_view field, int64_t i) const;
+
+ private:
+  template <typename T>
+  T At(int64_t i) const {
+    T value;
+    std::memcpy(&value, tensor_->data().data() + i * sizeof(T), sizeof(T));
+    return value;
+  }
+
+  const v1::Tensor* tensor_;
+};
+
+// Sizes a tensor of a reply, unless that takes more than `limit_bytes`.
+absl::Status Allocate(v1::Tensor& tensor, const std::string& field, DType dtype, const Shape& shape,
+                      int64_t limit_bytes);
+
+template <typename T = std::byte>
+std::span<T> Elements(v1::Tensor& tensor) {
+  return {reinterpret_cast<T*>(tensor.mutable_data()->data()), tensor.data().size() / sizeof(T)};
+}
+
+}  // namespace winnow

@@ -1,0 +1,153 @@
+#include "server/engine/engine.h"
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/strip.h"
+#include "server/engine/attention.h"
+#include "server/engine/caches.h"
+#include "server/engine/operators.h"
+#include "server/engine/reads.h"
+#include "server/engine/sequences.h"
+
+namespace winnow {
+namespace {
+
+using google::protobuf::Descriptor;
+using google::protobuf::Message;
+
+constexpr int64_t kMiB = 1 << 20;
+
+// The sequences that a request must have to itself.
+template <typename Request>
+std::vector<absl::string_view> SequencesOf(const Request& request) {
+  std::vector<absl::string_view> handles;
+  if constexpr (std::is_same_v<Request, v1::RenewSequencesRequest>) {
+    // Renewal waits for nothing, or one long request could cost a client its other sequences.
+  } else if constexpr (requires { request.items(); }) {
+    for (const auto& item : request.items()) handles.emplace_back(item.sequence());
+  } else if constexpr (requires { request.sequences(); }) {
+    handles.assign(request.sequences().begin(), request.sequences().end());
+  } else if constexpr (requires { request.sequence(); }) {
+    handles.emplace_back(request.sequence());
+  }
+  return handles;
+}
+
+struct Method {
+  std::string name;
+  const Descriptor* response;
+  std::function<absl::Status(Scheduler&, const Message&, Message&, const CallOptions&)> run;
+};
+
+template <typename Request, typename Response, typename MakeJob>
+std::pair<const Descriptor*, Method> Register(MakeJob make_job) {
+  const auto run = [=](Scheduler& scheduler, const Message& in, Message& out,
+                       const CallOptions& call) {
+    const auto& request = static_cast<const Request&>(in);
+    return scheduler.Run(make_job(request, static_cast<Response&>(out)), SequencesOf(request),
+                         call);
+  };
+  const std::string name(absl::StripSuffix(Request::descriptor()->name(), "Request"));
+  return {Request::descriptor(), {name, Response::descriptor(), run}};
+}
+
+template <typename Request, typename Response>
+auto Staged(std::unique_ptr<Job> (*make_job)(const Request&, Response&)) {
+  return Register<Request, Response>(make_job);
+}
+
+template <typename Request, typename Response>
+auto Immediate(absl::Status (*handle)(State&, const Request&, Response&)) {
+  return Register<Request, Response>([=](const Request& request, Response& response) {
+    return std::make_unique<ImmediateJob>(
+        [handle, &request, &response](State& state) { return handle(state, request, response); });
+  });
+}
+
+const Method* FindMethod(const Descriptor* request) {
+  static const auto* const kMethods = new absl::flat_hash_map<const Descriptor*, Method>{
+      Staged(Append),
+      Staged(Attend),
+      Staged(Step),
+      Staged(Score),
+      Staged(ReadSequence),
+      Staged(ReadRepresentations),
+      Immediate(CreateCache),
+      Immediate(DescribeCache),
+      Immediate(ListCaches),
+      Immediate(DeleteCache),
+      Immediate(CreateSequences),
+      Immediate(ForkSequences),
+      Immediate(TruncateSequences),
+      Immediate(RenewSequences),
+      Immediate(ReleaseSequences),
+      Immediate(DescribeSequences),
+      Immediate(GetStatus),
+      Immediate(BlockMeans),
+      Immediate(SparseDotProduct),
+      Immediate(TopK),
+  };
+  const auto found = kMethods->find(request);
+  return found == kMethods->end() ? nullptr : &found->second;
+}
+
+absl::Status CheckOptions(const EngineOptions& options) {
+  constexpr int64_t kMost = int64_t{1} << 46;
+  WINNOW_RETURN_IF_ERROR(CheckRange("memory, in bytes,", options.memory_bytes, kMiB, kMost));
+  // The least holds one token of the widest cache.
+  WINNOW_RETURN_IF_ERROR(
+      CheckRange("workspace, in bytes,", options.workspace_bytes, 16 * kMiB, kMost));
+  WINNOW_RETURN_IF_ERROR(
+      CheckRange("max_request_size, in bytes,", options.max_request_bytes, 4 * kMiB, kMost));
+  WINNOW_RETURN_IF_ERROR(CheckRange("max_batch", options.max_batch, 1, kMiB));
+  WINNOW_RETURN_IF_ERROR(CheckRange("max_queue", options.max_queue, 1, kMiB));
+  if (options.lease > Seconds(0) && options.lease <= options.max_lease) return absl::OkStatus();
+  return Invalid("lease is %g seconds, and must be above 0 and at most max_lease, %g",
+                 options.lease.count(), options.max_lease.count());
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> backend,
+                                                       EngineOptions options) {
+  WINNOW_RETURN_IF_ERROR(CheckOptions(options));
+  static Observer nobody;
+  if (options.observer == nullptr) options.observer = &nobody;
+  WINNOW_ASSIGN_OR_RETURN(Launch launch, Launch::Create(*backend, options.workspace_bytes));
+  WINNOW_ASSIGN_OR_RETURN(Buffer memory, backend->Allocate(options.memory_bytes));
+  return std::unique_ptr<Engine>(
+      new Engine(std::move(backend), std::move(memory), std::move(launch), std::move(options)));
+}
+
+Engine::Engine(std::unique_ptr<Backend> backend, Buffer memory, Launch launch,
+               EngineOptions options)
+    : backend_(std::move(backend)),
+      memory_(std::move(memory)),
+      state_(std::move(options), *backend_, memory_.get()),
+      scheduler_(state_, std::move(launch)) {
+  state_.options.observer->OnUsage(state_.usage());
+}
+
+absl::Status Engine::Execute(const Message& request, Message& response, const CallOptions& call) {
+  const Method* method = FindMethod(request.GetDescriptor());
+  if (method == nullptr || method->response != response.GetDescriptor()) {
+    return absl::UnimplementedError(absl::StrFormat("no call takes %s and returns %s",
+                                                    request.GetTypeName(), response.GetTypeName()));
+  }
+  const Clock::time_point start = options().now();
+  absl::Status status = method->run(scheduler_, request, response, call);
+  options().observer->OnRequest(method->name, status.code(), options().now() - start);
+  return status;
+}
+
+int64_t Engine::ExpireLeases() {
+  // The time is taken before queueing, so that a renewal that was in time is ahead in line.
+  int64_t expired = 0;
+  auto job = std::make_unique<ImmediateJob>([&, time = options().now()](State& state) {
+    expired = state.handles.Expire(time);
+    return absl::OkStatus();
+  });
+  scheduler_.Run(std::move(job), {}, {}).IgnoreError();  // If the queue is full, next time will do.
+  return expired;
+}
+
+}  // namespace winnow

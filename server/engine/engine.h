@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "google/protobuf/message.h"
+#include "kernels/backend.h"
+#include "server/engine/options.h"
+#include "server/engine/scheduler.h"
+
+namespace winnow {
+
+// All of Winnow but its transports. It speaks the messages of proto/winnow/v1, and is thread-safe.
+class Engine {
+ public:
+  static absl::StatusOr<std::unique_ptr<Engine>> Create(std::unique_ptr<Backend> backend,
+                                                        EngineOptions options);
+
+  // Runs the request of any unary call, and blocks until it is done. `response` must be that
+  // call's, and empty; after an error its contents are unspecified.
+  absl::Status Execute(const google::protobuf::Message& request,
+                       google::protobuf::Message& response, const CallOptions& call = {});
+
+  // Releases what has outlived its lease, and returns how much that was. The owner of the engine
+  // calls this from time to time.
+  int64_t ExpireLeases();
+
+  // Refuses new requests, and waits for the others.
+  void Stop() { scheduler_.Stop(); }
+  // An error once the device has failed, which is for good.
+  absl::Status health() const { return scheduler_.health(); }
+  const EngineOptions& options() const { return state_.options; }
+
+ private:
+  Engine(std::unique_ptr<Backend> backend, Buffer memory, Launch launch, EngineOptions options);
+
+  std::unique_ptr<Backend> backend_;
+  Buffer memory_;
+  State state_;
+  Scheduler scheduler_;
+};
+
+}  // namespace winnow

@@ -1,0 +1,51 @@
+#include "server/engine/handles.h"
+
+#include "absl/strings/match.h"
+#include "winnow/random.h"
+
+namespace winnow {
+namespace {
+
+constexpr size_t kBootDigits = 16;
+constexpr size_t kSecretDigits = 32;
+
+}  // namespace
+
+HandleTable::HandleTable() : boot_(RandomHex(kBootDigits) + "-") {}
+
+void HandleTable::Add(const std::shared_ptr<Leased>& object) {
+  object->handle = boot_ + RandomHex(kSecretDigits);
+  objects_[object->handle] = object;
+  if (!object->origin.empty()) origins_[object->origin] = object->handle;
+}
+
+void HandleTable::Remove(const std::string& handle) {
+  if (const auto node = objects_.extract(handle)) origins_.erase(node.mapped()->origin);
+}
+
+void HandleTable::RemoveIf(absl::FunctionRef<bool(const Leased&)> condition) {
+  absl::erase_if(objects_, [&](const auto& entry) {
+    if (!condition(*entry.second)) return false;
+    origins_.erase(entry.second->origin);
+    return true;
+  });
+}
+
+std::string HandleTable::ExplainLoss(const std::string& handle) const {
+  if (handle.size() != boot_.size() + kSecretDigits || handle[kBootDigits] != '-') {
+    return "its handle is unknown, and not of the form that Winnow issues";
+  }
+  return absl::StartsWith(handle, boot_)
+             ? "it was released, or its lease ended"
+             : "its handle is from another server, or from before this one restarted";
+}
+
+int64_t HandleTable::Expire(Clock::time_point time) {
+  const int64_t before = std::ssize(objects_);
+  RemoveIf([&](const Leased& object) {
+    return time - object.last_use > object.lease && objects_.at(object.handle).use_count() == 1;
+  });
+  return before - std::ssize(objects_);
+}
+
+}  // namespace winnow

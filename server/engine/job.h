@@ -1,0 +1,35 @@
+#pragma once
+
+#include "absl/status/status.h"
+#include "server/engine/launch.h"
+#include "server/engine/state.h"
+
+namespace winnow {
+
+// A request on its way through the scheduler. It is started once, staged until it is complete, and
+// finished after the launch that completed it has run.
+class Job {
+ public:
+  virtual ~Job() = default;
+
+  // Validates the request, and takes all that it needs. On an error nothing has changed; after
+  // success nothing can fail but the device, which is what INTERNAL means here.
+  virtual absl::Status Start(State& state, const Launch& launch) = 0;
+  // Adds as much as fits, which in an empty launch is always something. Returns whether that was
+  // all.
+  virtual bool Stage(Launch& /*launch*/) { return true; }
+  // `compute` is the device's time in the launches that it had a part in.
+  virtual void Finish(State& /*state*/, Seconds /*compute*/) {}
+};
+
+// A job that Start() completes.
+class ImmediateJob final : public Job {
+ public:
+  explicit ImmediateJob(std::function<absl::Status(State&)> work) : work_(std::move(work)) {}
+  absl::Status Start(State& state, const Launch& /*launch*/) override { return work_(state); }
+
+ private:
+  std::function<absl::Status(State&)> work_;
+};
+
+}  // namespace winnow

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "server/engine/batch.h"
+#include "server/engine/launch.h"
+
+namespace winnow {
+
+// The blocks or tokens that a caller has named for its queries, in place of a selection.
+class NamedReads {
+ public:
+  // `options` must name some.
+  static absl::StatusOr<NamedReads> Create(const Batch& batch, const v1::AttentionOptions& options);
+
+  int64_t input_bytes() const { return entries() * int64_t{sizeof(int) + sizeof(Address)}; }
+
+  // Stages one query token's list, and adds the bytes that it will read to `bytes_read`.
+  ReadList Stage(const Layer& layer, int64_t row, Range view, Launch& launch,
+                 int64_t& bytes_read) const;
+
+ private:
+  NamedReads(const Geometry& geometry, const v1::Tensor& tensor, int run_tokens)
+      : geometry_(geometry),
+        indices_(tensor),
+        width_(static_cast<int>(tensor.shape(2))),
+        run_tokens_(run_tokens) {}
+
+  int64_t entries() const { return int64_t{geometry_.kv_heads} * width_; }
+  absl::Status CheckItem(const Batch::Item& item, const std::string& field) const;
+
+  Geometry geometry_;
+  Indices indices_;
+  int width_;
+  int run_tokens_;
+};
+
+}  // namespace winnow

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "absl/status/status.h"
+
+namespace winnow {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+struct Usage {
+  int64_t total_bytes;
+  int64_t free_bytes;
+  int64_t pages;
+  int64_t caches;
+  int64_t sequences;
+};
+
+// Hears what the engine does. Calls come from any thread, and must be quick.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+  virtual void OnRequest(const std::string& /*method*/, absl::StatusCode, Seconds /*elapsed*/) {}
+  virtual void OnLaunch(int /*requests*/, Seconds /*compute*/) {}
+  virtual void OnAttention(int64_t /*bytes_read*/, int64_t /*dense_bytes*/) {}
+  virtual void OnUsage(const Usage&) {}
+};
+
+struct EngineOptions {
+  // The pool that caches and operators share.
+  int64_t memory_bytes = int64_t{8} << 30;
+  // Beside the pool: one launch's inputs, outputs and scratch. Larger requests take more launches.
+  int64_t workspace_bytes = 256 << 20;
+  // The limit on the tensors of one request, and on those of its reply.
+  int64_t max_request_bytes = int64_t{16} << 30;
+  int max_batch = 4096;
+  // Requests beyond this many, waiting or running, are refused.
+  int max_queue = 1024;
+  Seconds lease{60};
+  Seconds max_lease{24 * 3600};
+
+  std::function<Clock::time_point()> now = Clock::now;
+  // May be null. Otherwise it must outlive the engine.
+  Observer* observer = nullptr;
+};
+
+// What a transport knows about a call. A call that has started runs to its end regardless.
+struct CallOptions {
+  Clock::time_point deadline = Clock::time_point::max();
+  // May be null. It is called from other threads while the caller waits.
+  std::function<bool()> cancelled;
+};
+
+}  // namespace winnow

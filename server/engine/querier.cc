@@ -1,0 +1,195 @@
+#include "server/engine/querier.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+namespace winnow {
+namespace {
+
+constexpr int64_t kWord = 4;  // A float or an int.
+
+absl::Status CheckScoreOptions(const QueryPlan& plan) {
+  if (plan.named || plan.options->return_blocks() || plan.options->has_sink_logits()) {
+    return Invalid("blocks, tokens, return_blocks and sink_logits have no meaning for Score");
+  }
+  return CheckItems(plan.batch->size(), [&](int i) {
+    return plan.selectors[i].dense() ? Invalid("selection is dense, which has no scores")
+                                     : absl::OkStatus();
+  });
+}
+
+}  // namespace
+
+Querier::Querier(QueryPlan plan, Reply reply) : plan_(std::move(plan)) {
+  if (auto* const* result = std::get_if<v1::AttentionResult*>(&reply)) {
+    result_ = *result;
+  } else {
+    scores_ = std::get<v1::ScoreResponse*>(reply);
+  }
+}
+
+absl::StatusOr<Querier> Querier::Create(QueryPlan plan, Reply reply, const Launch& launch,
+                                        int64_t reply_limit_bytes) {
+  Querier querier(std::move(plan), reply);
+  const QueryPlan& p = querier.plan_;
+  if (querier.scores_ != nullptr) WINNOW_RETURN_IF_ERROR(CheckScoreOptions(p));
+  int widest = 0;
+  int longest = 0;
+  WINNOW_RETURN_IF_ERROR(CheckItems(p.batch->size(), [&](int i) {
+    for (int token = 0; token < p.batch->items[i].tokens; ++token) {
+      const Pick pick = p.selectors[i].PickFor(p.View(p.batch->items[i], token));
+      widest = std::max(widest, pick.count);
+      longest = std::max(longest, pick.blocks.end);
+      if (const Launch::Need need = querier.NeedOf(pick); !launch.CouldFit(need)) {
+        return absl::ResourceExhaustedError(absl::StrFormat(
+            "one query token needs %d bytes in, %d out and %d of scratch, and gets at most 1/8, "
+            "1/8 and 3/4 of the server's --workspace",
+            need.inputs, need.outputs, need.scratch));
+      }
+    }
+    return absl::OkStatus();
+  }));
+  WINNOW_RETURN_IF_ERROR(querier.result_ != nullptr
+                             ? querier.AllocateResult(widest, reply_limit_bytes)
+                             : querier.AllocateScores(longest, reply_limit_bytes));
+  return querier;
+}
+
+bool Querier::IsScored(const Pick& pick) const {
+  return scores_ != nullptr ? pick.blocks.size() > 0 : !plan_.named && !pick.exact();
+}
+
+Launch::Need Querier::NeedOf(const Pick& pick) const {
+  const Geometry& g = geometry();
+  Launch::Need need = {.inputs = plan_.q_heads * (g.key_bytes() + kWord),
+                       .outputs = plan_.q_heads * (g.value_bytes() + kWord)};
+  if (plan_.named) need.inputs += plan_.named->input_bytes();
+  if (IsScored(pick)) {
+    const int64_t list_entries = int64_t{g.kv_heads} * pick.count;
+    const int64_t score_bytes = kWord * g.kv_heads * pick.blocks.size();
+    need.scratch = plan_.q_heads * (kWord * pick.blocks.size() + kPreparedQueryBytes) +
+                   score_bytes + list_entries * (kWord + int64_t{sizeof(Address)});
+    need.outputs += scores_ != nullptr ? score_bytes : list_entries * kWord;
+  }
+  return need;
+}
+
+absl::Status Querier::AllocateResult(int widest, int64_t limit_bytes) {
+  const Geometry& g = geometry();
+  const int64_t tokens = plan_.batch->tokens;
+  WINNOW_RETURN_IF_ERROR(Allocate(*result_->mutable_output(), "output", g.dtype,
+                                  {tokens, plan_.q_heads, g.value_dim}, limit_bytes));
+  WINNOW_RETURN_IF_ERROR(Allocate(*result_->mutable_lse(), "lse", DType::kFloat32,
+                                  {tokens, plan_.q_heads}, limit_bytes));
+  if (!plan_.options->return_blocks()) return absl::OkStatus();
+  WINNOW_RETURN_IF_ERROR(Allocate(*result_->mutable_blocks(), "blocks", DType::kInt32,
+                                  {tokens, g.kv_heads, widest}, limit_bytes));
+  std::ranges::fill(Elements<int>(*result_->mutable_blocks()), -1);
+  return absl::OkStatus();
+}
+
+absl::Status Querier::AllocateScores(int longest, int64_t limit_bytes) {
+  const int64_t tokens = plan_.batch->tokens;
+  WINNOW_RETURN_IF_ERROR(Allocate(*scores_->mutable_scores(), "scores", DType::kFloat32,
+                                  {tokens, geometry().kv_heads, longest}, limit_bytes));
+  std::ranges::fill(Elements<float>(*scores_->mutable_scores()),
+                    -std::numeric_limits<float>::infinity());
+  return Allocate(*scores_->mutable_counts(), "counts", DType::kInt32, {tokens}, limit_bytes);
+}
+
+bool Querier::Stage(Launch& launch) {
+  const int64_t q_bytes = int64_t{plan_.q_heads} * geometry().key_bytes();
+  const std::string& sinks = plan_.options->sink_logits().data();
+  Address staged_sinks = nullptr;
+  for (; item_ < plan_.batch->size(); ++item_, token_ = 0) {
+    const Batch::Item& item = plan_.batch->items[item_];
+    const auto id = static_cast<int>(launch.queries.size());
+    for (; token_ < item.tokens; ++token_) {
+      const Range view = plan_.View(item, token_);
+      const Pick pick = plan_.selectors[item_].PickFor(view);
+      if (!launch.Fits(NeedOf(pick))) return false;
+      if (!sinks.empty() && staged_sinks == nullptr) {
+        staged_sinks = launch.Input(sinks.data(), std::ssize(sinks));
+      }
+      const int64_t row = item.first_row + token_;
+      Query query = {.q = launch.Input(plan_.q->data().data() + row * q_bytes, q_bytes),
+                     .pages = item.layer->kv().array(),
+                     .representation_pages = item.layer->representations().array(),
+                     .sink_logits = reinterpret_cast<const float*>(staged_sinks),
+                     .scale = plan_.scale,
+                     .soft_cap = static_cast<float>(plan_.options->soft_cap()),
+                     .view = view,
+                     .item = id};
+      if (IsScored(pick)) query.scoring = StageScoring(pick, row, launch);
+      if (result_ != nullptr) StageAttention(pick, row, query, launch);
+      launch.queries.push_back(query);
+    }
+  }
+  return true;
+}
+
+Scoring Querier::StageScoring(const Pick& pick, int64_t row, Launch& launch) {
+  const int64_t kv_heads = geometry().kv_heads;
+  const int64_t row_bytes = kWord * pick.blocks.size();
+  Address scores = nullptr;
+  if (scores_ == nullptr) {
+    scores = launch.Scratch(kv_heads * row_bytes);
+  } else {
+    const int64_t stride = scores_->scores().shape(2);
+    float* to = &Elements<float>(*scores_->mutable_scores())[row * kv_heads * stride];
+    scores = launch.Output({to + pick.blocks.begin, row_bytes, kv_heads, kWord * stride});
+    Elements<int>(*scores_->mutable_counts())[row] = pick.count;
+  }
+  return {.scores = reinterpret_cast<float*>(scores),
+          .masses = reinterpret_cast<float*>(launch.Scratch(plan_.q_heads * row_bytes)),
+          .prepared = launch.Scratch(int64_t{plan_.q_heads} * kPreparedQueryBytes),
+          .blocks = pick.blocks,
+          .candidates = pick.candidates,
+          .shared = plan_.selectors[item_].shared()};
+}
+
+void Querier::StageAttention(const Pick& pick, int64_t row, Query& query, Launch& launch) {
+  const Geometry& g = geometry();
+  const auto output_row = [&](v1::Tensor& tensor, int64_t bytes) {
+    return launch.Output({&Elements(tensor)[row * bytes], bytes});
+  };
+  query.output = output_row(*result_->mutable_output(), int64_t{plan_.q_heads} * g.value_bytes());
+  query.lse = reinterpret_cast<float*>(output_row(*result_->mutable_lse(), plan_.q_heads * kWord));
+
+  const int64_t kv_heads = g.kv_heads;
+  dense_bytes_ += kv_heads * query.view.size() * g.token_bytes();
+  if (plan_.named) {
+    const Layer& layer = *plan_.batch->items[item_].layer;
+    query.list = plan_.named->Stage(layer, row, query.view, launch, bytes_read_);
+    return;
+  }
+  bytes_read_ += kv_heads * pick.tokens * g.token_bytes();
+
+  const int64_t stride = result_->has_blocks() ? result_->blocks().shape(2) : 0;
+  int* reported =
+      stride > 0 ? &Elements<int>(*result_->mutable_blocks())[row * kv_heads * stride] : nullptr;
+  if (pick.exact()) {
+    for (int64_t head = 0; reported != nullptr && head < kv_heads; ++head) {
+      std::iota(reported + head * stride, reported + head * stride + pick.count, pick.blocks.begin);
+    }
+    return;
+  }
+  bytes_read_ += kv_heads * pick.candidates.size() * g.block_size * g.span_bytes() / kSpanTokens;
+  Address indices = reported == nullptr
+                        ? launch.Scratch(kv_heads * pick.count * kWord)
+                        : launch.Output({reported, pick.count * kWord, kv_heads, stride * kWord});
+  Address addresses = launch.Scratch(kv_heads * pick.count * int64_t{sizeof(Address)});
+  query.list = {reinterpret_cast<int*>(indices), reinterpret_cast<Address*>(addresses), pick.count,
+                g.block_size};
+}
+
+void Querier::Finish(Observer& observer, Seconds compute) {
+  if (result_ == nullptr) return;
+  result_->set_bytes_read(bytes_read_);
+  result_->set_dense_bytes(dense_bytes_);
+  result_->set_compute_seconds(compute.count());
+  observer.OnAttention(bytes_read_, dense_bytes_);
+}
+
+}  // namespace winnow

@@ -1,0 +1,161 @@
+#include "server/engine/sequences.h"
+
+#include <ranges>
+
+#include "absl/strings/str_cat.h"
+#include "server/engine/check.h"
+
+namespace winnow {
+namespace {
+
+constexpr int kMaxKeyBytes = 64;
+
+void Describe(const Sequence& sequence, v1::Sequence& out) {
+  out.set_handle(sequence.handle);
+  out.set_cache(sequence.cache->name);
+  for (const Layer& layer : sequence.layers) out.add_lengths(layer.length());
+  out.set_serial(sequence.serial);
+  out.set_lease_seconds(sequence.lease.count());
+}
+
+absl::Status CheckKey(const std::string& key) {
+  return CheckRange("the length of idempotency_key", std::ssize(key), 0, kMaxKeyBytes);
+}
+
+// The sequence that an earlier try of this request made as its `index`-th, or else `make()`'s.
+void CreateOnce(State& state, const std::string& key, int index, v1::Sequence& out,
+                absl::FunctionRef<std::shared_ptr<Sequence>()> make) {
+  const std::string origin = key.empty() ? "" : absl::StrCat(index, ":", key);
+  std::shared_ptr<Sequence> sequence = state.handles.FindByOrigin<Sequence>(origin);
+  if (sequence == nullptr) {
+    sequence = make();
+    sequence->origin = origin;
+    state.handles.Add(sequence);
+  }
+  sequence->last_use = state.options.now();
+  Describe(*sequence, out);
+}
+
+absl::Status CheckCut(const Sequence& sequence, int64_t length) {
+  const int longest = std::ranges::max(sequence.layers | std::views::transform(&Layer::length));
+  WINNOW_RETURN_IF_ERROR(CheckRange("length", length, 0, longest));
+  for (const Layer& layer : sequence.layers) {
+    const int shortest = layer.ShortestTruncation(sequence.cache->layout);
+    if (length > 0 && length < std::min(shortest, layer.length())) {
+      return Unready(
+          "length is %d, and must be 0 or at least %d: the window has freed older tokens", length,
+          shortest);
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Cut(Sequence& sequence, int64_t length) {
+  for (Layer& layer : sequence.layers) {
+    layer.Truncate(sequence.cache->layout, static_cast<int>(length));
+  }
+}
+
+}  // namespace
+
+absl::Status CheckDistinct(const Sequences& sequences) {
+  absl::flat_hash_map<const Sequence*, int> items(sequences.size());
+  return CheckItems(static_cast<int>(sequences.size()), [&](int i) {
+    const auto [first, is_new] = items.emplace(sequences[i].get(), i);
+    if (is_new) return absl::OkStatus();
+    return Invalid("its sequence is item %d's too, and may appear only once", first->second);
+  });
+}
+
+absl::Status CreateSequences(State& state, const v1::CreateSequencesRequest& request,
+                             v1::CreateSequencesResponse& response) {
+  WINNOW_ASSIGN_OR_RETURN(const auto cache, state.FindCache(request.cache()));
+  WINNOW_RETURN_IF_ERROR(CheckRange("count", request.count(), 0, state.options.max_batch));
+  WINNOW_RETURN_IF_ERROR(CheckKey(request.idempotency_key()));
+  const double lease =
+      request.has_lease_seconds() ? request.lease_seconds() : state.options.lease.count();
+  if (const double most = state.options.max_lease.count(); !(lease > 0 && lease <= most)) {
+    return Invalid("lease is %g seconds, and must be above 0 and at most %g (--max_lease)", lease,
+                   most);
+  }
+  for (int i = 0; i < request.count(); ++i) {
+    CreateOnce(state, request.idempotency_key(), i, *response.add_sequences(), [&] {
+      auto sequence = std::make_shared<Sequence>(cache);
+      sequence->lease = Seconds(lease);
+      return sequence;
+    });
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ForkSequences(State& state, const v1::ForkSequencesRequest& request,
+                           v1::ForkSequencesResponse& response) {
+  const auto& items = request.items();
+  WINNOW_RETURN_IF_ERROR(CheckKey(request.idempotency_key()));
+  WINNOW_ASSIGN_OR_RETURN(const Sequences parents, UseSequences(state, items));
+  WINNOW_RETURN_IF_ERROR(CheckItems(items.size(), [&](int i) {
+    return items[i].has_length() ? CheckCut(*parents[i], items[i].length()) : absl::OkStatus();
+  }));
+  for (int i = 0; i < items.size(); ++i) {
+    CreateOnce(state, request.idempotency_key(), i, *response.add_sequences(), [&] {
+      auto fork = std::make_shared<Sequence>(parents[i]->cache);
+      fork->lease = parents[i]->lease;
+      fork->layers = parents[i]->layers;
+      if (items[i].has_length()) Cut(*fork, items[i].length());
+      return fork;
+    });
+  }
+  return absl::OkStatus();
+}
+
+absl::Status TruncateSequences(State& state, const v1::TruncateSequencesRequest& request,
+                               v1::TruncateSequencesResponse& response) {
+  const auto& items = request.items();
+  WINNOW_ASSIGN_OR_RETURN(const Sequences sequences, UseSequences(state, items));
+  WINNOW_RETURN_IF_ERROR(CheckDistinct(sequences));
+  const auto is_repeat = [&](int i) {
+    return items[i].serial() == sequences[i]->truncation_serial;
+  };
+  WINNOW_RETURN_IF_ERROR(CheckItems(items.size(), [&](int i) {
+    if (items[i].serial() == 0) return Invalid("serial is 0, and must be above 0");
+    if (is_repeat(i)) return absl::OkStatus();
+    if (items[i].serial() <= sequences[i]->serial) {
+      return Unready("serial is %d, and must be above the sequence's latest, %d", items[i].serial(),
+                     sequences[i]->serial);
+    }
+    return CheckCut(*sequences[i], items[i].length());
+  }));
+  for (int i = 0; i < items.size(); ++i) {
+    Sequence& sequence = *sequences[i];
+    if (!is_repeat(i)) {
+      Cut(sequence, items[i].length());
+      sequence.serial = sequence.truncation_serial = items[i].serial();
+      std::ranges::fill(sequence.changes, Sequence::Change{.serial = sequence.serial});
+    }
+    Describe(sequence, *response.add_sequences());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status RenewSequences(State& state, const v1::RenewSequencesRequest& request,
+                            v1::RenewSequencesResponse& response) {
+  for (int i = 0; i < request.sequences_size(); ++i) {
+    if (!state.UseSequence(request.sequences(i)).ok()) response.add_lost(i);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReleaseSequences(State& state, const v1::ReleaseSequencesRequest& request,
+                              v1::ReleaseSequencesResponse& /*response*/) {
+  for (const std::string& handle : request.sequences()) state.handles.Remove(handle);
+  return absl::OkStatus();
+}
+
+absl::Status DescribeSequences(State& state, const v1::DescribeSequencesRequest& request,
+                               v1::DescribeSequencesResponse& response) {
+  WINNOW_ASSIGN_OR_RETURN(const Sequences sequences, UseSequences(state, request.sequences()));
+  for (const auto& sequence : sequences) Describe(*sequence, *response.add_sequences());
+  return absl::OkStatus();
+}
+
+}  // namespace winnow

@@ -1,0 +1,43 @@
+// Requests about the lives of sequences. None needs the device, or any room in the pool.
+#pragma once
+
+#include "server/engine/check.h"
+#include "server/engine/state.h"
+#include "winnow/v1/cache.pb.h"
+
+namespace winnow {
+
+absl::Status CreateSequences(State&, const v1::CreateSequencesRequest&,
+                             v1::CreateSequencesResponse&);
+absl::Status ForkSequences(State&, const v1::ForkSequencesRequest&, v1::ForkSequencesResponse&);
+absl::Status TruncateSequences(State&, const v1::TruncateSequencesRequest&,
+                               v1::TruncateSequencesResponse&);
+absl::Status RenewSequences(State&, const v1::RenewSequencesRequest&, v1::RenewSequencesResponse&);
+absl::Status ReleaseSequences(State&, const v1::ReleaseSequencesRequest&,
+                              v1::ReleaseSequencesResponse&);
+absl::Status DescribeSequences(State&, const v1::DescribeSequencesRequest&,
+                               v1::DescribeSequencesResponse&);
+
+using Sequences = std::vector<std::shared_ptr<Sequence>>;
+
+inline const std::string& HandleOf(const std::string& handle) { return handle; }
+const std::string& HandleOf(const auto& item) { return item.sequence(); }
+
+// The sequences that a batch's items name.
+template <typename Item>
+absl::StatusOr<Sequences> UseSequences(const State& state,
+                                       const google::protobuf::RepeatedPtrField<Item>& items) {
+  WINNOW_RETURN_IF_ERROR(
+      CheckRange("the number of items", items.size(), 0, state.options.max_batch));
+  Sequences sequences(items.size());
+  WINNOW_RETURN_IF_ERROR(CheckItems(items.size(), [&](int i) -> absl::Status {
+    WINNOW_ASSIGN_OR_RETURN(sequences[i], state.UseSequence(HandleOf(items[i])));
+    return absl::OkStatus();
+  }));
+  return sequences;
+}
+
+// That none appears twice.
+absl::Status CheckDistinct(const Sequences& sequences);
+
+}  // namespace winnow

@@ -1,0 +1,33 @@
+#include "server/engine/state.h"
+
+#include "server/engine/check.h"
+#include "winnow/status.h"
+
+namespace winnow {
+
+absl::StatusOr<std::shared_ptr<Cache>> State::FindCache(const std::string& name) const {
+  const auto found = caches.find(name);
+  if (found == caches.end()) return absl::NotFoundError("there is no cache named " + Quote(name));
+  return found->second;
+}
+
+absl::StatusOr<std::shared_ptr<Sequence>> State::UseSequence(const std::string& handle) const {
+  std::shared_ptr<Sequence> sequence = handles.Find<Sequence>(handle);
+  if (sequence == nullptr) {
+    return WithSequenceLost(absl::NotFoundError("sequence lost: " + handles.ExplainLoss(handle)));
+  }
+  sequence->last_use = options.now();
+  return sequence;
+}
+
+Usage State::usage() const {
+  Usage usage = {.total_bytes = arena.total_bytes(),
+                 .free_bytes = arena.free_bytes(),
+                 .pages = arena.pages_in_use(),
+                 .caches = std::ssize(caches),
+                 .sequences = 0};
+  for (const auto& [name, cache] : caches) usage.sequences += cache->sequences;
+  return usage;
+}
+
+}  // namespace winnow

@@ -1,0 +1,63 @@
+// What the engine holds. Only the scheduler's current leader may touch it.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "server/cache/layer.h"
+#include "server/engine/handles.h"
+#include "server/engine/options.h"
+
+namespace winnow {
+
+struct Cache {
+  std::string name;
+  Layout layout;
+  int64_t sequences = 0;
+};
+
+struct Sequence : Leased {
+  // The latest change to a layer, which a retry may repeat and nothing older may follow.
+  struct Change {
+    uint64_t serial = 0;
+    Range written;  // Empty for a truncation.
+  };
+
+  explicit Sequence(std::shared_ptr<Cache> owner)
+      : cache(std::move(owner)), layers(cache->layout.layers), changes(layers.size()) {
+    ++cache->sequences;
+  }
+  Sequence(const Sequence&) = delete;
+  Sequence& operator=(const Sequence&) = delete;
+  ~Sequence() override { --cache->sequences; }
+
+  std::shared_ptr<Cache> cache;
+  std::vector<Layer> layers;
+  std::vector<Change> changes;
+  uint64_t serial = 0;  // The highest of any layer.
+  uint64_t truncation_serial = 0;
+};
+
+struct State {
+  State(EngineOptions engine_options, Backend& device, Address memory)
+      : options(std::move(engine_options)),
+        backend(device),
+        arena(std::span(memory, options.memory_bytes)) {}
+
+  absl::StatusOr<std::shared_ptr<Cache>> FindCache(const std::string& name) const;
+  // Renews its lease.
+  absl::StatusOr<std::shared_ptr<Sequence>> UseSequence(const std::string& handle) const;
+  Usage usage() const;
+
+  EngineOptions options;
+  Backend& backend;
+  Arena arena;
+  std::map<std::string, std::shared_ptr<Cache>> caches;
+  HandleTable handles;
+};
+
+}  // namespace winnow

@@ -1,0 +1,118 @@
+// winnow-server
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/usage.h"
+#include "absl/flags/usage_config.h"
+#include "absl/strings/match.h"
+#include "absl/synchronization/mutex.h"
+#include "server/engine/check.h"
+#include "server/engine/engine.h"
+#include "server/flag_types.h"
+#include "server/metrics/metrics.h"
+#include "server/rpc/server.h"
+#include "spdlog/sinks/stdout_color_sinks.h"
+#include "spdlog/spdlog.h"
+
+using winnow::ByteSize;
+using winnow::EngineOptions;
+using winnow::TimeSpan;
+
+ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "Where to serve gRPC: HOST:PORT or unix:PATH.");
+ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464",
+          "Where to serve /metrics: HOST:PORT, or empty for nowhere.");
+ABSL_FLAG(winnow::Device, device, {}, "cpu, cuda:N, or auto for the first GPU if there is one.");
+ABSL_FLAG(ByteSize, memory, {EngineOptions().memory_bytes}, "The pool that all caches share.");
+ABSL_FLAG(ByteSize, workspace, {EngineOptions().workspace_bytes},
+          "Memory for one launch, beside the pool.");
+ABSL_FLAG(ByteSize, max_request_size, {EngineOptions().max_request_bytes},
+          "The limit on a request's tensors, and on each tensor of its reply.");
+ABSL_FLAG(int, max_batch, EngineOptions().max_batch, "The most sequences in one request.");
+ABSL_FLAG(int, max_queue, EngineOptions().max_queue, "The most requests waiting or running.");
+ABSL_FLAG(TimeSpan, lease, {EngineOptions().lease.count()},
+          "How long an unused sequence lives, unless it asks otherwise.");
+ABSL_FLAG(TimeSpan, max_lease, {EngineOptions().max_lease.count()},
+          "The longest lease that a sequence may ask for.");
+
+namespace winnow {
+namespace {
+
+// How often leases and the device's health are looked at.
+constexpr timespec kTick = {.tv_sec = 0, .tv_nsec = 250'000'000};
+
+absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(Device device) {
+  if (device.kind == Device::Kind::kCpu) return CreateCpuBackend();
+  auto gpu = CreateCudaBackend(device.ordinal);
+  if (gpu.ok() || device.kind == Device::Kind::kCuda) return gpu;
+  spdlog::warn("using the CPU back end: {}", std::string(gpu.status().message()));
+  return CreateCpuBackend();
+}
+
+absl::Status Serve() {
+  // Blocked before any thread starts, so that only the loop below receives them.
+  sigset_t stop_signals;
+  sigemptyset(&stop_signals);
+  sigaddset(&stop_signals, SIGINT);
+  sigaddset(&stop_signals, SIGTERM);
+  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+
+  Metrics metrics;
+  WINNOW_ASSIGN_OR_RETURN(auto backend, OpenBackend(absl::GetFlag(FLAGS_device)));
+  spdlog::info("winnow {} as process {}", WINNOW_VERSION, getpid());
+  spdlog::info("on {} ({}), with a pool of {}", backend->device(), backend->device_name(),
+               AbslUnparseFlag(absl::GetFlag(FLAGS_memory)));
+  WINNOW_ASSIGN_OR_RETURN(
+      const auto engine,
+      Engine::Create(std::move(backend),
+                     {.memory_bytes = absl::GetFlag(FLAGS_memory).bytes,
+                      .workspace_bytes = absl::GetFlag(FLAGS_workspace).bytes,
+                      .max_request_bytes = absl::GetFlag(FLAGS_max_request_size).bytes,
+                      .max_batch = absl::GetFlag(FLAGS_max_batch),
+                      .max_queue = absl::GetFlag(FLAGS_max_queue),
+                      .lease = Seconds(absl::GetFlag(FLAGS_lease).seconds),
+                      .max_lease = Seconds(absl::GetFlag(FLAGS_max_lease).seconds),
+                      .observer = &metrics}));
+  if (const std::string address = absl::GetFlag(FLAGS_metrics_listen); !address.empty()) {
+    WINNOW_ASSIGN_OR_RETURN(const std::string bound, metrics.Serve(address));
+    spdlog::info("metrics on {}", bound);
+  }
+  WINNOW_ASSIGN_OR_RETURN(const auto server,
+                          RpcServer::Start(*engine, absl::GetFlag(FLAGS_listen)));
+  spdlog::info("listening on {}", server->address());
+
+  while (engine->health().ok() && sigtimedwait(&stop_signals, nullptr, &kTick) < 0) {
+    if (const int64_t expired = engine->ExpireLeases(); expired > 0) {
+      spdlog::info("released {} sequences whose leases ended", expired);
+    }
+  }
+  spdlog::info("shutting down");
+  server->Shutdown();
+  return engine->health();
+}
+
+}  // namespace
+}  // namespace winnow
+
+int main(int argc, char** argv) {
+  absl::SetProgramUsageMessage("Serves sparse retrieval attention over gRPC.");
+  absl::SetFlagsUsageConfig({
+      .contains_help_flags =
+          [](absl::string_view file) { return absl::EndsWith(file, "server/main.cc"); },
+      .version_string = [] { return "winnow-server " WINNOW_VERSION "\n"; },
+  });
+  const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
+  // Distributions build Abseil with this debugging aid on, and it slows every lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  spdlog::set_default_logger(spdlog::stderr_color_mt("winnow"));
+
+  const absl::Status status = arguments.size() > 1 ? winnow::Invalid("%s is no flag: see --help",
+                                                                     winnow::Quote(arguments[1]))
+                                                   : winnow::Serve();
+  if (status.ok()) return EXIT_SUCCESS;
+  spdlog::critical("{}", std::string(status.message()));
+  return EXIT_FAILURE;
+}

@@ -1,0 +1,91 @@
+#include "server/metrics/metrics.h"
+
+#include "absl/strings/str_cat.h"
+#include "server/engine/check.h"
+
+namespace winnow {
+namespace {
+
+using prometheus::BuildCounter;
+using prometheus::BuildGauge;
+using prometheus::BuildHistogram;
+
+prometheus::Histogram::BucketBoundaries Doublings(double first, int count) {
+  prometheus::Histogram::BucketBoundaries bounds = {first};
+  while (std::ssize(bounds) < count) bounds.push_back(2 * bounds.back());
+  return bounds;
+}
+
+// From 5 microseconds to 10 seconds.
+const prometheus::Histogram::BucketBoundaries& TimeBuckets() {
+  static const auto kBuckets = Doublings(5e-6, 22);
+  return kBuckets;
+}
+
+auto& Family(auto builder, prometheus::Registry& registry, const char* name, const char* help) {
+  return builder.Name(absl::StrCat("winnow_", name)).Help(help).Register(registry);
+}
+
+}  // namespace
+
+Metrics::Metrics()
+    : registry_(std::make_shared<prometheus::Registry>()),
+      requests_(Family(BuildCounter(), *registry_, "requests_total",
+                       "Requests, by method and status code.")),
+      request_seconds_(Family(BuildHistogram(), *registry_, "request_seconds",
+                              "Time in the engine, queueing included, by method.")),
+      compute_seconds_(
+          Family(BuildHistogram(), *registry_, "compute_seconds", "The device's time per launch.")
+              .Add({}, TimeBuckets())),
+      launch_requests_(
+          Family(BuildHistogram(), *registry_, "launch_requests", "Requests that shared a launch.")
+              .Add({}, Doublings(1, 11))),
+      read_bytes_(Family(BuildCounter(), *registry_, "read_bytes_total",
+                         "Keys, values and representations read by attention.")
+                      .Add({})),
+      dense_bytes_(Family(BuildCounter(), *registry_, "dense_bytes_total",
+                          "What dense attention would have read.")
+                       .Add({})),
+      pool_bytes_(Family(BuildGauge(), *registry_, "pool_bytes", "The size of the pool.").Add({})),
+      free_bytes_(
+          Family(BuildGauge(), *registry_, "pool_free_bytes", "What is free of the pool.").Add({})),
+      pages_(Family(BuildGauge(), *registry_, "pages", "Pages in use.").Add({})),
+      caches_(Family(BuildGauge(), *registry_, "caches", "Caches declared.").Add({})),
+      sequences_(Family(BuildGauge(), *registry_, "sequences", "Live sequences.").Add({})) {}
+
+absl::StatusOr<std::string> Metrics::Serve(const std::string& address) {
+  try {
+    exposer_ = std::make_unique<prometheus::Exposer>(address);
+  } catch (const std::exception&) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot serve metrics on ", Quote(address), ": it must be a free HOST:PORT"));
+  }
+  exposer_->RegisterCollectable(registry_);
+  return absl::StrCat(address.substr(0, address.rfind(':')), ":",
+                      exposer_->GetListeningPorts().front());
+}
+
+void Metrics::OnRequest(const std::string& method, absl::StatusCode code, Seconds elapsed) {
+  requests_.Add({{"method", method}, {"code", absl::StatusCodeToString(code)}}).Increment();
+  request_seconds_.Add({{"method", method}}, TimeBuckets()).Observe(elapsed.count());
+}
+
+void Metrics::OnLaunch(int requests, Seconds compute) {
+  launch_requests_.Observe(requests);
+  compute_seconds_.Observe(compute.count());
+}
+
+void Metrics::OnAttention(int64_t bytes_read, int64_t dense_bytes) {
+  read_bytes_.Increment(static_cast<double>(bytes_read));
+  dense_bytes_.Increment(static_cast<double>(dense_bytes));
+}
+
+void Metrics::OnUsage(const Usage& usage) {
+  pool_bytes_.Set(static_cast<double>(usage.total_bytes));
+  free_bytes_.Set(static_cast<double>(usage.free_bytes));
+  pages_.Set(static_cast<double>(usage.pages));
+  caches_.Set(static_cast<double>(usage.caches));
+  sequences_.Set(static_cast<double>(usage.sequences));
+}
+
+}  // namespace winnow

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "prometheus/counter.h"
+#include "prometheus/exposer.h"
+#include "prometheus/gauge.h"
+#include "prometheus/histogram.h"
+#include "prometheus/registry.h"
+#include "server/engine/options.h"
+
+namespace winnow {
+
+// What the engine does, as Prometheus metrics. docs/server.md lists them.
+class Metrics final : public Observer {
+ public:
+  Metrics();
+
+  // Serves /metrics on HOST:PORT, and returns that with the port that was picked.
+  absl::StatusOr<std::string> Serve(const std::string& address);
+
+  void OnRequest(const std::string& method, absl::StatusCode code, Seconds elapsed) override;
+  void OnLaunch(int requests, Seconds compute) override;
+  void OnAttention(int64_t bytes_read, int64_t dense_bytes) override;
+  void OnUsage(const Usage& usage) override;
+
+ private:
+  std::shared_ptr<prometheus::Registry> registry_;
+  prometheus::Family<prometheus::Counter>& requests_;
+  prometheus::Family<prometheus::Histogram>& request_seconds_;
+  prometheus::Histogram& compute_seconds_;
+  prometheus::Histogram& launch_requests_;
+  prometheus::Counter& read_bytes_;
+  prometheus::Counter& dense_bytes_;
+  prometheus::Gauge& pool_bytes_;
+  prometheus::Gauge& free_bytes_;
+  prometheus::Gauge& pages_;
+  prometheus::Gauge& caches_;
+  prometheus::Gauge& sequences_;
+  std::unique_ptr<prometheus::Exposer> exposer_;
+};
+
+}  // namespace winnow

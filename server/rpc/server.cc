@@ -1,0 +1,53 @@
+#include "server/rpc/server.h"
+
+#include <limits>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "grpcpp/ext/proto_server_reflection_plugin.h"
+#include "grpcpp/health_check_service_interface.h"
+#include "server/engine/check.h"
+#include "server/rpc/services.h"
+
+namespace winnow {
+namespace {
+
+// For replies that are on their way. Idle streams never end by themselves, and take all of it.
+constexpr std::chrono::milliseconds kShutdownGrace(500);
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Engine& engine,
+                                                            const std::string& address) {
+  auto rpc = std::unique_ptr<RpcServer>(new RpcServer(engine));
+  rpc->services_ = CreateUnaryServices(engine);
+  rpc->services_.push_back(CreateSessionService(engine));
+
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  int port = 0;
+  builder.AddListeningPort(address, grpc::InsecureServerCredentials(), &port);
+  // Otherwise a second server on the same port would start, and take some of this one's clients.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(static_cast<int>(
+      std::min<int64_t>(engine.options().max_request_bytes, std::numeric_limits<int>::max())));
+  for (const auto& service : rpc->services_) builder.RegisterService(service.get());
+  rpc->server_ = builder.BuildAndStart();
+  if (rpc->server_ == nullptr) {
+    return absl::UnavailableError(absl::StrCat("cannot listen on ", Quote(address),
+                                               ": it must be a free HOST:PORT, or unix:PATH"));
+  }
+  rpc->address_ = absl::StartsWith(address, "unix:")
+                      ? address
+                      : absl::StrCat(address.substr(0, address.rfind(':')), ":", port);
+  return rpc;
+}
+
+void RpcServer::Shutdown() {
+  server_->GetHealthCheckService()->Shutdown();
+  engine_.Stop();
+  server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
+}
+
+}  // namespace winnow
