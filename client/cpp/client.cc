@@ -1,0 +1,113 @@
+#include "winnow/client.h"
+
+#include "convert.h"
+#include "tracker.h"
+#include "winnow/random.h"
+#include "winnow/status_macros.h"
+
+namespace winnow {
+
+absl::StatusOr<Client> Client::Connect(const std::string& address, ClientOptions options) {
+  if (!(options.timeout.count() > 0 && options.retry_for.count() >= 0)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "timeout is %g seconds and retry_for %g: they must be above 0 and at least 0",
+        options.timeout.count(), options.retry_for.count()));
+  }
+  Client client(std::make_shared<client::Core>(address, std::move(options)));
+  WINNOW_RETURN_IF_ERROR(client.Status().status());
+  return client;
+}
+
+absl::StatusOr<Cache> Client::DeclareCache(const std::string& name, const CacheSpec& spec) const {
+  v1::SessionRequest call;
+  call.mutable_create_cache()->set_name(name);
+  client::Encode(spec, *call.mutable_create_cache()->mutable_spec());
+  WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
+  return Cache(core_, client::Decode(reply.create_cache().cache()));
+}
+
+absl::StatusOr<Cache> Client::OpenCache(const std::string& name) const {
+  WINNOW_ASSIGN_OR_RETURN(CacheInfo info, Cache(core_, {.name = name}).Describe());
+  return Cache(core_, std::move(info));
+}
+
+absl::StatusOr<std::vector<CacheInfo>> Client::ListCaches() const {
+  v1::SessionRequest call;
+  call.mutable_list_caches();
+  WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
+  std::vector<CacheInfo> caches;
+  for (const v1::Cache& cache : reply.list_caches().caches())
+    caches.push_back(client::Decode(cache));
+  return caches;
+}
+
+absl::Status Client::DeleteCache(const std::string& name, bool force) const {
+  v1::SessionRequest call;
+  call.mutable_delete_cache()->set_name(name);
+  call.mutable_delete_cache()->set_force(force);
+  return core_->connection.Call(call).status();
+}
+
+absl::StatusOr<std::vector<Sequence>> Client::Fork(std::span<const Cut> cuts) const {
+  v1::SessionRequest call;
+  v1::ForkSequencesRequest& request = *call.mutable_fork_sequences();
+  request.set_idempotency_key(RandomHex(client::kKeyDigits));
+  for (const auto& [sequence, length] : cuts) {
+    auto& item = *request.add_items();
+    item.set_sequence(sequence.handle());
+    if (length) item.set_length(*length);
+  }
+  WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
+  std::vector<Sequence> forks;
+  for (const v1::Sequence& fork : reply.fork_sequences().sequences()) {
+    forks.push_back(Sequence(core_, core_->tracker.Track(fork)));
+  }
+  return forks;
+}
+
+absl::Status Client::Truncate(std::span<const Cut> cuts) const {
+  v1::SessionRequest call;
+  v1::TruncateSequencesRequest& request = *call.mutable_truncate_sequences();
+  for (const auto& [sequence, length] : cuts) {
+    if (!length) return absl::InvalidArgumentError("length is missing, and truncation needs one");
+    auto& item = *request.add_items();
+    item.set_sequence(sequence.handle());
+    item.set_length(*length);
+    item.set_serial(sequence.tracked_->NextSerial());
+  }
+  WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
+  for (int i = 0; const Cut& cut : cuts) {
+    cut.sequence.tracked_->Update(reply.truncate_sequences().sequences(i++));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Client::Release(std::span<const Sequence> sequences) const {
+  v1::SessionRequest call;
+  v1::ReleaseSequencesRequest& request = *call.mutable_release_sequences();
+  for (const Sequence& sequence : sequences) {
+    request.add_sequences(sequence.handle());
+    // Even if the call fails, the lease will now end.
+    sequence.core_->tracker.Forget(sequence.handle());
+  }
+  return core_->connection.Call(call).status();
+}
+
+absl::StatusOr<ServerStatus> Client::Status() const {
+  v1::SessionRequest call;
+  call.mutable_get_status();
+  WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
+  const v1::GetStatusResponse& status = reply.get_status();
+  return ServerStatus{.version = status.version(),
+                      .device = status.device(),
+                      .device_name = status.device_name(),
+                      .total_bytes = status.total_bytes(),
+                      .free_bytes = status.free_bytes(),
+                      .pages_in_use = status.pages_in_use(),
+                      .caches = status.caches(),
+                      .sequences = status.sequences()};
+}
+
+void Client::Close() const { core_->tracker.Stop(); }
+
+}  // namespace winnow

@@ -1,0 +1,134 @@
+#include "convert.h"
+
+#include "absl/strings/str_format.h"
+#include "winnow/status_macros.h"
+#include "winnow/wire.h"
+
+namespace winnow::client {
+namespace {
+
+// Appends the elements in row-major order, in runs of `run_bytes` below dimension `depth`.
+void Gather(const TensorView& view, const char* from, size_t dimension, size_t depth,
+            int64_t run_bytes, std::string& out) {
+  if (dimension == depth) {
+    out.append(from, run_bytes);
+    return;
+  }
+  const int64_t stride = view.strides[dimension] * SizeOf(view.dtype);
+  for (int64_t i = 0; i < view.shape[dimension]; ++i) {
+    Gather(view, from + i * stride, dimension + 1, depth, run_bytes, out);
+  }
+}
+
+}  // namespace
+
+absl::Status Encode(const TensorView& view, const std::string& field, v1::Tensor& out) {
+  out.set_dtype(static_cast<v1::DType>(view.dtype));
+  out.mutable_shape()->Assign(view.shape.begin(), view.shape.end());
+  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, wire::ExpectedBytes(out, field));
+  if (!view.strides.empty() && view.strides.size() != view.shape.size()) {
+    return absl::InvalidArgumentError(absl::StrFormat("%s has %d strides, and must have none or %d",
+                                                      field, view.strides.size(),
+                                                      view.shape.size()));
+  }
+  if (bytes == 0) return absl::OkStatus();
+  if (view.data == nullptr)
+    return absl::InvalidArgumentError(field + " has elements, but null data");
+
+  // The last dimensions that are contiguous are copied as one run.
+  size_t depth = view.strides.size();
+  int64_t run = 1;
+  while (depth > 0 && (view.strides[depth - 1] == run || view.shape[depth - 1] == 1)) {
+    run *= view.shape[--depth];
+  }
+  out.mutable_data()->reserve(bytes);
+  Gather(view, static_cast<const char*>(view.data), 0, depth,
+         depth == 0 ? bytes : run * SizeOf(view.dtype), *out.mutable_data());
+  return absl::OkStatus();
+}
+
+absl::Status Encode(const Selection& selection, v1::Selection& out) {
+  if (int{selection.budget.has_value()} + int{selection.ratio.has_value()} + int{selection.dense} >
+      1) {
+    return absl::InvalidArgumentError("a selection takes only one of budget, ratio and dense");
+  }
+  if (selection.budget) out.set_budget(*selection.budget);
+  if (selection.ratio) out.set_ratio(*selection.ratio);
+  if (selection.dense) out.set_dense(true);
+  if (selection.sinks) out.set_sinks(*selection.sinks);
+  if (selection.recent) out.set_recent(*selection.recent);
+  out.set_shared(selection.shared);
+  return absl::OkStatus();
+}
+
+absl::Status Encode(const AttentionOptions& options, v1::AttentionOptions& out) {
+  if (options.blocks && options.tokens) {
+    return absl::InvalidArgumentError("blocks and tokens cannot both name what to read");
+  }
+  if (options.selection)
+    WINNOW_RETURN_IF_ERROR(Encode(*options.selection, *out.mutable_selection()));
+  if (options.scale) out.set_scale(*options.scale);
+  if (options.soft_cap) out.set_soft_cap(*options.soft_cap);
+  if (options.sink_logits) {
+    WINNOW_RETURN_IF_ERROR(Encode(*options.sink_logits, "sink_logits", *out.mutable_sink_logits()));
+  }
+  if (options.blocks)
+    WINNOW_RETURN_IF_ERROR(Encode(*options.blocks, "blocks", *out.mutable_blocks()));
+  if (options.tokens)
+    WINNOW_RETURN_IF_ERROR(Encode(*options.tokens, "tokens", *out.mutable_tokens()));
+  out.set_non_causal(!options.causal);
+  out.set_return_blocks(options.return_blocks);
+  return absl::OkStatus();
+}
+
+void Encode(const CacheSpec& spec, v1::CacheSpec& out) {
+  out.set_layers(spec.layers);
+  out.set_kv_heads(spec.kv_heads);
+  out.set_head_dim(spec.head_dim);
+  out.set_dtype(static_cast<v1::DType>(spec.dtype));
+  out.set_representation(static_cast<v1::Representation>(spec.representation));
+  out.set_value_in_key(spec.value_in_key);
+  if (spec.value_dim) out.set_value_dim(*spec.value_dim);
+  if (spec.block_size) out.set_block_size(*spec.block_size);
+  if (spec.window) out.set_window(*spec.window);
+  if (spec.rollback) out.set_rollback(*spec.rollback);
+}
+
+Tensor Take(v1::Tensor& tensor) {
+  return {.dtype = static_cast<DType>(tensor.dtype()),
+          .shape = {tensor.shape().begin(), tensor.shape().end()},
+          .bytes = std::move(*tensor.mutable_data())};
+}
+
+std::optional<Tensor> TakeIfSet(v1::Tensor& tensor) {
+  if (tensor.dtype() == v1::D_TYPE_UNSPECIFIED) return std::nullopt;
+  return Take(tensor);
+}
+
+AttentionResult Take(v1::AttentionResult& result) {
+  return {.output = Take(*result.mutable_output()),
+          .lse = Take(*result.mutable_lse()),
+          .blocks = TakeIfSet(*result.mutable_blocks()),
+          .bytes_read = result.bytes_read(),
+          .dense_bytes = result.dense_bytes(),
+          .compute_seconds = result.compute_seconds()};
+}
+
+CacheInfo Decode(const v1::Cache& cache) {
+  const v1::CacheSpec& in = cache.spec();
+  CacheSpec spec = {.layers = in.layers(),
+                    .kv_heads = in.kv_heads(),
+                    .head_dim = in.head_dim(),
+                    .dtype = static_cast<DType>(in.dtype()),
+                    .value_dim = in.value_dim(),
+                    .block_size = in.block_size(),
+                    .representation = static_cast<CacheSpec::Representation>(in.representation()),
+                    .value_in_key = in.value_in_key()};
+  if (in.has_window()) {
+    spec.window = in.window();
+    spec.rollback = in.rollback();
+  }
+  return {cache.name(), spec, cache.sequences(), cache.bytes_per_token()};
+}
+
+}  // namespace winnow::client

@@ -1,0 +1,27 @@
+// Between the client's types and the protocol's messages.
+#pragma once
+
+#include <optional>
+
+#include "absl/status/status.h"
+#include "winnow/types.h"
+#include "winnow/v1/attention.pb.h"
+#include "winnow/v1/cache.pb.h"
+
+namespace winnow::client {
+
+// `field` names the tensor in errors.
+absl::Status Encode(const TensorView& view, const std::string& field, v1::Tensor& out);
+absl::Status Encode(const Selection& selection, v1::Selection& out);
+// All but the positions.
+absl::Status Encode(const AttentionOptions& options, v1::AttentionOptions& out);
+void Encode(const CacheSpec& spec, v1::CacheSpec& out);
+
+// These take the data out of the message.
+Tensor Take(v1::Tensor& tensor);
+std::optional<Tensor> TakeIfSet(v1::Tensor& tensor);
+AttentionResult Take(v1::AttentionResult& result);
+
+CacheInfo Decode(const v1::Cache& cache);
+
+}  // namespace winnow::client

@@ -1,0 +1,109 @@
+#include "tracker.h"
+
+#include <algorithm>
+#include <random>
+
+#include "absl/time/clock.h"
+
+namespace winnow::client {
+namespace {
+
+// A lease survives two lost renewals.
+constexpr int kRenewalsPerLease = 4;
+
+// A serial's low bits are random. Otherwise two clients that hold one sequence would pick the same
+// next serial, and the server would take the second one's write for a repeat of the first's.
+constexpr int kRandomSerialBits = 24;
+
+}  // namespace
+
+Tracked::Tracked(const v1::Sequence& state) : handle_(state.handle()) { Update(state); }
+
+void Tracked::Update(const v1::Sequence& state) {
+  absl::MutexLock lock(&mutex_);
+  if (state.serial() < confirmed_) return;
+  lengths_.assign(state.lengths().begin(), state.lengths().end());
+  confirmed_ = state.serial();
+  issued_ = std::max(issued_, confirmed_);
+}
+
+int64_t Tracked::Position(int64_t layer) const {
+  absl::MutexLock lock(&mutex_);
+  return layer >= 0 && layer < std::ssize(lengths_) ? lengths_[layer] : 0;
+}
+
+uint64_t Tracked::NextSerial() {
+  thread_local std::mt19937 random(std::random_device{}());
+  absl::MutexLock lock(&mutex_);
+  issued_ = ((issued_ >> kRandomSerialBits) + 1) << kRandomSerialBits |
+            random() >> (32 - kRandomSerialBits);
+  return issued_;
+}
+
+void Tracked::NoteWritten(const v1::Item& item) {
+  if (item.tokens() == 0) return;
+  absl::MutexLock lock(&mutex_);
+  lengths_[item.layer()] = item.position() + item.tokens();
+  confirmed_ = std::max(confirmed_, item.serial());
+}
+
+Tracker::Tracker(Connection& connection)
+    : connection_(connection), thread_([this] { KeepRenewing(); }) {}
+
+Tracker::~Tracker() { Stop(); }
+
+std::shared_ptr<Tracked> Tracker::Track(const v1::Sequence& state) {
+  absl::MutexLock lock(&mutex_);
+  Entry& entry = entries_[state.handle()];
+  if (std::shared_ptr<Tracked> known = entry.sequence.lock()) {
+    known->Update(state);
+    return known;
+  }
+  auto sequence = std::make_shared<Tracked>(state);
+  entry = {sequence, absl::Seconds(state.lease_seconds())};
+  if (const absl::Time due = absl::Now() + entry.lease / kRenewalsPerLease; due < due_) {
+    due_ = due;
+    changed_.Signal();
+  }
+  return sequence;
+}
+
+void Tracker::Forget(const std::string& handle) {
+  absl::MutexLock lock(&mutex_);
+  entries_.erase(handle);
+}
+
+void Tracker::Stop() {
+  connection_.Close();
+  absl::MutexLock lock(&mutex_);
+  stopped_ = true;
+  changed_.Signal();
+}
+
+bool Tracker::AwaitRenewal(v1::RenewSequencesRequest& request) {
+  absl::MutexLock lock(&mutex_);
+  while (!stopped_ && absl::Now() < due_) changed_.WaitWithDeadline(&mutex_, due_);
+  std::erase_if(entries_, [](const auto& entry) { return entry.second.sequence.expired(); });
+  absl::Duration shortest = absl::InfiniteDuration();
+  request.clear_sequences();
+  for (const auto& [handle, entry] : entries_) {
+    request.add_sequences(handle);
+    shortest = std::min(shortest, entry.lease);
+  }
+  due_ = absl::Now() + shortest / kRenewalsPerLease;
+  return !stopped_;
+}
+
+void Tracker::KeepRenewing() {
+  v1::SessionRequest call;
+  v1::RenewSequencesRequest& request = *call.mutable_renew_sequences();
+  while (AwaitRenewal(request)) {
+    if (request.sequences().empty()) continue;
+    // After a failure, the next renewal is the retry.
+    const auto reply = connection_.Call(call, /*background=*/true);
+    if (!reply.ok()) continue;
+    for (const int lost : reply->renew_sequences().lost()) Forget(request.sequences(lost));
+  }
+}
+
+}  // namespace winnow::client

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "connection.h"
+
+namespace winnow::client {
+
+// What a client must know of a sequence to make its writes safe to retry.
+class Tracked {
+ public:
+  explicit Tracked(const v1::Sequence& state);
+
+  const std::string& handle() const { return handle_; }
+
+  // Takes in the server's word, unless a later write has been confirmed since it spoke.
+  void Update(const v1::Sequence& state);
+  // Where the last confirmed write ended. A write whose fate is unknown does not move this, so if
+  // it did land, the next one is refused rather than appended after it. 0 if there is no such
+  // layer.
+  int64_t Position(int64_t layer) const;
+  uint64_t NextSerial();
+  void NoteWritten(const v1::Item& item);
+
+ private:
+  const std::string handle_;
+  mutable absl::Mutex mutex_;
+  std::vector<int64_t> lengths_ ABSL_GUARDED_BY(mutex_);
+  uint64_t issued_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t confirmed_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+// A client's sequences, and the thread that renews the leases of those still referred to.
+class Tracker {
+ public:
+  explicit Tracker(Connection& connection);
+  ~Tracker();
+
+  // The same object for the same handle.
+  std::shared_ptr<Tracked> Track(const v1::Sequence& state) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Forget(const std::string& handle) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Stop() ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  struct Entry {
+    std::weak_ptr<Tracked> sequence;
+    absl::Duration lease;
+  };
+
+  void KeepRenewing() ABSL_LOCKS_EXCLUDED(mutex_);
+  // Waits until a renewal is due, and lists what to renew. Returns false once stopped.
+  bool AwaitRenewal(v1::RenewSequencesRequest& request) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  Connection& connection_;
+  absl::Mutex mutex_;
+  absl::CondVar changed_;
+  std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  absl::Time due_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
+  bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
+  std::jthread thread_;
+};
+
+// What the copies of a Client, and everything made from them, share.
+struct Core {
+  Core(std::string address, ClientOptions options)
+      : connection(std::move(address), std::move(options)), tracker(connection) {}
+
+  Connection connection;
+  Tracker tracker;
+};
+
+}  // namespace winnow::client

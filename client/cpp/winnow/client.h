@@ -1,0 +1,161 @@
+// Winnow's C++ client.
+//
+// Every class here is a cheap reference: copies refer to the same thing, and any thread may use
+// them. A call that the server refuses changes nothing; winnow/status.h tells which items were at
+// fault. After DEADLINE_EXCEEDED, CANCELLED or UNAVAILABLE a write may or may not have landed:
+// truncate to before it, and repeat it.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "winnow/status.h"
+#include "winnow/types.h"
+
+namespace winnow {
+
+namespace client {
+struct Core;
+class Tracked;
+}  // namespace client
+
+// The keys and values of one conversation, in every layer. Its lease is renewed in the background
+// for as long as a copy of this exists; after that the server frees it when the lease ends.
+class Sequence {
+ public:
+  // Whoever has this can adopt the sequence, with Cache::AdoptSequence.
+  const std::string& handle() const;
+
+  // These two ask the server, and so also catch up with writes that other processes have made.
+  absl::StatusOr<SequenceInfo> Describe() const;
+  absl::StatusOr<int64_t> Length(int64_t layer) const;
+
+  // A copy of the first `length` tokens, or of all. It takes no memory until one side writes.
+  absl::StatusOr<Sequence> Fork(std::optional<int64_t> length = {}) const;
+  absl::Status Truncate(int64_t length) const;
+  absl::Status Renew() const;
+  absl::Status Release() const;
+
+  absl::StatusOr<KeysAndValues> Read(int64_t layer, int64_t start = 0,
+                                     std::optional<int64_t> stop = {}) const;
+  absl::StatusOr<Representations> ReadRepresentations(int64_t layer) const;
+
+ private:
+  friend class Cache;
+  friend class Client;
+  Sequence(std::shared_ptr<client::Core> core, std::shared_ptr<client::Tracked> tracked)
+      : core_(std::move(core)), tracked_(std::move(tracked)) {}
+
+  std::shared_ptr<client::Core> core_;
+  std::shared_ptr<client::Tracked> tracked_;
+};
+
+// One sequence's share of a batch, whose tensors hold the items' tokens one after another.
+struct Item {
+  Sequence sequence;
+  int64_t layer = 0;
+  int64_t tokens = 1;
+  std::optional<Selection> selection;
+  // Writes only: where the caller believes that they go. The default is where the last one ended.
+  std::optional<int64_t> position;
+};
+
+// A sequence and a length to fork or truncate it at. A fork's default is all of it.
+struct Cut {
+  Sequence sequence;
+  std::optional<int64_t> length;
+};
+
+// q is [tokens, q_heads, head_dim], k [tokens, kv_heads, head_dim] and v [tokens, kv_heads,
+// value_dim], all in the cache's dtype and of any size. With value_in_key there is no v.
+class Cache {
+ public:
+  const std::string& name() const { return name_; }
+  // With the defaults filled in.
+  const CacheSpec& spec() const { return spec_; }
+  absl::StatusOr<CacheInfo> Describe() const;
+
+  absl::StatusOr<Sequence> CreateSequence(std::optional<double> lease_seconds = {}) const;
+  absl::StatusOr<std::vector<Sequence>> CreateSequences(
+      int64_t count, std::optional<double> lease_seconds = {}) const;
+  absl::StatusOr<Sequence> AdoptSequence(const std::string& handle) const;
+
+  absl::Status Append(std::span<const Item> items, const TensorView& k,
+                      const std::optional<TensorView>& v) const;
+  absl::StatusOr<AttentionResult> Attend(std::span<const Item> items, const TensorView& q,
+                                         const AttentionOptions& options = {}) const;
+  // Appends, then attends.
+  absl::StatusOr<AttentionResult> Step(std::span<const Item> items, const TensorView& q,
+                                       const TensorView& k, const std::optional<TensorView>& v,
+                                       const AttentionOptions& options = {}) const;
+  // The scores by which Attend would choose its blocks.
+  absl::StatusOr<Scores> Score(std::span<const Item> items, const TensorView& q,
+                               const AttentionOptions& options = {}) const;
+
+ private:
+  friend class Client;
+  Cache(std::shared_ptr<client::Core> core, CacheInfo info)
+      : core_(std::move(core)), name_(std::move(info.name)), spec_(info.spec) {}
+
+  template <typename Request>
+  absl::Status AddItems(std::span<const Item> items, bool writing, Request& request) const;
+  template <typename Request>
+  static void NoteWritten(std::span<const Item> items, const Request& request);
+
+  std::shared_ptr<client::Core> core_;
+  std::string name_;
+  CacheSpec spec_;
+};
+
+// The stages of retrieval, on the caller's own tensors. See proto/winnow/v1/operators.proto.
+class Operators {
+ public:
+  absl::StatusOr<Tensor> BlockMeans(const TensorView& keys, const TensorView& block_table) const;
+  absl::StatusOr<Tensor> SparseDotProduct(const TensorView& q, const TensorView& k,
+                                          const TensorView& topk) const;
+  // `k` holds one value, or one per segment.
+  absl::StatusOr<TopKResult> TopK(const TensorView& scores, const TensorView& offsets,
+                                  const TensorView& k, bool sorted = true) const;
+
+ private:
+  friend class Client;
+  explicit Operators(std::shared_ptr<client::Core> core) : core_(std::move(core)) {}
+
+  std::shared_ptr<client::Core> core_;
+};
+
+class Client {
+ public:
+  // `address` is HOST:PORT or unix:PATH. Fails if no server answers there.
+  static absl::StatusOr<Client> Connect(const std::string& address, ClientOptions options = {});
+
+  // Creates the cache, or opens it if it exists with the same spec.
+  absl::StatusOr<Cache> DeclareCache(const std::string& name, const CacheSpec& spec) const;
+  absl::StatusOr<Cache> OpenCache(const std::string& name) const;
+  absl::StatusOr<std::vector<CacheInfo>> ListCaches() const;
+  // With `force`, also if it holds sequences.
+  absl::Status DeleteCache(const std::string& name, bool force = false) const;
+
+  // Sequence's methods, for many at once.
+  absl::StatusOr<std::vector<Sequence>> Fork(std::span<const Cut> cuts) const;
+  absl::Status Truncate(std::span<const Cut> cuts) const;
+  absl::Status Release(std::span<const Sequence> sequences) const;
+
+  absl::StatusOr<ServerStatus> Status() const;
+  Operators ops() const { return Operators(core_); }
+
+  // Ends all calls and stops renewing leases, as happens anyway once nothing refers to the client.
+  void Close() const;
+
+ private:
+  friend class Sequence;
+  explicit Client(std::shared_ptr<client::Core> core) : core_(std::move(core)) {}
+
+  std::shared_ptr<client::Core> core_;
+};
+
+}  // namespace winnow

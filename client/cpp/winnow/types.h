@@ -1,0 +1,127 @@
+// The client's options and results. proto/winnow/v1 has each field's limits and defaults.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "winnow/tensor.h"
+
+namespace winnow {
+
+struct ClientOptions {
+  // The longest that a call may take.
+  std::chrono::duration<double> timeout = std::chrono::minutes(10);
+  // How long a call keeps trying while the server cannot be reached. Every call is safe to retry.
+  std::chrono::duration<double> retry_for = std::chrono::seconds(5);
+  // If set, a thread that waits for a reply calls this now and then. True cancels its call.
+  std::function<bool()> interrupted;
+};
+
+struct CacheSpec {
+  // Numbered as in the protocol.
+  enum class Representation : uint8_t { kSketch = 1, kMean, kMinMax };
+
+  int64_t layers = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  DType dtype = DType::kBFloat16;
+  std::optional<int64_t> value_dim;
+  std::optional<int64_t> block_size;
+  Representation representation = Representation::kSketch;
+  // MLA: the value is the key's first value_dim channels, so there is no v.
+  bool value_in_key = false;
+  std::optional<int64_t> window;
+  std::optional<int64_t> rollback;
+};
+
+struct CacheInfo {
+  std::string name;
+  CacheSpec spec;
+  int64_t sequences = 0;
+  int64_t bytes_per_token = 0;
+};
+
+struct SequenceInfo {
+  std::string cache;
+  std::vector<int64_t> lengths;  // Per layer.
+  double lease_seconds = 0;
+};
+
+struct ServerStatus {
+  std::string version;
+  std::string device;
+  std::string device_name;
+  int64_t total_bytes = 0;
+  int64_t free_bytes = 0;
+  int64_t pages_in_use = 0;
+  int64_t caches = 0;
+  int64_t sequences = 0;
+};
+
+// Which blocks a query reads. At most one of budget, ratio and dense may be set.
+struct Selection {
+  std::optional<int64_t> budget;  // In tokens.
+  std::optional<double> ratio;    // Of the context.
+  std::optional<int64_t> sinks;
+  std::optional<int64_t> recent;
+  bool shared = false;
+  bool dense = false;
+};
+
+inline constexpr Selection kDense = {.dense = true};
+
+struct AttentionOptions {
+  // For the items that have none of their own.
+  std::optional<Selection> selection;
+  std::optional<double> scale;
+  std::optional<double> soft_cap;
+  std::optional<TensorView> sink_logits;  // float32 [q_heads]
+  // Attend and Score only: where each query token stands. By default, at the last positions.
+  std::vector<int64_t> positions;
+  bool causal = true;
+  // In place of a selection, one of these: [tokens, kv_heads, n], with -1 as padding.
+  std::optional<TensorView> blocks;
+  std::optional<TensorView> tokens;
+  bool return_blocks = false;
+};
+
+struct AttentionResult {
+  Tensor output;                 // [tokens, q_heads, value_dim]
+  Tensor lse;                    // float32 [tokens, q_heads]
+  std::optional<Tensor> blocks;  // int32 [tokens, kv_heads, n], ascending, padded with -1.
+  int64_t bytes_read = 0;
+  int64_t dense_bytes = 0;
+  double compute_seconds = 0;
+};
+
+struct Scores {
+  Tensor scores;  // float32 [tokens, kv_heads, blocks]
+  Tensor counts;  // int32 [tokens]: how many of the best blocks the budget holds.
+};
+
+struct KeysAndValues {
+  Tensor k;
+  std::optional<Tensor> v;
+};
+
+// Which tensors are present depends on the cache's representation.
+struct Representations {
+  int64_t start = 0;
+  std::optional<Tensor> means;
+  std::optional<Tensor> signs;
+  std::optional<Tensor> magnitudes;
+  std::optional<Tensor> minima;
+  std::optional<Tensor> maxima;
+};
+
+struct TopKResult {
+  Tensor values;
+  Tensor indices;  // int32, into the scores.
+  Tensor offsets;  // int32 [segments + 1], into values and indices.
+};
+
+}  // namespace winnow

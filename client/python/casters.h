@@ -1,0 +1,108 @@
+// How tensors and statuses cross between Python and C++.
+//
+// Arrays come in through DLPack and go out as NumPy arrays, with no copy either way. NumPy has no
+// bfloat16 of its own, so uint16 stands for it; winnow/_arrays.py does the relabelling.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "winnow/status.h"
+#include "winnow/tensor.h"
+
+namespace winnow::python {
+
+namespace nb = nanobind;
+
+inline nb::dlpack::dtype ToDLPack(DType dtype) {
+  using Code = nb::dlpack::dtype_code;
+  Code code = IsFloat(dtype) ? Code::Float : Code::Int;
+  if (dtype == DType::kBFloat16 || dtype == DType::kUInt8) code = Code::UInt;
+  return {.code = static_cast<uint8_t>(code),
+          .bits = static_cast<uint8_t>(8 * SizeOf(dtype)),
+          .lanes = 1};
+}
+
+// A view of the tensor, to be returned with reference_internal.
+inline nb::ndarray<nb::numpy> ToArray(Tensor& tensor) {
+  const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
+  return {tensor.bytes.data(), shape.size(), shape.data(), {}, nullptr, ToDLPack(tensor.dtype)};
+}
+
+inline void Unwrap(const absl::Status& status) {
+  // A signal's handler may have raised, such as KeyboardInterrupt, and so cancelled the call.
+  if (PyErr_Occurred() == nullptr) {
+    if (status.ok()) return;
+    const nb::object error =
+        nb::module_::import_("winnow.errors")
+            .attr("from_status")(status.raw_code(),
+                                 nb::bytes(status.message().data(), status.message().size()),
+                                 ItemsAtFault(status), IsSequenceLost(status));
+    PyErr_SetObject(error.type().ptr(), error.ptr());
+  }
+  throw nb::python_error();
+}
+
+template <typename T>
+T Unwrap(absl::StatusOr<T> result) {
+  Unwrap(result.status());
+  return *std::move(result);
+}
+
+// Runs a call without the GIL, and raises its error.
+template <typename Call>
+auto Wait(const Call& call) {
+  return Unwrap([&] {
+    const nb::gil_scoped_release release;
+    return call();
+  }());
+}
+
+// Python passes a list where C++ takes a span.
+template <typename T>
+struct Parameter {
+  using Type = T;
+};
+template <typename T>
+struct Parameter<std::span<const T>> {
+  using Type = const std::vector<T>&;
+};
+
+template <typename Class, typename Result, typename... Args>
+auto Blocking(Result (Class::*method)(Args...) const) {
+  return [method](const Class& self, typename Parameter<Args>::Type... args) {
+    return Wait([&] { return (self.*method)(args...); });
+  };
+}
+
+}  // namespace winnow::python
+
+namespace nanobind::detail {
+
+// The view is valid while the Python object lives, which the caller sees to.
+template <>
+struct type_caster<winnow::TensorView> {
+  NB_TYPE_CASTER(winnow::TensorView, const_name("object"))
+
+  bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    ndarray<ro, device::cpu> array;
+    if (!try_cast(source, array, /*convert=*/false)) return false;
+    for (auto dtype = winnow::DType::kFloat16; dtype <= winnow::DType::kUInt8;
+         dtype = static_cast<winnow::DType>(static_cast<int>(dtype) + 1)) {
+      if (array.dtype() != winnow::python::ToDLPack(dtype)) continue;
+      value = {.data = array.data(),
+               .dtype = dtype,
+               .shape = {array.shape_ptr(), array.shape_ptr() + array.ndim()},
+               .strides = {array.stride_ptr(), array.stride_ptr() + array.ndim()}};
+      return true;
+    }
+    return false;
+  }
+};
+
+}  // namespace nanobind::detail

@@ -1,0 +1,126 @@
+"""Between the arrays that users hold and those that the extension takes and returns."""
+
+import operator
+import sys
+from dataclasses import dataclass
+from typing import Any, TypeAlias, overload
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from winnow import _native
+from winnow.errors import InvalidArgumentError
+
+Array: TypeAlias = Any
+"""A NumPy array or a PyTorch tensor, of any strides and on any device."""
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_FLOATS = (np.dtype("float16"), np.dtype("float32"), np.dtype("float64"))
+_INT64 = np.iinfo(np.int64)
+
+
+def is_torch(array: object) -> bool:
+    """Whether it is a PyTorch tensor, without importing PyTorch."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def dtype_name(dtype: object) -> str:
+    """Such as "bfloat16", for a name or for a NumPy or PyTorch dtype."""
+    return str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
+
+
+def to_numpy(array: Array, name: str) -> NDArray[Any]:
+    """The array in host memory, without a copy if it is there already."""
+    try:
+        if is_torch(array):
+            torch = sys.modules["torch"]
+            if array.dtype == torch.bfloat16:
+                return np.from_dlpack(array.detach().cpu().view(torch.int16)).view(BFLOAT16)
+            return np.from_dlpack(array.detach().cpu().resolve_neg())
+        return np.asarray(array)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"{name} cannot be read as an array: {error}") from error
+
+
+def floats(array: Array, name: str) -> NDArray[Any]:
+    """A floating-point array, as the extension takes it."""
+    values = to_numpy(array, name)
+    if values.dtype == BFLOAT16:
+        return np.require(values.view(np.uint16), requirements="A")
+    if (native := values.dtype.newbyteorder("=")) not in _FLOATS:
+        raise InvalidArgumentError(
+            f"{name} has dtype {values.dtype}, and must be float16, bfloat16, float32 or float64"
+        )
+    return np.require(values, native, "A")
+
+
+def integers(array: Array, name: str) -> NDArray[Any]:
+    """Integers of any width, as int32 or int64."""
+    values = to_numpy(array, name)
+    if values.size > 0 and values.dtype.kind not in "iu":
+        raise InvalidArgumentError(f"{name} has dtype {values.dtype}, and must hold integers")
+    if values.dtype.kind == "u":
+        integer(values.max(initial=0), f"an entry of {name}")
+    return np.require(values, np.int32 if values.dtype == np.int32 else np.int64, "A")
+
+
+@overload
+def integer(value: None, name: str) -> None: ...
+@overload
+def integer(value: int | np.integer[Any], name: str) -> int: ...
+def integer(value: Any, name: str) -> int | None:
+    """One integer of any kind, or None."""
+    if value is None:
+        return None
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidArgumentError(f"{name} is {value!r}, and must be an integer") from None
+    if not _INT64.min <= number <= _INT64.max:
+        raise InvalidArgumentError(f"{name} is {number}, and must fit in 64 bits")
+    return number
+
+
+def real(value: Any, name: str) -> float | None:
+    """One number of any kind, or None."""
+    try:
+        return None if value is None else float(value)
+    except (TypeError, ValueError):
+        raise InvalidArgumentError(f"{name} is {value!r}, and must be a number") from None
+
+
+def per_item(values: Array, name: str, count: int) -> list[int]:
+    """An integer for each of `count` sequences, from one for all or one for each."""
+    if isinstance(values, int):
+        return [integer(values, name)] * count
+    array = integers(values, name)
+    if array.ndim > 0 and array.shape != (count,):
+        raise InvalidArgumentError(
+            f"{name} has shape {list(array.shape)}, "
+            f"and must have one entry for each of the {count} sequences"
+        )
+    return list(np.broadcast_to(array, count).tolist())
+
+
+@dataclass(frozen=True)
+class Kind:
+    """The library and the device in which results are returned."""
+
+    torch_device: Any = None
+
+    @staticmethod
+    def of(array: Array) -> "Kind":
+        return Kind(array.device if is_torch(array) else None)
+
+    def __call__(self, tensor: _native.Tensor | None) -> Array:
+        if tensor is None:
+            return None
+        array: NDArray[Any] = tensor.array()
+        is_bfloat16 = array.dtype == np.uint16
+        if self.torch_device is None:
+            return array.view(BFLOAT16) if is_bfloat16 else array
+        torch = sys.modules["torch"]
+        result = torch.from_numpy(array)
+        return (result.view(torch.bfloat16) if is_bfloat16 else result).to(self.torch_device)

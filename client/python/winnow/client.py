@@ -1,0 +1,119 @@
+"""The connection to a server."""
+
+from enum import Enum
+from typing import Self, TypeVar
+
+from winnow import _native
+from winnow._arrays import dtype_name, integer
+from winnow.cache import Cache
+from winnow.errors import InvalidArgumentError
+from winnow.operators import Operators
+from winnow.results import CacheInfo, Status, from_native
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+
+class Client:
+    """A connection to a server, from `connect`. Any number of threads may share it.
+
+    Attributes:
+        ops: The stages of retrieval, on the caller's own arrays.
+    """
+
+    def __init__(self, native: _native.Client) -> None:
+        self._native = native
+        self.ops = Operators(native.ops())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends all calls. Sequences that were not released live on until their leases end."""
+        self._native.close()
+
+    def status(self) -> Status:
+        """The server's device and free memory."""
+        return from_native(Status, self._native.status())
+
+    def cache(
+        self,
+        name: str,
+        *,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: object = "bfloat16",
+        value_dim: int | None = None,
+        block_size: int | None = None,
+        representation: str = "sketch",
+        value_in_key: bool = False,
+        window: int | None = None,
+        rollback: int | None = None,
+    ) -> Cache:
+        """Declares a cache. Declaring it again, with the same arguments, returns the same one.
+
+        Args:
+            name: Up to 256 bytes.
+            layers: A model with several kinds of layer declares a cache for each.
+            kv_heads: Up to 256.
+            head_dim: A multiple of 8, up to 576.
+            dtype: float16, bfloat16 or float32, as a name or a NumPy or PyTorch dtype.
+            value_dim: A multiple of 8, up to 512. The default is head_dim.
+            block_size: Tokens that are selected together: 16 (the default), 32, 64 or 128.
+            representation: What is kept to score blocks by: "sketch", "mean" or "min_max".
+            value_in_key: The value is the key's first value_dim channels, as in MLA.
+            window: A query sees only this many tokens, its own included. Older pages are freed.
+            rollback: With a window, how many tokens can always be truncated. The default is 256.
+        """
+        spec = _native.CacheSpec(
+            integer(layers, "layers"),
+            integer(kv_heads, "kv_heads"),
+            integer(head_dim, "head_dim"),
+            _member(_native.DType, dtype_name(dtype), "dtype"),
+            integer(value_dim, "value_dim"),
+            integer(block_size, "block_size"),
+            _member(_native.Representation, representation, "representation"),
+            bool(value_in_key),
+            integer(window, "window"),
+            integer(rollback, "rollback"),
+        )
+        return Cache(self._native, self._native.declare_cache(name, spec))
+
+    def open_cache(self, name: str) -> Cache:
+        """A cache that has already been declared."""
+        return Cache(self._native, self._native.open_cache(name))
+
+    def caches(self) -> list[CacheInfo]:
+        """All of the server's caches, in order of name."""
+        return [from_native(CacheInfo, native) for native in self._native.list_caches()]
+
+    def delete_cache(self, name: str, *, force: bool = False) -> None:
+        """Deletes a cache if it exists. One that holds sequences needs `force`, and loses them."""
+        self._native.delete_cache(name, bool(force))
+
+
+def connect(
+    address: str = DEFAULT_ADDRESS, *, timeout: float = 600, retry_for: float = 5
+) -> Client:
+    """Connects to a server, or raises `UnavailableError`.
+
+    Args:
+        address: HOST:PORT or unix:PATH.
+        timeout: The longest that a call may take, in seconds.
+        retry_for: How long a call keeps trying while the server cannot be reached, in seconds.
+    """
+    return Client(_native.connect(address.strip(), float(timeout), float(retry_for)))
+
+
+_Member = TypeVar("_Member", bound=Enum)
+
+
+def _member(choices: type[_Member], name: str, field: str) -> _Member:
+    if name not in choices.__members__:
+        raise InvalidArgumentError(
+            f"{field} is {name!r}, and must be one of {', '.join(choices.__members__)}"
+        )
+    return choices[name]

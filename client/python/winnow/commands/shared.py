@@ -1,0 +1,50 @@
+"""What several commands need."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Annotated
+
+import typer
+
+import winnow
+
+Server = Annotated[
+    str | None, typer.Option(help="The address of a running server. By default one is started.")
+]
+Text = Annotated[
+    Path | None,
+    typer.Option(exists=True, dir_okay=False, help="A UTF-8 file. The default is Python's manual."),
+]
+
+
+@contextlib.contextmanager
+def connected(address: str | None, memory_bytes: int) -> Iterator[winnow.Client]:
+    """A client of the server at `address`, or of a new one with this much memory."""
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            address = stack.enter_context(winnow.LocalServer(memory=memory_bytes)).address
+        yield stack.enter_context(winnow.connect(address))
+
+
+def read_text(path: Path | None) -> str:
+    """A user's file, or the language reference that comes with Python."""
+    if path is None:
+        return "\n".join(topics.values())
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise winnow.InvalidArgumentError(f"{path} must be UTF-8: {error}") from None
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Markdown, with the first row as the header and the numbers aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+
+    def line(row: Sequence[str]) -> str:
+        cells = [row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]
+        return f"| {' | '.join(cells)} |"
+
+    return "\n".join(map(line, [rows[0], rule, *rows[1:]]))

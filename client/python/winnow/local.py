@@ -1,0 +1,83 @@
+"""A server in a child process, for demos, evaluations and tests."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+from winnow.errors import UnavailableError
+
+_START_SECONDS = 120
+
+
+class LocalServer:
+    """Runs the `winnow-server` that is on the PATH, on free loopback ports, until `stop`.
+
+    Args:
+        wrapper: A command to run the server under, such as a profiler.
+        **flags: The server's flags, such as `device="cpu"` or `memory="2GiB"`.
+
+    Attributes:
+        address: What to pass to `winnow.connect`.
+        metrics_address: Where Prometheus finds /metrics, if anywhere.
+        process: The server's.
+    """
+
+    def __init__(self, *, wrapper: Sequence[str] = (), **flags: object) -> None:
+        program = shutil.which("winnow-server")
+        if program is None:
+            raise UnavailableError("winnow-server is not on the PATH; ./dev builds it in build/bin")
+        flags = {"listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0"} | flags
+        self._directory = tempfile.TemporaryDirectory(prefix="winnow-")
+        self._log = Path(self._directory.name, "log")
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*wrapper, program, *(f"--{name}={value}" for name, value in flags.items())],
+                stdout=log,
+                stderr=log,
+                # Idle threads must not spin on cores that the caller needs.
+                env={"OMP_WAIT_POLICY": "passive"} | os.environ,
+            )
+        try:
+            self.address = self._await_address()
+        except BaseException:
+            self.process.kill()
+            self.process.wait()
+            raise
+        self.metrics_address = self._logged("metrics on")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.stop() != 0 and error is not None:
+            error.add_note(f"winnow-server ended with {self.process.returncode}:\n{self.log()}")
+
+    def log(self) -> str:
+        """All that the server has printed."""
+        return self._log.read_text(errors="replace")
+
+    def stop(self) -> int:
+        """Shuts the server down, and returns its exit status."""
+        if self.process.poll() is None:
+            # Under a wrapper, the server is not the process that was started.
+            os.kill(int(self._logged("as process") or self.process.pid), signal.SIGTERM)
+        return self.process.wait()
+
+    def _logged(self, words: str) -> str | None:
+        match = re.search(f"{words} (.+)\n", self.log())
+        return match[1] if match else None
+
+    def _await_address(self) -> str:
+        deadline = time.monotonic() + _START_SECONDS
+        while (address := self._logged("listening on")) is None:
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                raise UnavailableError(f"winnow-server did not start:\n{self.log()}")
+            time.sleep(0.01)
+        return address

@@ -1,0 +1,145 @@
+"""What calls return. Arrays are of the kind, and on the device, of those that were passed in."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from winnow import _native
+from winnow._arrays import Array, Kind
+
+
+@dataclass(frozen=True)
+class Result:
+    """The outcome of attention.
+
+    Attributes:
+        output: [tokens, q_heads, value_dim]. Zero for a query that sees nothing.
+        lse: float32 [tokens, q_heads], the natural log of the softmax's denominator.
+        blocks: With `return_blocks`, int32 [tokens, kv_heads, n]: ascending, padded with -1.
+        bytes_read: The keys, values and representations read, counting each query token alone.
+        dense_bytes: What dense attention would have read.
+        compute_seconds: The device's time in the kernels that served this call.
+    """
+
+    output: Array
+    lse: Array
+    blocks: Array | None
+    bytes_read: int
+    dense_bytes: int
+    compute_seconds: float
+
+
+class Scores(NamedTuple):
+    """Attention reads, for each token and KV head, the `counts[token]` blocks that score highest.
+
+    Attributes:
+        scores: float32 [tokens, kv_heads, blocks]. +inf for a block that is always read, -inf for
+            one that the token cannot see.
+        counts: int32 [tokens].
+    """
+
+    scores: Array
+    counts: Array
+
+
+@dataclass(frozen=True)
+class Representations:
+    """What selection knows of a layer's keys. Fields of other representations are None.
+
+    A unit is 64 keys for `sketch`, and a block otherwise. Only complete units are represented.
+
+    Attributes:
+        start: The first token covered: 0, unless a window has freed older ones.
+        means: `sketch` and `mean`: [units, kv_heads, head_dim].
+        signs: `sketch`: uint8 [tokens, kv_heads, head_dim / 8], least significant bit first.
+        magnitudes: `sketch`: float32 [tokens, kv_heads].
+        minima: `min_max`: [units, kv_heads, head_dim].
+        maxima: Likewise.
+    """
+
+    start: int
+    means: Array | None
+    signs: Array | None
+    magnitudes: Array | None
+    minima: Array | None
+    maxima: Array | None
+
+
+class TopK(NamedTuple):
+    """The best scores of each segment.
+
+    Attributes:
+        values: The scores.
+        indices: int32, into the scores that were passed in.
+        offsets: int32 [segments + 1], where each segment's results lie in the other two.
+    """
+
+    values: Array
+    indices: Array
+    offsets: Array
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """The arguments of `Client.cache`, with their defaults filled in."""
+
+    layers: int
+    kv_heads: int
+    head_dim: int
+    dtype: str
+    value_dim: int
+    block_size: int
+    representation: str
+    value_in_key: bool
+    window: int | None
+    rollback: int | None
+
+
+@dataclass(frozen=True)
+class CacheInfo:
+    """A cache, how many sequences it holds, and the memory that a token takes in all its layers."""
+
+    name: str
+    spec: CacheSpec
+    sequences: int
+    bytes_per_token: int
+
+
+@dataclass(frozen=True)
+class SequenceInfo:
+    """A sequence's cache, its length in each layer, and its lease."""
+
+    cache: str
+    lengths: list[int]
+    lease_seconds: float
+
+
+@dataclass(frozen=True)
+class Status:
+    """The server. For admission control, compare `free_bytes` with a cache's `bytes_per_token`."""
+
+    version: str
+    device: str
+    device_name: str
+    total_bytes: int
+    free_bytes: int
+    pages_in_use: int
+    caches: int
+    sequences: int
+
+
+_Record = TypeVar("_Record")
+
+
+def from_native(record: type[_Record], native: object, kind: Kind | None = None) -> _Record:
+    """Fills one of the classes above from the extension's twin of it."""
+    values = {}
+    for name in record.__annotations__:
+        value: Any = getattr(native, name)
+        if isinstance(value, _native.Tensor):
+            value = (kind or Kind())(value)
+        elif isinstance(value, _native.CacheSpec):
+            value = from_native(CacheSpec, value)
+        elif isinstance(value, _native.DType | _native.Representation):
+            value = value.name
+        values[name] = value
+    return record(**values)

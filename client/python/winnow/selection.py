@@ -1,0 +1,42 @@
+"""Which blocks a query reads."""
+
+from dataclasses import dataclass
+
+from winnow import _native
+from winnow._arrays import integer, real
+
+
+@dataclass(frozen=True)
+class Selection:
+    """How many blocks each query token reads per KV head, and which it always reads.
+
+    Attributes:
+        budget: The most tokens to read, all told. The default is 2,048. A context within the
+            budget gets exact attention.
+        ratio: In place of a budget, the share of the context to read.
+        sinks: The blocks that overlap this many first tokens are always read. The default is 16.
+        recent: And those that overlap this many last tokens. The default is 64.
+        shared: Make one selection for all KV heads.
+        dense: Read everything, as `winnow.DENSE` does.
+    """
+
+    budget: int | None = None
+    ratio: float | None = None
+    sinks: int | None = None
+    recent: int | None = None
+    shared: bool = False
+    dense: bool = False
+
+    def _to_native(self) -> _native.Selection:
+        return _native.Selection(
+            integer(self.budget, "budget"),
+            real(self.ratio, "ratio"),
+            integer(self.sinks, "sinks"),
+            integer(self.recent, "recent"),
+            bool(self.shared),
+            bool(self.dense),
+        )
+
+
+DENSE = Selection(dense=True)
+"""Exact attention over everything that a query can see."""
