@@ -1,0 +1,7 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+add_executable(winnow-tests
+  cpp/arena_test.cc cpp/engine_test.cc cpp/flag_types_test.cc cpp/layer_test.cc cpp/scheduler_test.cc)
+target_link_libraries(winnow-tests PRIVATE winnow::engine flag_types GTest::gmock GTest::gtest_main)
+gtest_discover_tests(winnow-tests PROPERTIES TIMEOUT 120)

@@ -1,0 +1,111 @@
+"""The stages on the caller's own tensors."""
+
+import numpy as np
+import pytest
+
+import oracle
+from harness import TOLERANCE, assert_close
+from winnow import InvalidArgumentError
+
+TOLERANCES = TOLERANCE | {"float64": 1e-13}
+each_dtype = pytest.mark.parametrize("dtype", TOLERANCES)
+
+
+def normal(dtype, *shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def check_top_k(client, scores, offsets, k):
+    counts = np.broadcast_to(k, len(offsets) - 1)
+    expected = [
+        a + oracle.top_k(scores[a:b], n)
+        for a, b, n in zip(offsets, offsets[1:], counts, strict=False)
+    ]
+    for order, arrange in [(True, np.asarray), (False, np.sort)]:
+        values, indices, starts = client.ops.top_k(scores, offsets, k, sorted=order)
+        assert np.array_equal(starts, np.cumsum([0, *map(len, expected)]))
+        assert np.array_equal(indices, np.concatenate([arrange(x) for x in expected]))
+        assert values.tobytes() == scores[indices].tobytes()
+
+
+@each_dtype
+def test_top_k_of_segments_of_every_length(client, dtype):
+    offsets = np.cumsum([3, 1, 0, 25, 1_000_000, 0, 128, 127, 129, 8192, 8193])
+    check_top_k(client, normal(dtype, offsets[-1] + 2), offsets, 128)
+
+
+@pytest.mark.sanitize
+@each_dtype
+def test_top_k_orders_special_values(client, dtype):
+    special = [np.nan, -0.0, 0.0, -np.inf, np.inf, -1.5, -2.5, -np.nan, 0.0, -0.0, 2**-24, np.inf]
+    scores = np.array(special * 13, dtype)
+    check_top_k(client, scores, np.arange(14) * 12, np.arange(13))
+
+
+@each_dtype
+def test_top_k_ties_go_to_the_lower_index(client, dtype):
+    crowded = 1 + np.random.default_rng(0).integers(0, 40, 60_000) * 2.0**-23
+    scores = np.concatenate([np.full(50_000, 0.25), crowded, np.full(9000, np.nan)]).astype(dtype)
+    check_top_k(client, scores, [0, 50_000, 110_000, 119_000], [20_000, 2048, 8500])
+
+
+def test_top_k_of_nothing(client):
+    result = client.ops.top_k(np.zeros(0, np.float32), [0], 5)
+    assert (result.values.shape, result.offsets.tolist()) == ((0,), [0])
+
+
+@pytest.mark.sanitize
+@each_dtype
+def test_block_means(client, dtype):
+    keys, table = normal(dtype, 9, 20, 3, 100), np.array([[8, 0, 3], [3, 3, 1]], np.uint8)
+    means = client.ops.block_means(keys, table)
+    assert means.dtype == keys.dtype
+    assert_close(means, oracle.wide(keys)[table].mean(2), TOLERANCES[dtype])
+
+
+@pytest.mark.sanitize
+@each_dtype
+@pytest.mark.parametrize("dim", [1, 15, 576, 2048])
+def test_sparse_dot_product(client, dtype, dim):
+    q, k = normal(dtype, 2, 3, 5, dim), normal(dtype, 2, 3, 7, dim)
+    topk = np.random.default_rng(0).integers(0, 7, (2, 3, 5, 11))
+    expected = np.take_along_axis(oracle.wide(q) @ oracle.wide(k).swapaxes(2, 3), topk, 3)
+    assert_close(client.ops.sparse_dot_product(q, k, topk), expected, TOLERANCES[dtype])
+
+
+X = np.zeros((2, 4, 8), np.float32)
+PICKS = np.zeros((2, 4, 3), np.int32)
+
+
+@pytest.mark.parametrize(
+    ("operator", "arguments", "message"),
+    [
+        ("top_k", (X[0, 0], [0, 9], 1), r"offsets\[1\] is 9, and must be from 0 to 8"),
+        ("top_k", (X[0, 0], [0, 5, 3], 1), r"offsets\[2\] is 3, and must be at least .* 5"),
+        ("top_k", (X[0, 0], [0, 2**63 - 1], 1), r"offsets\[1\] is 9223372036854775807"),
+        ("top_k", (X[0, 0], [], 1), "the length of offsets is 0"),
+        ("top_k", (X[0, 0], [0, 8], -1), "k is -1, and must be at least 0"),
+        (
+            "top_k",
+            (X[0, 0], [0, 8], [1, 2]),
+            r"k has shape \[2\], and must be \[segments\] = \[1\]",
+        ),
+        ("top_k", (X[0], [0, 8], 1), r"scores has shape \[4, 8\]"),
+        ("top_k", (PICKS[0, 0], [0, 3], 1), "scores has dtype int32"),
+        ("block_means", (X[None], [0, 1]), r"block_table\[1\] is 1, and must be from 0 to 0"),
+        ("block_means", (X, [0]), r"keys has shape \[2, 4, 8\]"),
+        ("block_means", (X[None], [0.5]), "block_table has dtype float64"),
+        ("sparse_dot_product", (X, X, PICKS - np.eye(4, 3, -1, int)), r"topk\[0, 1, 0\] is -1"),
+        ("sparse_dot_product", (X, X[..., :4], PICKS), r"k has shape \[2, 4, 4\]"),
+        (
+            "sparse_dot_product",
+            (X, X.astype("float16"), PICKS),
+            "k has dtype float16, and must be float32",
+        ),
+        ("sparse_dot_product", (X, X, PICKS[:1]), r"topk has shape \[1, 4, 3\]"),
+        ("sparse_dot_product", (X[0, 0], X, PICKS), r"q has shape \[8\]"),
+    ],
+)
+def test_bad_arguments(client, operator, arguments, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        getattr(client.ops, operator)(*arguments)

@@ -1,0 +1,241 @@
+"""The server as seen through plain grpcio stubs, generated from proto/."""
+
+import importlib
+import sys
+import types
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+from grpc_tools import protoc
+
+import oracle
+from harness import assert_close
+
+PROTO = Path(__file__).parents[2] / "proto"
+Code = grpc.StatusCode
+
+
+@pytest.fixture(scope="session")
+def pb(tmp_path_factory):
+    """Every message and stub."""
+    out = tmp_path_factory.mktemp("stubs")
+    sources = sorted(PROTO.glob("winnow/v1/*.proto"))
+    arguments = [
+        f"-I{PROTO}",
+        f"--python_out={out}",
+        f"--grpc_python_out={out}",
+        *map(str, sources),
+    ]
+    assert protoc.main(["protoc", *arguments]) == 0
+    sys.modules["winnow.v1"] = package = types.ModuleType("winnow.v1")
+    package.__path__ = [str(out / "winnow" / "v1")]
+    names = {}
+    for module in out.glob("winnow/v1/*.py"):
+        names |= vars(importlib.import_module(f"winnow.v1.{module.stem}"))
+    return types.SimpleNamespace(**names)
+
+
+class Wire:
+    """A cache of two layers, and one sequence in it."""
+
+    def __init__(self, pb, channel):
+        self.pb = pb
+        self.caches = pb.CacheServiceStub(channel)
+        self.attention = pb.AttentionServiceStub(channel)
+        self.session = pb.SessionServiceStub(channel).Session
+        self.channel = channel
+        spec = {"layers": 2, "kv_heads": 1, "head_dim": 8, "dtype": pb.D_TYPE_FLOAT32}
+        self.caches.CreateCache(pb.CreateCacheRequest(name="raw", spec=spec))
+        created = self.caches.CreateSequences(pb.CreateSequencesRequest(cache="raw", count=1))
+        self.handle = created.sequences[0].handle
+
+    def tensor(self, array):
+        return self.pb.Tensor(dtype=self.pb.D_TYPE_FLOAT32, shape=array.shape, data=array.tobytes())
+
+    def step(self, x, position, serial, layer=0):
+        """With x as q, k and v."""
+        item = {
+            "sequence": self.handle,
+            "layer": layer,
+            "tokens": len(x),
+            "position": position,
+            "serial": serial,
+        }
+        tensors = dict.fromkeys("qkv", self.tensor(x))
+        return self.pb.StepRequest(cache="raw", items=[item], **tensors)
+
+    def truncate(self, length, serial):
+        item = {"sequence": self.handle, "length": length, "serial": serial}
+        self.caches.TruncateSequences(self.pb.TruncateSequencesRequest(items=[item]))
+
+    def lengths(self):
+        request = self.pb.DescribeSequencesRequest(sequences=[self.handle])
+        return list(self.caches.DescribeSequences(request).sequences[0].lengths)
+
+
+@pytest.fixture
+def wire(pb, server, client):
+    with grpc.insecure_channel(server.address) as channel:
+        yield Wire(pb, channel)
+
+
+def tokens(count, seed=0):
+    return np.random.default_rng(seed).standard_normal((count, 1, 8), np.float32)
+
+
+def assert_refused(call, request, code, message):
+    with pytest.raises(grpc.RpcError) as raised:
+        call(request)
+    assert raised.value.code() == code
+    assert message in raised.value.details()
+    return raised.value
+
+
+def test_unary_calls(pb, wire):
+    x = tokens(100)
+    result = wire.attention.Step(wire.step(x, 0, 1)).result
+    expected, _ = oracle.attention(x[-1], x, x, [np.arange(100)], oracle.Logits(8**-0.5))
+    assert_close(np.frombuffer(result.output.data, np.float32)[None, -8:], expected, 1e-5)
+
+    read = wire.caches.ReadSequence(pb.ReadSequenceRequest(sequence=wire.handle))
+    assert read.k == wire.tensor(x)
+    assert pb.AdminServiceStub(wire.channel).GetStatus(pb.GetStatusRequest()).sequences == 1
+    table = pb.Tensor(dtype=pb.D_TYPE_INT32, shape=[1], data=bytes(4))
+    request = pb.BlockMeansRequest(keys=wire.tensor(x[None, :1]), block_table=table)
+    assert pb.OperatorsServiceStub(wire.channel).BlockMeans(request).means == wire.tensor(x[:1])
+
+
+def test_a_step_delivered_twice_is_appended_once(wire):
+    wire.attention.Step(wire.step(tokens(3000), 0, 1))
+    request = wire.step(tokens(2, seed=1), 3000, 2)
+    first, second = wire.attention.Step(request), wire.attention.Step(request)
+    assert first.result.output == second.result.output
+    assert wire.lengths() == [3002, 0]
+
+    step = wire.attention.Step
+    assert_refused(step, wire.step(tokens(1), 3002, 1), Code.FAILED_PRECONDITION, "serial is 1")
+    assert_refused(step, wire.step(tokens(1), 3002, 2), Code.FAILED_PRECONDITION, "serial is 2")
+    assert_refused(
+        step, wire.step(tokens(2), 3000, 3), Code.FAILED_PRECONDITION, "position is 3000"
+    )
+    assert_refused(step, wire.step(tokens(1), 3002, 0), Code.INVALID_ARGUMENT, "serial is 0")
+
+
+def test_a_token_that_fails_between_layers_is_repeated(wire):
+    for layer in (0, 1):
+        wire.attention.Step(wire.step(tokens(5), 0, 1 + layer, layer))
+    x = tokens(1, seed=1)
+    first = wire.attention.Step(wire.step(x, 5, 3))
+    delayed = wire.step(x, 5, 4, layer=1)
+
+    wire.truncate(5, serial=5)
+    for late in (delayed, wire.step(x, 5, 3)):
+        assert_refused(wire.attention.Step, late, Code.FAILED_PRECONDITION, "serial")
+    assert wire.attention.Step(wire.step(x, 5, 6)).result.output == first.result.output
+    wire.attention.Step(wire.step(x, 5, 7, layer=1))
+    wire.truncate(5, serial=5)
+    assert wire.lengths() == [6, 6]
+
+
+def test_creating_forking_and_releasing_are_safe_to_retry(pb, wire):
+    create = pb.CreateSequencesRequest(cache="raw", count=2, idempotency_key=b"one")
+    fork = pb.ForkSequencesRequest(items=[{"sequence": wire.handle}] * 2, idempotency_key=b"two")
+    created = wire.caches.CreateSequences(create)
+    assert wire.caches.CreateSequences(create) == created
+    assert wire.caches.ForkSequences(fork) == wire.caches.ForkSequences(fork)
+    assert wire.caches.DescribeCache(pb.DescribeCacheRequest(name="raw")).cache.sequences == 5
+
+    handles = [sequence.handle for sequence in created.sequences]
+    for _ in range(2):
+        wire.caches.ReleaseSequences(pb.ReleaseSequencesRequest(sequences=handles[:1]))
+    assert wire.caches.RenewSequences(pb.RenewSequencesRequest(sequences=handles)).lost == [0]
+
+
+def test_an_error_names_its_items_in_a_trailer(pb, wire):
+    request = pb.DescribeSequencesRequest(sequences=[wire.handle, "gone"])
+    failure = assert_refused(wire.caches.DescribeSequences, request, Code.NOT_FOUND, "item 1")
+    error = pb.Error.FromString(dict(failure.trailing_metadata())["winnow-error-bin"])
+    assert (error.items, error.sequence_lost) == ([1], True)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"data": bytes(31)}, "k has 31 bytes of data, and float32 of shape [1, 1, 8] takes 32"),
+        ({"shape": [2**62, 4, 8]}, "span at most"),
+        ({"shape": [2**32, 2**32, 0], "data": b""}, "span at most"),
+        ({"shape": [-1, -1, 8]}, "must be at least 0"),
+        ({"shape": [1] * 9}, "k has 9 dimensions, and the limit is 8"),
+        ({"dtype": 0}, "k is missing or has no known dtype"),
+        ({"dtype": 257}, "it is 257"),
+    ],
+)
+def test_malformed_tensors(pb, wire, change, message):
+    request = wire.step(tokens(1), 0, 1)
+    request.k.CopyFrom(
+        pb.Tensor(**{"dtype": pb.D_TYPE_FLOAT32, "shape": [1, 1, 8], "data": bytes(32)} | change)
+    )
+    assert_refused(wire.attention.Step, request, Code.INVALID_ARGUMENT, message)
+    assert wire.lengths() == [0, 0]
+
+
+def test_a_session_answers_in_order_and_survives_errors(pb, wire):
+    requests = [
+        pb.SessionRequest(id=1, step=wire.step(tokens(4), 0, 1)),
+        pb.SessionRequest(id=2, step=wire.step(tokens(1), 9, 2)),
+        pb.SessionRequest(id=3),
+        pb.SessionRequest(id=4, chunk={"field": "step.k"}),
+        pb.SessionRequest(
+            id=5,
+            truncate_sequences={"items": [{"sequence": wire.handle, "length": 2, "serial": 3}]},
+        ),
+        pb.SessionRequest(id=6, step=wire.step(tokens(1), 2, 4)),
+    ]
+    replies = list(wire.session(iter(requests)))
+    assert [reply.id for reply in replies] == [1, 2, 3, 4, 5, 6]
+    codes = [
+        Code.OK,
+        Code.FAILED_PRECONDITION,
+        Code.UNIMPLEMENTED,
+        Code.INVALID_ARGUMENT,
+        Code.OK,
+        Code.OK,
+    ]
+    assert [reply.error.code for reply in replies] == [code.value[0] for code in codes]
+    assert wire.lengths() == [3, 0]
+
+
+def test_a_chunked_transfer_is_all_or_nothing(pb, wire):
+    x = tokens(200_000)
+    step = wire.step(x, 0, 1)
+    append = pb.AppendRequest(cache="raw", items=step.items, k=step.k, v=step.v)
+    append.k.data = append.v.data = b""
+    data = x.tobytes()
+    chunks = [
+        pb.SessionRequest(chunk={"field": f"append.{name}", "data": data[at : at + 999_999]})
+        for name in "kv"
+        for at in range(0, len(data), 999_999)
+    ]
+    head = pb.SessionRequest(append=append, chunks=len(chunks))
+    read = pb.SessionRequest(read_sequence={"sequence": wire.handle})
+
+    (broken_off,) = wire.session(iter([head, *chunks[:-1]]))
+    assert "ended after 13 of 14 chunks" in broken_off.error.message
+    stray = pb.SessionRequest(chunk={"field": "append.cache"})
+    misdirected, after = wire.session(iter([head, stray, *chunks[1:], read]))
+    assert "is no tensor" in misdirected.error.message
+    assert after.read_sequence.k.shape[0] == 0
+
+    _, reply, *pieces = wire.session(iter([head, *chunks, read]))
+    assert reply.chunks == len(pieces)
+    assert b"".join(p.chunk.data for p in pieces if p.chunk.field == "read_sequence.v") == data
+
+
+def test_the_client_reads_what_stubs_wrote(wire, client):
+    wire.attention.Step(wire.step(tokens(3), 0, 2**40))
+    cache = client.open_cache("raw")
+    adopted = cache.sequence(wire.handle)
+    cache.append([adopted], 0, tokens(1), tokens(1))
+    assert wire.lengths() == [4, 0]

@@ -1,0 +1,75 @@
+"""Servers for the tests. A test that asks for `device` runs on both back ends."""
+
+import contextlib
+import functools
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+import winnow  # noqa: E402
+from harness import Rig  # noqa: E402
+
+ROOT = Path(__file__).parent.parent
+os.environ["PATH"] += os.pathsep + str(ROOT / "build" / "bin")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sanitizer", help="run GPU servers under this tool of compute-sanitizer")
+    parser.addoption("--capture_file", type=Path, help="replay this output of `winnow capture`")
+
+
+@pytest.fixture(scope="session")
+def has_gpu():
+    return all(map(shutil.which, ["nvidia-smi", "nvcc"]))
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"])
+def device(request, has_gpu):
+    if request.param == "cuda" and not has_gpu:
+        pytest.skip("needs a GPU and nvcc")
+    return request.param
+
+
+@contextlib.contextmanager
+def serving(config, device, **flags):
+    tool = config.getoption("--sanitizer") if device == "cuda" else None
+    wrapper = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"] if tool else []
+    with winnow.LocalServer(device=device, wrapper=wrapper, **flags) as server:
+        yield server
+        assert server.stop() in (0, -9), server.log()
+        if tool:
+            print(server.log())
+
+
+@pytest.fixture(scope="session")
+def server(pytestconfig, device):
+    # The small workspace makes modest requests span several launches.
+    with serving(pytestconfig, device, memory="2GiB", workspace="16MiB") as running:
+        yield running
+
+
+@pytest.fixture
+def start_server(pytestconfig, device):
+    """Starts servers with the test's own flags."""
+    with contextlib.ExitStack() as servers:
+        yield lambda **flags: servers.enter_context(serving(pytestconfig, device, **flags))
+
+
+@pytest.fixture
+def client(server):
+    """Every test also shows that its pages all come back."""
+    with winnow.connect(server.address) as connected:
+        yield connected
+        for cache in connected.caches():
+            connected.delete_cache(cache.name, force=True)
+        status = connected.status()
+        assert (status.pages_in_use, status.free_bytes) == (0, status.total_bytes)
+
+
+@pytest.fixture
+def make_rig(client):
+    return functools.partial(Rig, client)

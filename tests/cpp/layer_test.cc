@@ -1,0 +1,108 @@
+// Plays the device's part by hand: each token is one integer, written through the page tables.
+#include "server/cache/layer.h"
+
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <list>
+#include <random>
+
+namespace winnow {
+namespace {
+
+struct Modelled {
+  Layer layer;
+  std::vector<int> tokens;
+};
+
+class LayerTest : public testing::TestWithParam<int> {
+ protected:
+  // False, and nothing changed, if the pool is full.
+  bool Append(Modelled& sequence, int count) {
+    Layer& layer = sequence.layer;
+    auto reservation = layer.Reserve(layout_, arena_, count);
+    if (!reservation.ok()) return false;
+    std::vector<PendingCopy> copies;
+    layer.Commit(*std::move(reservation), copies);
+    for (const PendingCopy& copy : copies) std::memcpy(copy.to, copy.from.address(), copy.bytes);
+    for (int token = layer.length() - count; token < layer.length(); ++token) {
+      layer.kv().array()[token / 16] = layer.kv()[token / 16];
+      *Key(layer, token) = sequence.tokens.emplace_back(++written_);
+      if (token % 16 < 15) continue;
+      layer.representations().array()[token / kSpanTokens] =
+          layer.representations()[token / kSpanTokens];
+      *Summary(layer, token) = written_;
+    }
+    layer.Slide(layout_, layer.length());
+    return true;
+  }
+
+  void Truncate(Modelled& sequence, int length) const {
+    if (length < sequence.layer.ShortestTruncation(layout_)) length = 0;
+    sequence.layer.Truncate(layout_, length);
+    sequence.tokens.resize(length);
+  }
+
+  void Check(const Modelled& sequence) const {
+    const Layer& layer = sequence.layer;
+    ASSERT_EQ(layer.length(), sequence.tokens.size());
+    ASSERT_LE(layer.first_stored(), layout_.View(layer.length()).begin);
+    for (int token = layer.first_stored(); token < layer.length(); ++token) {
+      ASSERT_EQ(*Key(layer, token), sequence.tokens[token]);
+      if (token % 16 == 15) {
+        ASSERT_EQ(*Summary(layer, token), sequence.tokens[token]);
+      }
+    }
+  }
+
+  int* Key(const Layer& layer, int token) const {
+    return reinterpret_cast<int*>(layout_.geometry.key(layer.kv().array(), 0, token));
+  }
+  int* Summary(const Layer& layer, int token) const {
+    return reinterpret_cast<int*>(layer.representations().array()[token / kSpanTokens] +
+                                  layout_.geometry.summary_offset(0, token / 16));
+  }
+
+  const Layout layout_ = {.geometry = {.representation = Representation::kMean,
+                                       .kv_heads = 1,
+                                       .head_dim = 8,
+                                       .value_dim = 8,
+                                       .block_size = 16},
+                          .layers = 1,
+                          .window = GetParam(),
+                          .rollback = GetParam() > 0 ? 100 : 0};
+  std::vector<std::byte> memory_ = std::vector<std::byte>(1 << 20);
+  Arena arena_{memory_};
+  int written_ = 0;
+};
+
+TEST_P(LayerTest, RandomOperationsMatchATrivialModelAndLeaveNoPage) {
+  std::mt19937 random(GetParam());
+  const auto below = [&](size_t limit) { return static_cast<int>(random() % limit); };
+  std::list<Modelled> live(1);
+  int refusals = 0;
+  for (int step = 0; step < 4000; ++step) {
+    const auto chosen = std::next(live.begin(), below(live.size()));
+    const int operation = below(10);
+    if (operation < 5) {
+      refusals += Append(*chosen, below(operation == 0 ? 9000 : 40)) ? 0 : 1;
+    } else if (operation < 7 && live.size() < 12) {
+      live.push_back(*chosen);
+    } else if (operation < 9) {
+      const int length = chosen->layer.length();
+      Truncate(*chosen, length - below(1 + std::min(length, operation == 8 ? 50 : length)));
+    } else if (live.size() > 1) {
+      live.erase(chosen);
+    }
+    ASSERT_NO_FATAL_FAILURE(Check(*std::next(live.begin(), below(live.size()))));
+  }
+  EXPECT_GT(refusals, 0) << "the pool should have been full at times";
+  live.clear();
+  EXPECT_EQ(arena_.pages_in_use(), 0);
+  EXPECT_EQ(arena_.free_bytes(), arena_.total_bytes());
+}
+
+INSTANTIATE_TEST_SUITE_P(Window, LayerTest, testing::Values(0, 700));
+
+}  // namespace
+}  // namespace winnow

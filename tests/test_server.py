@@ -1,0 +1,102 @@
+"""The server as a process: flags, health, reflection, metrics and shutdown."""
+
+import re
+import signal
+import subprocess
+import urllib.request
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+import winnow
+from harness import Rig
+
+
+@pytest.fixture
+def server():
+    with winnow.LocalServer(device="cpu", memory="64 MiB") as running:
+        yield running
+
+
+def test_health_and_reflection(server):
+    with grpc.insecure_channel(server.address) as channel:
+        health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(health).status == health_pb2.HealthCheckResponse.SERVING
+        services = ProtoReflectionDescriptorDatabase(channel).get_services()
+        names = ["Admin", "Attention", "Cache", "Operators", "Session"]
+        assert {f"winnow.v1.{name}Service" for name in names} <= set(services)
+        server.process.terminate()
+        assert next(health).status == health_pb2.HealthCheckResponse.NOT_SERVING
+
+
+def test_metrics(server):
+    with winnow.connect(server.address) as client:
+        rig = Rig(client)
+        sequence = rig.sequence(5000)
+        result = rig.cache.attend([sequence], 0, rig.q(1))
+        with pytest.raises(winnow.InvalidArgumentError):
+            sequence.truncate(-1)
+        status = client.status()
+        with urllib.request.urlopen(f"http://{server.metrics_address}/metrics") as page:
+            lines = re.findall(r"^winnow_(\S+) (\S+)$", page.read().decode(), re.MULTILINE)
+    metrics = {name: float(value) for name, value in lines}
+    expected = {
+        'requests_total{code="OK",method="Attend"}': 1,
+        'requests_total{code="INVALID_ARGUMENT",method="TruncateSequences"}': 1,
+        'request_seconds_count{method="Append"}': 1,
+        "compute_seconds_count": 2,
+        "launch_requests_sum": 2,
+        "read_bytes_total": result.bytes_read,
+        "dense_bytes_total": result.dense_bytes,
+        "pool_bytes": 2**26,
+        "pool_free_bytes": status.free_bytes,
+        "pages": status.pages_in_use,
+        "caches": 1,
+        "sequences": 1,
+    }
+    assert {name: metrics[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
+def test_shutdown_is_clean_with_clients_connected(server, stop):
+    with winnow.connect(server.address, retry_for=0) as client:
+        Rig(client).sequence(100)
+        server.process.send_signal(stop)
+        assert server.process.wait(30) == 0
+        with pytest.raises(winnow.UnavailableError):
+            client.status()
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--device=cuda:99", "cannot open cuda:99|built without CUDA"),
+        ("--device=tpu", "must be auto, cpu or cuda:N"),
+        ("--memory=lots", "must be a size such as 8GiB"),
+        ("--memory=8", "memory, in bytes, is 8, and must be from 1048576"),
+        ("--lease=0", "lease is 0 seconds"),
+        ("--listen={address}", "cannot listen on"),
+        ("--metrics_listen={metrics_address}", "cannot serve metrics on"),
+        ("serve", '"serve" is no flag'),
+    ],
+)
+def test_bad_flags_stop_the_server(server, flag, message):
+    command = [
+        "winnow-server",
+        "--device=cpu",
+        "--listen=127.0.0.1:0",
+        "--metrics_listen=",
+        flag.format(**vars(server)),
+    ]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert run.returncode == 1
+    assert re.search(message, run.stderr)
+
+
+def test_auto_picks_a_gpu_if_there_is_one(has_gpu):
+    with winnow.LocalServer(memory="64m") as server, winnow.connect(server.address) as client:
+        assert client.status().device == ("cuda:0" if has_gpu else "cpu")
