@@ -55,7 +55,9 @@ void BindOptions(nb::module_& m) {
 }
 
 void BindResults(nb::module_& m) {
-  nb::class_<Tensor>(m, "Tensor").def("array", ToArray, nb::rv_policy::reference_internal);
+  nb::class_<Tensor>(m, "Tensor")
+      .def("array", ToArray, nb::rv_policy::reference_internal,
+           nb::sig("def array(self) -> object"));
   nb::class_<CacheInfo>(m, "CacheInfo")
       .def_ro("name", &CacheInfo::name)
       .def_ro("spec", &CacheInfo::spec)

@@ -37,7 +37,8 @@ def to_numpy(array: Array, name: str) -> NDArray[Any]:
         if is_torch(array):
             torch = sys.modules["torch"]
             if array.dtype == torch.bfloat16:
-                return np.from_dlpack(array.detach().cpu().view(torch.int16)).view(BFLOAT16)
+                bits = array.detach().cpu().view(torch.int16)
+                return np.asarray(np.from_dlpack(bits).view(BFLOAT16))
             return np.from_dlpack(array.detach().cpu().resolve_neg())
         return np.asarray(array)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -117,7 +118,7 @@ class Kind:
     def __call__(self, tensor: _native.Tensor | None) -> Array:
         if tensor is None:
             return None
-        array: NDArray[Any] = tensor.array()
+        array = np.asarray(tensor.array())
         is_bfloat16 = array.dtype == np.uint16
         if self.torch_device is None:
             return array.view(BFLOAT16) if is_bfloat16 else array
