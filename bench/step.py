@@ -59,7 +59,7 @@ def replay_seconds(work: Callable[[], object]) -> float:
     with torch.cuda.graph(graph):
         work()
     other = torch.ones(2**26, device="cuda")
-    times = []
+    times: list[float] = []
     for _ in range(DENSE_STEPS):
         start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         other.sum()

@@ -4,7 +4,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(kernels STATIC
   attention_plan.cc
   cpu/attend.cc cpu/backend.cc cpu/block_means.cc cpu/pages.cc cpu/represent.cc cpu/score.cc
-  cpu/simd.cc cpu/sparse_dot_product.cc cpu/top_k.cc)
+  cpu/simd.cc cpu/sparse_dot_product.cc cpu/top_k.cc cpu/weigh.cc)
 target_include_directories(kernels PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_options(kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O3>)
 target_link_libraries(kernels PUBLIC common PRIVATE absl::synchronization hwy::hwy OpenMP::OpenMP_CXX)
@@ -29,7 +29,7 @@ set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 add_library(cuda_kernels OBJECT
   cuda/attend.cu cuda/block_means.cu cuda/combine_heads.cu cuda/merge_splits.cu cuda/pages.cu
   cuda/represent.cu cuda/score_sketches.cu cuda/score_summaries.cu cuda/select_blocks.cu
-  cuda/sparse_dot_product.cu cuda/top_k.cu)
+  cuda/sparse_dot_product.cu cuda/top_k.cu cuda/weigh.cu)
 list(TRANSFORM WINNOW_CUDA_TARGETS PREPEND "--generate-code=" OUTPUT_VARIABLE gencode)
 target_compile_options(cuda_kernels PRIVATE ${gencode} --expt-relaxed-constexpr)
 target_include_directories(cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/common)

@@ -38,6 +38,11 @@ struct ReadList {
   Address* addresses = nullptr;  // [kv_heads, width]: the head's part of the page of each run.
   int width = 0;
   int run_tokens = 1;  // block_size or 1.
+
+  constexpr int* indices_of(int kv_head) const { return indices + int64_t{kv_head} * width; }
+  constexpr Address* addresses_of(int kv_head) const {
+    return addresses + int64_t{kv_head} * width;
+  }
 };
 
 // Scratch that a back end may use per query head, beside a float per block.
@@ -52,10 +57,23 @@ struct Scoring {
   Range candidates;         // Those that compete. The others are always read, and score +inf.
   bool shared = false;      // Give every KV head the same scores.
 
+  // A head's row, indexed by block.
+  constexpr float* scores_of(int kv_head) const { return scores + row(kv_head); }
+  constexpr float* masses_of(int q_head) const { return masses + row(q_head); }
+  constexpr int64_t row(int64_t head) const { return head * blocks.size() - blocks.begin; }
+
   // The query heads whose masses make a KV head's scores.
   constexpr Range voters(int kv_head, int group, int q_heads) const {
     return shared ? Range{0, q_heads} : Range{kv_head * group, (kv_head + 1) * group};
   }
+};
+
+// Estimates what a selection from sketches leaves unread. See docs/selection.md.
+struct Weighing {
+  float* skipped = nullptr;  // [q_heads]: the log of the mass. Null if nothing is to be weighed.
+  // If above 0, the worst blocks leave the ReadList for as long as each head keeps this share.
+  float enough = 0;
+  int* dropped = nullptr;  // [kv_heads]: how many left it.
 };
 
 // One query token.
@@ -72,7 +90,9 @@ struct Query {
   int item;        // Neighbours with the same item share their pages, scale, soft cap and sinks.
   ReadList list;
   Scoring scoring;
+  Weighing weighing;
 
+  constexpr bool weighed() const { return weighing.skipped != nullptr; }
   constexpr bool scored() const { return scoring.scores != nullptr; }
   constexpr bool dense() const { return list.indices == nullptr; }
 };

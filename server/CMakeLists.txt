@@ -3,10 +3,10 @@ find_package(spdlog CONFIG REQUIRED)
 
 add_library(engine STATIC
   cache/arena.cc cache/layer.cc cache/page_table.cc
-  engine/attention.cc engine/batch.cc engine/caches.cc engine/check.cc engine/engine.cc
-  engine/handles.cc engine/launch.cc engine/named_reads.cc engine/operators.cc engine/querier.cc
-  engine/query_plan.cc engine/reads.cc engine/scheduler.cc engine/selector.cc engine/sequences.cc
-  engine/state.cc engine/writer.cc)
+  engine/attention.cc engine/auditor.cc engine/audits.cc engine/batch.cc engine/caches.cc
+  engine/check.cc engine/engine.cc engine/handles.cc engine/launch.cc engine/named_reads.cc
+  engine/operators.cc engine/querier.cc engine/query_plan.cc engine/reads.cc engine/scheduler.cc
+  engine/selector.cc engine/sequences.cc engine/state.cc engine/writer.cc)
 add_library(winnow::engine ALIAS engine)
 target_compile_definitions(engine PUBLIC WINNOW_VERSION="${PROJECT_VERSION}")
 target_link_libraries(engine PUBLIC

@@ -37,6 +37,8 @@ ABSL_FLAG(TimeSpan, lease, {EngineOptions().lease.count()},
           "How long an unused sequence lives, unless it asks otherwise.");
 ABSL_FLAG(TimeSpan, max_lease, {EngineOptions().max_lease.count()},
           "The longest lease that a sequence may ask for.");
+ABSL_FLAG(double, audit_rate, EngineOptions().audit_rate,
+          "The share of sparse steps to repeat densely in idle time, for the audit metrics.");
 
 namespace winnow {
 namespace {
@@ -75,6 +77,7 @@ absl::Status Serve() {
                       .max_queue = absl::GetFlag(FLAGS_max_queue),
                       .lease = Seconds(absl::GetFlag(FLAGS_lease).seconds),
                       .max_lease = Seconds(absl::GetFlag(FLAGS_max_lease).seconds),
+                      .audit_rate = absl::GetFlag(FLAGS_audit_rate),
                       .observer = &metrics}));
   if (const std::string address = absl::GetFlag(FLAGS_metrics_listen); !address.empty()) {
     WINNOW_ASSIGN_OR_RETURN(const std::string bound, metrics.Serve(address));

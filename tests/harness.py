@@ -1,6 +1,8 @@
 """Drives a cache with seeded data, and holds each stage of its answers against the oracle."""
 
 import itertools
+import re
+import urllib.request
 import zlib
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
@@ -21,6 +23,13 @@ def assert_close(actual, expected, tolerance):
     actual = oracle.wide(actual)
     assert actual.shape == expected.shape
     assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
+
+
+def read_metrics(server):
+    """By name and labels, without the prefix."""
+    with urllib.request.urlopen(f"http://{server.metrics_address}/metrics") as page:
+        lines = re.findall(r"^winnow_(\S+) (\S+)$", page.read().decode(), re.MULTILINE)
+    return {name: float(value) for name, value in lines}
 
 
 class Rig:

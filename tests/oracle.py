@@ -150,3 +150,12 @@ def scores(q, k, stored, plan, block, logits, shared):
         voters = np.vstack(shares) if shared else shares[kv_head]
         result[kv_head, others] = voters.mean(0) if by_mean else log_sum_exp(voters, 0)
     return result
+
+
+def weights(q, stored, kv_head, block, logits):
+    """[heads, blocks]: the log mass that a represented block counts for if skipped, and if read."""
+    masses = estimated_masses(wide(q), stored, kv_head, block, logits)
+    squares = units(stored.magnitudes[:, kv_head] ** 2, block).mean(1)
+    variance = (1 - 2 / math.pi) * logits.scale**2 * (wide(q) ** 2).sum(1, keepdims=True) * squares
+    inflation = np.minimum(variance / 4, np.sqrt(variance))
+    return masses - inflation, masses - 2 * inflation

@@ -3,7 +3,6 @@
 import re
 import signal
 import subprocess
-import urllib.request
 
 import grpc
 import pytest
@@ -13,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 
 import winnow
-from harness import Rig
+from harness import Rig, read_metrics
 
 
 @pytest.fixture
@@ -41,9 +40,7 @@ def test_metrics(server):
         with pytest.raises(winnow.InvalidArgumentError):
             sequence.truncate(-1)
         status = client.status()
-        with urllib.request.urlopen(f"http://{server.metrics_address}/metrics") as page:
-            lines = re.findall(r"^winnow_(\S+) (\S+)$", page.read().decode(), re.MULTILINE)
-    metrics = {name: float(value) for name, value in lines}
+        metrics = read_metrics(server)
     expected = {
         'requests_total{code="OK",method="Attend"}': 1,
         'requests_total{code="INVALID_ARGUMENT",method="TruncateSequences"}': 1,
@@ -78,6 +75,7 @@ def test_shutdown_is_clean_with_clients_connected(server, stop):
         ("--device=tpu", "must be auto, cpu or cuda:N"),
         ("--memory=lots", "must be a size such as 8GiB"),
         ("--memory=8", "memory, in bytes, is 8, and must be from 1048576"),
+        ("--audit_rate=1.5", "audit_rate is 1.5, and must be from 0 to 1"),
         ("--lease=0", "lease is 0 seconds"),
         ("--listen={address}", "cannot listen on"),
         ("--metrics_listen={metrics_address}", "cannot serve metrics on"),

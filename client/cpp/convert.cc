@@ -57,6 +57,7 @@ absl::Status Encode(const Selection& selection, v1::Selection& out) {
   if (selection.dense) out.set_dense(true);
   if (selection.sinks) out.set_sinks(*selection.sinks);
   if (selection.recent) out.set_recent(*selection.recent);
+  if (selection.mass) out.set_mass(*selection.mass);
   out.set_shared(selection.shared);
   return absl::OkStatus();
 }
@@ -78,6 +79,7 @@ absl::Status Encode(const AttentionOptions& options, v1::AttentionOptions& out) 
     WINNOW_RETURN_IF_ERROR(Encode(*options.tokens, "tokens", *out.mutable_tokens()));
   out.set_non_causal(!options.causal);
   out.set_return_blocks(options.return_blocks);
+  out.set_return_mass(options.return_mass);
   return absl::OkStatus();
 }
 
@@ -111,7 +113,8 @@ AttentionResult Take(v1::AttentionResult& result) {
           .blocks = TakeIfSet(*result.mutable_blocks()),
           .bytes_read = result.bytes_read(),
           .dense_bytes = result.dense_bytes(),
-          .compute_seconds = result.compute_seconds()};
+          .compute_seconds = result.compute_seconds(),
+          .mass = TakeIfSet(*result.mutable_mass())};
 }
 
 CacheInfo Decode(const v1::Cache& cache) {

@@ -45,10 +45,12 @@ void BindOptions(nb::module_& m) {
       .def_ro("window", &CacheSpec::window)
       .def_ro("rollback", &CacheSpec::rollback);
   nb::class_<Selection>(m, "Selection")
-      .def(nb::init<Maybe<int64_t>, Maybe<double>, Maybe<int64_t>, Maybe<int64_t>, bool, bool>());
+      .def(nb::init<Maybe<int64_t>, Maybe<double>, Maybe<int64_t>, Maybe<int64_t>, bool, bool,
+                    Maybe<double>>());
   nb::class_<AttentionOptions>(m, "AttentionOptions")
-      .def(nb::init<Maybe<Selection>, Maybe<double>, Maybe<double>, Maybe<TensorView>,
-                    std::vector<int64_t>, bool, Maybe<TensorView>, Maybe<TensorView>, bool>());
+      .def(
+          nb::init<Maybe<Selection>, Maybe<double>, Maybe<double>, Maybe<TensorView>,
+                   std::vector<int64_t>, bool, Maybe<TensorView>, Maybe<TensorView>, bool, bool>());
   nb::class_<Item>(m, "Item").def(
       nb::init<Sequence, int64_t, int64_t, Maybe<Selection>, Maybe<int64_t>>());
   nb::class_<Cut>(m, "Cut").def(nb::init<Sequence, Maybe<int64_t>>());
@@ -82,7 +84,8 @@ void BindResults(nb::module_& m) {
       .def_ro("blocks", &AttentionResult::blocks)
       .def_ro("bytes_read", &AttentionResult::bytes_read)
       .def_ro("dense_bytes", &AttentionResult::dense_bytes)
-      .def_ro("compute_seconds", &AttentionResult::compute_seconds);
+      .def_ro("compute_seconds", &AttentionResult::compute_seconds)
+      .def_ro("mass", &AttentionResult::mass);
   nb::class_<Scores>(m, "Scores")
       .def_ro("scores", &Scores::scores)
       .def_ro("counts", &Scores::counts);

@@ -91,6 +91,7 @@ class CpuBackend final : public Backend {
       if (std::ranges::any_of(params.queries, &Query::scored)) {
         cpu::Score(params);
         cpu::Select(params);
+        if (std::ranges::any_of(params.queries, &Query::weighed)) cpu::Weigh(params);
       }
       if (!params.queries.empty()) attention_.Run(params);
       cpu::Read(params.geometry, params.reads);

@@ -18,6 +18,13 @@ void Represent(const Geometry& geometry, std::span<const Unit> units);
 // Fills the queries' scores, and then their read lists.
 void Score(const StepParams& params);
 void Select(const StepParams& params);
+void Weigh(const StepParams& params);
+
+// Score() turns masses into log shares, and leaves here the log of the mass that they are shares
+// of.
+inline float& TotalMass(const Scoring& scoring, int q_head) {
+  return reinterpret_cast<float*>(scoring.prepared)[q_head];
+}
 
 // Attention, with the memory that it needs from one step to the next.
 class Attention {

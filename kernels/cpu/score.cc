@@ -18,25 +18,25 @@ class QueryHead {
   QueryHead(const StepParams& params, const Query& query, int q_head)
       : g_(params.geometry),
         query_(query),
+        q_head_(q_head),
         kv_head_(q_head / (params.q_heads / g_.kv_heads)),
-        masses_(query.scoring.masses + int64_t{q_head} * query.scoring.blocks.size()) {
+        masses_(query.scoring.masses_of(q_head)) {
     Widen(query.q + int64_t{q_head} * g_.key_bytes(), g_.head_dim, g_.dtype, q_.data());
   }
 
   // Leaves the log of each block's share of this head's attention. For `mean`, just its logit.
-  void Weigh() {
+  void Estimate() {
     const auto [blocks, candidates] = std::pair(query_.scoring.blocks, query_.scoring.candidates);
     g_.sketched() ? EstimateFromSketches(candidates) : EstimateFromSummaries(candidates);
     if (g_.representation == Representation::kMean) return;
     Measure({blocks.begin, candidates.begin});
     Measure({candidates.end, blocks.end});
-    const float total = LogSumExp(masses_, blocks.size());
-    for (int i = 0; i < blocks.size(); ++i) masses_[i] -= total;
+    const float total = TotalMass(query_.scoring, q_head_) =
+        LogSumExp(masses_ + blocks.begin, blocks.size());
+    for (int block = blocks.begin; block < blocks.end; ++block) masses_[block] -= total;
   }
 
  private:
-  float& mass(int block) { return masses_[block - query_.scoring.blocks.begin]; }
-
   float Logit(float product) const {
     const float logit = query_.scale * product;
     return query_.soft_cap > 0 ? query_.soft_cap * std::tanh(logit / query_.soft_cap) : logit;
@@ -53,7 +53,7 @@ class QueryHead {
         Widen(g_.key(query_.pages, kv_head_, token), g_.head_dim, g_.dtype, key.data());
         logits[count++] = Logit(Dot(q_.data(), key.data(), g_.head_dim));
       }
-      mass(block) = LogSumExp(logits.data(), count);
+      masses_[block] = LogSumExp(logits.data(), count);
     }
   }
 
@@ -63,7 +63,7 @@ class QueryHead {
       const std::byte* page = query_.representation_pages[block / g_.span_units()];
       Widen(page + g_.summary_offset(kv_head_, block), g_.summary_bytes() / SizeOf(g_.dtype),
             g_.dtype, summary.data());
-      mass(block) =
+      masses_[block] =
           g_.representation == Representation::kMean
               ? query_.scale * Dot(q_.data(), summary.data(), g_.head_dim)
               : Logit(UpperBound(q_.data(), summary.data(), &summary[g_.head_dim], g_.head_dim));
@@ -127,12 +127,13 @@ class QueryHead {
           EstimateGroup(codes, (token / stretch * stretch + i) / kGroupTokens, &logits[i]);
         }
       }
-      mass(block) = LogSumExp(&logits[token % stretch], g_.block_size);
+      masses_[block] = LogSumExp(&logits[token % stretch], g_.block_size);
     }
   }
 
   const Geometry& g_;
   const Query& query_;
+  int q_head_;
   int kv_head_;
   float* masses_;
   Row q_{};
@@ -144,8 +145,7 @@ float Combine(const Geometry& g, const Scoring& scoring, Range heads, int block)
   std::array<float, kMaxQueryHeads> shares;
   float sum = 0;
   for (int i = 0; i < heads.size(); ++i) {
-    const int64_t row = int64_t{heads.begin + i} * scoring.blocks.size();
-    sum += shares[i] = scoring.masses[row + block - scoring.blocks.begin];
+    sum += shares[i] = scoring.masses_of(heads.begin + i)[block];
   }
   return g.representation == Representation::kMean ? sum / static_cast<float>(heads.size())
                                                    : LogSumExp(shares.data(), heads.size());
@@ -160,7 +160,7 @@ void Score(const StepParams& params) {
 #pragma omp for collapse(2) schedule(dynamic)
     for (size_t i = 0; i < params.queries.size(); ++i) {
       for (int head = 0; head < params.q_heads; ++head) {
-        if (params.queries[i].scored()) QueryHead(params, params.queries[i], head).Weigh();
+        if (params.queries[i].scored()) QueryHead(params, params.queries[i], head).Estimate();
       }
     }
 #pragma omp for collapse(2) schedule(dynamic)
@@ -169,9 +169,8 @@ void Score(const StepParams& params) {
         if (!params.queries[i].scored()) continue;
         const Scoring& scoring = params.queries[i].scoring;
         const Range heads = scoring.voters(head, group, params.q_heads);
-        float* score = scoring.scores + int64_t{head} * scoring.blocks.size();
         for (int block = scoring.blocks.begin; block < scoring.blocks.end; ++block) {
-          *score++ = Combine(params.geometry, scoring, heads, block);
+          scoring.scores_of(head)[block] = Combine(params.geometry, scoring, heads, block);
         }
       }
     }

@@ -4,6 +4,7 @@
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/numeric.cuh"
 #include "kernels/sketch.h"
+#include "kernels/weigh.h"
 
 namespace winnow::cuda {
 
@@ -16,8 +17,11 @@ struct alignas(16) PreparedQuery {
   float byte_step;
   float code_step;
   int code_sum;
-  // The log of the mass of all blocks in view.
+  // The log of the mass of all blocks in view, and of those that are always read.
   float total;
+  float always;
+  Balance balance;
+  float loudness;  // scale² |q|²
 };
 static_assert(sizeof(PreparedQuery) <= kPreparedQueryBytes);
 

@@ -54,7 +54,7 @@ class BatchJob final : public Job {
       // A step may be retried, so what its first query sees has to stay until the next write.
       item.layer->Slide(batch_.layout(), kQueries ? item.length - item.tokens + 1 : item.length);
     }
-    if (querier_) querier_->Finish(*state.options.observer, compute);
+    if (querier_) querier_->Finish(state, compute);
   }
 
  private:

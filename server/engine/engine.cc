@@ -100,6 +100,9 @@ absl::Status CheckOptions(const EngineOptions& options) {
       CheckRange("max_request_size, in bytes,", options.max_request_bytes, 4 * kMiB, kMost));
   WINNOW_RETURN_IF_ERROR(CheckRange("max_batch", options.max_batch, 1, kMiB));
   WINNOW_RETURN_IF_ERROR(CheckRange("max_queue", options.max_queue, 1, kMiB));
+  if (!(options.audit_rate >= 0 && options.audit_rate <= 1)) {
+    return Invalid("audit_rate is %g, and must be from 0 to 1", options.audit_rate);
+  }
   if (options.lease > Seconds(0) && options.lease <= options.max_lease) return absl::OkStatus();
   return Invalid("lease is %g seconds, and must be above 0 and at most max_lease, %g",
                  options.lease.count(), options.max_lease.count());

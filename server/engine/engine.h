@@ -5,6 +5,7 @@
 #include "absl/status/statusor.h"
 #include "google/protobuf/message.h"
 #include "kernels/backend.h"
+#include "server/engine/auditor.h"
 #include "server/engine/options.h"
 #include "server/engine/scheduler.h"
 
@@ -38,6 +39,7 @@ class Engine {
   Buffer memory_;
   State state_;
   Scheduler scheduler_;
+  Auditor auditor_{state_, scheduler_};
 };
 
 }  // namespace winnow

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 
 #include "absl/status/status.h"
@@ -27,6 +28,9 @@ class Observer {
   virtual void OnRequest(const std::string& /*method*/, absl::StatusCode, Seconds /*elapsed*/) {}
   virtual void OnLaunch(int /*requests*/, Seconds /*compute*/) {}
   virtual void OnAttention(int64_t /*bytes_read*/, int64_t /*dense_bytes*/) {}
+  // What a sparse step truly kept of each query head's mass, and its output's relative error.
+  virtual void OnAudit(std::span<const float> /*kept_mass*/, double /*output_error*/) {}
+  virtual void OnAuditDropped() {}
   virtual void OnUsage(const Usage&) {}
 };
 
@@ -42,6 +46,8 @@ struct EngineOptions {
   int max_queue = 1024;
   Seconds lease{60};
   Seconds max_lease{24 * 3600};
+  // The share of sparse steps to repeat densely while the device is idle.
+  double audit_rate = 0;
 
   std::function<Clock::time_point()> now = Clock::now;
   // May be null. Otherwise it must outlive the engine.

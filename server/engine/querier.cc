@@ -1,6 +1,7 @@
 #include "server/engine/querier.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numeric>
 
@@ -8,12 +9,16 @@ namespace winnow {
 namespace {
 
 constexpr int64_t kWord = 4;  // A float or an int.
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 absl::Status CheckScoreOptions(const QueryPlan& plan) {
-  if (plan.named || plan.options->return_blocks() || plan.options->has_sink_logits()) {
-    return Invalid("blocks, tokens, return_blocks and sink_logits have no meaning for Score");
+  if (plan.named || plan.options->return_blocks() || plan.options->return_mass() ||
+      plan.options->has_sink_logits()) {
+    return Invalid(
+        "blocks, tokens, return_blocks, return_mass and sink_logits have no meaning for Score");
   }
   return CheckItems(plan.batch->size(), [&](int i) {
+    if (plan.selectors[i].mass() > 0) return Invalid("selection.mass has no meaning for Score");
     return plan.selectors[i].dense() ? Invalid("selection is dense, which has no scores")
                                      : absl::OkStatus();
   });
@@ -68,9 +73,10 @@ Launch::Need Querier::NeedOf(const Pick& pick) const {
   if (IsScored(pick)) {
     const int64_t list_entries = int64_t{g.kv_heads} * pick.count;
     const int64_t score_bytes = kWord * g.kv_heads * pick.blocks.size();
-    need.scratch = plan_.q_heads * (kWord * pick.blocks.size() + kPreparedQueryBytes) +
+    need.scratch = plan_.q_heads * (kWord * pick.blocks.size() + kPreparedQueryBytes + kWord) +
                    score_bytes + list_entries * (kWord + int64_t{sizeof(Address)});
-    need.outputs += scores_ != nullptr ? score_bytes : list_entries * kWord;
+    need.outputs +=
+        scores_ != nullptr ? score_bytes : (list_entries + plan_.q_heads + g.kv_heads) * kWord;
   }
   return need;
 }
@@ -82,6 +88,11 @@ absl::Status Querier::AllocateResult(int widest, int64_t limit_bytes) {
                                   {tokens, plan_.q_heads, g.value_dim}, limit_bytes));
   WINNOW_RETURN_IF_ERROR(Allocate(*result_->mutable_lse(), "lse", DType::kFloat32,
                                   {tokens, plan_.q_heads}, limit_bytes));
+  if (plan_.options->return_mass()) {
+    *result_->mutable_mass() = result_->lse();
+    std::ranges::fill(Elements<float>(*result_->mutable_mass()), -kInfinity);
+  }
+  if (std::ranges::any_of(plan_.selectors, &Selector::mass)) dropped_.resize(tokens * g.kv_heads);
   if (!plan_.options->return_blocks()) return absl::OkStatus();
   WINNOW_RETURN_IF_ERROR(Allocate(*result_->mutable_blocks(), "blocks", DType::kInt32,
                                   {tokens, g.kv_heads, widest}, limit_bytes));
@@ -93,8 +104,7 @@ absl::Status Querier::AllocateScores(int longest, int64_t limit_bytes) {
   const int64_t tokens = plan_.batch->tokens;
   WINNOW_RETURN_IF_ERROR(Allocate(*scores_->mutable_scores(), "scores", DType::kFloat32,
                                   {tokens, geometry().kv_heads, longest}, limit_bytes));
-  std::ranges::fill(Elements<float>(*scores_->mutable_scores()),
-                    -std::numeric_limits<float>::infinity());
+  std::ranges::fill(Elements<float>(*scores_->mutable_scores()), -kInfinity);
   return Allocate(*scores_->mutable_counts(), "counts", DType::kInt32, {tokens}, limit_bytes);
 }
 
@@ -182,14 +192,43 @@ void Querier::StageAttention(const Pick& pick, int64_t row, Query& query, Launch
   Address addresses = launch.Scratch(kv_heads * pick.count * int64_t{sizeof(Address)});
   query.list = {reinterpret_cast<int*>(indices), reinterpret_cast<Address*>(addresses), pick.count,
                 g.block_size};
+  query.weighing = StageWeighing(row, launch);
 }
 
-void Querier::Finish(Observer& observer, Seconds compute) {
+Weighing Querier::StageWeighing(int64_t row, Launch& launch) {
+  const int kv_heads = geometry().kv_heads;
+  const int64_t bytes = kWord * plan_.q_heads;
+  Weighing weighing = {.enough = plan_.selectors[item_].mass()};
+  if (weighing.enough > 0) {
+    weighing.dropped =
+        reinterpret_cast<int*>(launch.Output({&dropped_[row * kv_heads], kWord * kv_heads}));
+  }
+  if (result_->has_mass()) {
+    weighing.skipped = reinterpret_cast<float*>(
+        launch.Output({&Elements(*result_->mutable_mass())[row * bytes], bytes}));
+  } else if (weighing.enough > 0) {
+    weighing.skipped = reinterpret_cast<float*>(launch.Scratch(bytes));
+  }
+  return weighing;
+}
+
+void Querier::Finish(State& state, Seconds compute) {
   if (result_ == nullptr) return;
+  if (result_->has_mass()) {
+    // So far it holds the log of what was skipped. What was read is known exactly.
+    const float* lse = Elements<float>(*result_->mutable_lse()).data();
+    for (float& mass : Elements<float>(*result_->mutable_mass())) {
+      const float read = *lse++;
+      mass = mass == -kInfinity ? 1 : 1 / (1 + std::exp(mass - read));
+    }
+  }
+  bytes_read_ -=
+      std::reduce(dropped_.begin(), dropped_.end(), int64_t{0}) * geometry().block_bytes();
   result_->set_bytes_read(bytes_read_);
   result_->set_dense_bytes(dense_bytes_);
   result_->set_compute_seconds(compute.count());
-  observer.OnAttention(bytes_read_, dense_bytes_);
+  state.options.observer->OnAttention(bytes_read_, dense_bytes_);
+  state.audits.Sample(plan_, *result_);
 }
 
 }  // namespace winnow

@@ -21,7 +21,7 @@ class Querier {
 
   // As in Job.
   bool Stage(Launch& launch);
-  void Finish(Observer& observer, Seconds compute);
+  void Finish(State& state, Seconds compute);
 
  private:
   Querier(QueryPlan plan, Reply reply);
@@ -34,6 +34,7 @@ class Querier {
 
   Scoring StageScoring(const Pick& pick, int64_t row, Launch& launch);
   void StageAttention(const Pick& pick, int64_t row, Query& query, Launch& launch);
+  Weighing StageWeighing(int64_t row, Launch& launch);
 
   QueryPlan plan_;
   // One of these is null.
@@ -44,6 +45,7 @@ class Querier {
   int token_ = 0;
   int64_t bytes_read_ = 0;
   int64_t dense_bytes_ = 0;
+  std::vector<int> dropped_;  // [tokens, kv_heads]: blocks that a selection's mass saved.
 };
 
 }  // namespace winnow

@@ -25,6 +25,12 @@ absl::Status CheckOptions(const Geometry& g, const v1::AttentionOptions& options
     return Invalid("scale is missing, and is required with value_in_key");
   }
   if (options.has_soft_cap()) WINNOW_RETURN_IF_ERROR(CheckPositive("soft_cap", options.soft_cap()));
+  if (options.return_mass()) {
+    if (!g.sketched()) return Invalid("return_mass needs the sketch representation");
+    if (options.named_case() != v1::AttentionOptions::NAMED_NOT_SET) {
+      return Invalid("return_mass needs a selection, not named blocks or tokens");
+    }
+  }
   if (!options.has_sink_logits()) return absl::OkStatus();
   WINNOW_RETURN_IF_ERROR(CheckTensor(options.sink_logits(), "sink_logits", DType::kFloat32));
   return CheckShape(options.sink_logits(), "sink_logits", {q_heads}, "[q_heads]");

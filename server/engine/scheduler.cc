@@ -29,6 +29,13 @@ absl::Status Scheduler::Run(std::unique_ptr<Job> job, std::vector<absl::string_v
   return ticket.status;
 }
 
+absl::Status Scheduler::RunWhenIdle(std::unique_ptr<Job> job,
+                                    std::vector<absl::string_view> sequences) {
+  mutex_.LockWhen(absl::Condition(this, &Scheduler::Idle));
+  mutex_.Unlock();
+  return Run(std::move(job), std::move(sequences), {});
+}
+
 void Scheduler::Lead() {
   led_ = true;
   line_.splice(line_.end(), arrivals_);
@@ -122,7 +129,7 @@ void Scheduler::Retire(Ticket& ticket) {
 void Scheduler::Stop() {
   absl::MutexLock lock(&mutex_);
   stopping_ = true;
-  mutex_.Await(absl::Condition(+[](int* pending) { return *pending == 0; }, &pending_));
+  mutex_.Await(absl::Condition(this, &Scheduler::Idle));
 }
 
 absl::Status Scheduler::health() const {

@@ -24,6 +24,10 @@ class Scheduler {
   absl::Status Run(std::unique_ptr<Job> job, std::vector<absl::string_view> sequences,
                    const CallOptions& call) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // The same, once no other job is waiting or running.
+  absl::Status RunWhenIdle(std::unique_ptr<Job> job, std::vector<absl::string_view> sequences)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+
   // Refuses new jobs, and waits for the others.
   void Stop() ABSL_LOCKS_EXCLUDED(mutex_);
 
@@ -48,6 +52,7 @@ class Scheduler {
   };
   using Line = std::list<Ticket*>;
 
+  bool Idle() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return pending_ == 0; }
   void Lead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Returns the device's error, if any.
   absl::Status Round(Line& finished);

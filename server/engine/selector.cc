@@ -19,8 +19,9 @@ absl::StatusOr<Selector> Selector::Create(const v1::Selection& selection,
   Selector selector;
   selector.block_size_ = geometry.block_size;
   if (selection.dense()) {
-    if (selection.has_sinks() || selection.has_recent() || selection.shared()) {
-      return Invalid("a dense selection takes no sinks, recent or shared");
+    if (selection.has_sinks() || selection.has_recent() || selection.shared() ||
+        selection.has_mass()) {
+      return Invalid("a dense selection takes no sinks, recent, shared or mass");
     }
     selector.dense_ = true;
     selector.budget_ = Layer::kMaxTokens;
@@ -36,6 +37,13 @@ absl::StatusOr<Selector> Selector::Create(const v1::Selection& selection,
   selector.sinks_ = static_cast<int>(sinks);
   selector.recent_ = std::max(1, static_cast<int>(recent));
   selector.shared_ = selection.shared();
+  if (selection.has_mass()) {
+    selector.mass_ = static_cast<float>(selection.mass());
+    if (!(selector.mass_ > 0 && selector.mass_ < 1)) {
+      return Invalid("selection.mass is %g, and must be above 0 and below 1", selection.mass());
+    }
+    if (!geometry.sketched()) return Invalid("selection.mass needs the sketch representation");
+  }
 
   // Enough wherever the blocks' edges fall, so that a budget that works now works at every length.
   const int block = geometry.block_size;

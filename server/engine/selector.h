@@ -24,12 +24,15 @@ class Selector {
   Pick PickFor(Range view) const;
   bool dense() const { return dense_; }
   bool shared() const { return shared_; }
+  // 0 for none.
+  float mass() const { return mass_; }
 
  private:
   Selector() = default;
 
   bool dense_ = false;
   bool shared_ = false;
+  float mass_ = 0;
   int block_size_ = 0;
   int sinks_ = 0;
   int recent_ = 0;

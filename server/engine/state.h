@@ -1,4 +1,4 @@
-// What the engine holds. Only the scheduler's current leader may touch it.
+// What the engine holds. Only the scheduler's current leader may touch it, but for the audits.
 #pragma once
 
 #include <map>
@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
 #include "server/cache/layer.h"
+#include "server/engine/audits.h"
 #include "server/engine/handles.h"
 #include "server/engine/options.h"
 
@@ -58,6 +59,7 @@ struct State {
   Arena arena;
   std::map<std::string, std::shared_ptr<Cache>> caches;
   HandleTable handles;
+  Audits audits{options};
 };
 
 }  // namespace winnow

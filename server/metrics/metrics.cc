@@ -9,15 +9,16 @@ namespace {
 using prometheus::BuildCounter;
 using prometheus::BuildGauge;
 using prometheus::BuildHistogram;
+using Bounds = prometheus::Histogram::BucketBoundaries;
 
-prometheus::Histogram::BucketBoundaries Doublings(double first, int count) {
-  prometheus::Histogram::BucketBoundaries bounds = {first};
+Bounds Doublings(double first, int count) {
+  Bounds bounds = {first};
   while (std::ssize(bounds) < count) bounds.push_back(2 * bounds.back());
   return bounds;
 }
 
 // From 5 microseconds to 10 seconds.
-const prometheus::Histogram::BucketBoundaries& TimeBuckets() {
+const Bounds& TimeBuckets() {
   static const auto kBuckets = Doublings(5e-6, 22);
   return kBuckets;
 }
@@ -46,6 +47,16 @@ Metrics::Metrics()
       dense_bytes_(Family(BuildCounter(), *registry_, "dense_bytes_total",
                           "What dense attention would have read.")
                        .Add({})),
+      kept_mass_(
+          Family(BuildHistogram(), *registry_, "audit_kept_mass",
+                 "The share of attention mass that audited steps read, per query head.")
+              .Add({}, Bounds{0.1, 0.25, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999})),
+      output_error_(Family(BuildHistogram(), *registry_, "audit_output_error",
+                           "The relative error of audited steps' outputs.")
+                        .Add({}, Doublings(1.0 / 1024, 12))),
+      audits_dropped_(Family(BuildCounter(), *registry_, "audits_dropped_total",
+                             "Sampled steps that could not be audited.")
+                          .Add({})),
       pool_bytes_(Family(BuildGauge(), *registry_, "pool_bytes", "The size of the pool.").Add({})),
       free_bytes_(
           Family(BuildGauge(), *registry_, "pool_free_bytes", "What is free of the pool.").Add({})),
@@ -79,6 +90,13 @@ void Metrics::OnAttention(int64_t bytes_read, int64_t dense_bytes) {
   read_bytes_.Increment(static_cast<double>(bytes_read));
   dense_bytes_.Increment(static_cast<double>(dense_bytes));
 }
+
+void Metrics::OnAudit(std::span<const float> kept_mass, double output_error) {
+  for (const float share : kept_mass) kept_mass_.Observe(share);
+  output_error_.Observe(output_error);
+}
+
+void Metrics::OnAuditDropped() { audits_dropped_.Increment(); }
 
 void Metrics::OnUsage(const Usage& usage) {
   pool_bytes_.Set(static_cast<double>(usage.total_bytes));

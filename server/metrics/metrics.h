@@ -24,6 +24,8 @@ class Metrics final : public Observer {
   void OnRequest(const std::string& method, absl::StatusCode code, Seconds elapsed) override;
   void OnLaunch(int requests, Seconds compute) override;
   void OnAttention(int64_t bytes_read, int64_t dense_bytes) override;
+  void OnAudit(std::span<const float> kept_mass, double output_error) override;
+  void OnAuditDropped() override;
   void OnUsage(const Usage& usage) override;
 
  private:
@@ -34,6 +36,9 @@ class Metrics final : public Observer {
   prometheus::Histogram& launch_requests_;
   prometheus::Counter& read_bytes_;
   prometheus::Counter& dense_bytes_;
+  prometheus::Histogram& kept_mass_;
+  prometheus::Histogram& output_error_;
+  prometheus::Counter& audits_dropped_;
   prometheus::Gauge& pool_bytes_;
   prometheus::Gauge& free_bytes_;
   prometheus::Gauge& pages_;

@@ -70,6 +70,8 @@ struct Selection {
   std::optional<int64_t> recent;
   bool shared = false;
   bool dense = false;
+  // Stop short of the budget at this estimated share of each head's attention.
+  std::optional<double> mass;
 };
 
 inline constexpr Selection kDense = {.dense = true};
@@ -87,6 +89,7 @@ struct AttentionOptions {
   std::optional<TensorView> blocks;
   std::optional<TensorView> tokens;
   bool return_blocks = false;
+  bool return_mass = false;
 };
 
 struct AttentionResult {
@@ -96,6 +99,7 @@ struct AttentionResult {
   int64_t bytes_read = 0;
   int64_t dense_bytes = 0;
   double compute_seconds = 0;
+  std::optional<Tensor> mass;  // float32 [tokens, q_heads]: the estimated share that was read.
 };
 
 struct Scores {

@@ -3,6 +3,9 @@
 Start with `connect`.
 """
 
+import importlib
+from types import ModuleType
+
 from winnow.cache import Cache
 from winnow.client import Client, connect
 from winnow.errors import (
@@ -58,3 +61,10 @@ __all__ = [
     "WinnowError",
     "connect",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Loads `winnow.transformers` on first use, since it needs PyTorch."""
+    if name == "transformers":
+        return importlib.import_module("winnow.transformers")
+    raise AttributeError(f"module 'winnow' has no attribute {name!r}")

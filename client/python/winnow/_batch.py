@@ -102,6 +102,7 @@ class Batch:
         blocks: Array | None = None,
         tokens: Array | None = None,
         return_blocks: bool = False,
+        return_mass: bool = False,
     ) -> _native.AttentionOptions:
         if sink_logits is not None:
             sink_logits = to_numpy(sink_logits, "sink_logits")
@@ -123,6 +124,7 @@ class Batch:
             blocks,
             tokens,
             bool(return_blocks),
+            bool(return_mass),
         )
 
     def note_written(self, k: Array) -> None:

@@ -97,6 +97,7 @@ class Cache:
         blocks: Array | None = None,
         tokens: Array | None = None,
         return_blocks: bool = False,
+        return_mass: bool = False,
         out: Array | None = None,
     ) -> Result:
         """Appends k and v, then attends with their tokens' queries. See `append` and `attend`."""
@@ -109,6 +110,7 @@ class Cache:
             blocks=blocks,
             tokens=tokens,
             return_blocks=return_blocks,
+            return_mass=return_mass,
         )
         items, keys, values = batch.items(positions), floats(k, "k"), _values(v)
         result = self._run(q, out, lambda q: self._native.step(items, q, keys, values, options))
@@ -131,6 +133,7 @@ class Cache:
         blocks: Array | None = None,
         tokens: Array | None = None,
         return_blocks: bool = False,
+        return_mass: bool = False,
         out: Array | None = None,
     ) -> Result:
         """Attends over what is stored.
@@ -151,6 +154,7 @@ class Cache:
                 order, with -1 as padding. Tokens that a query cannot see are masked.
             tokens: Likewise, single tokens.
             return_blocks: Fill in `Result.blocks`.
+            return_mass: Fill in `Result.mass`. It needs the `sketch` representation.
             out: An array to hold the output.
         """
         batch = Batch(sequences, layer, lengths, selection)
@@ -163,6 +167,7 @@ class Cache:
             blocks=blocks,
             tokens=tokens,
             return_blocks=return_blocks,
+            return_mass=return_mass,
         )
         return self._run(q, out, lambda q: self._native.attend(batch.items(), q, options))
 

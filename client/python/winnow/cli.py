@@ -6,6 +6,7 @@ import typer
 
 from winnow.commands.capture import capture
 from winnow.commands.demo import demo
+from winnow.commands.evaluate import evaluate
 from winnow.errors import WinnowError
 
 
@@ -16,12 +17,14 @@ def main() -> None:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for command in (demo, capture):
+    for command in (demo, evaluate, capture):
         app.command()(command)
     try:
         app()
     except (WinnowError, OSError) as error:
         sys.exit(f"winnow: {error}")
+    except ModuleNotFoundError as error:
+        sys.exit(f"winnow: {error}. Running a model needs winnow-attention[models]")
 
 
 if __name__ == "__main__":

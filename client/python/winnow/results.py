@@ -18,6 +18,8 @@ class Result:
         bytes_read: The keys, values and representations read, counting each query token alone.
         dense_bytes: What dense attention would have read.
         compute_seconds: The device's time in the kernels that served this call.
+        mass: With `return_mass`, float32 [tokens, q_heads]: the estimated share of each head's
+            attention that was read.
     """
 
     output: Array
@@ -26,6 +28,7 @@ class Result:
     bytes_read: int
     dense_bytes: int
     compute_seconds: float
+    mass: Array | None
 
 
 class Scores(NamedTuple):

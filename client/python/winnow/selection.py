@@ -18,6 +18,8 @@ class Selection:
         recent: And those that overlap this many last tokens. The default is 64.
         shared: Make one selection for all KV heads.
         dense: Read everything, as `winnow.DENSE` does.
+        mass: Stop short of the budget once each query head has an estimated this share of its
+            attention, such as 0.95. It needs the `sketch` representation.
     """
 
     budget: int | None = None
@@ -26,6 +28,7 @@ class Selection:
     recent: int | None = None
     shared: bool = False
     dense: bool = False
+    mass: float | None = None
 
     def _to_native(self) -> _native.Selection:
         return _native.Selection(
@@ -35,6 +38,7 @@ class Selection:
             integer(self.recent, "recent"),
             bool(self.shared),
             bool(self.dense),
+            real(self.mass, "mass"),
         )
 
 

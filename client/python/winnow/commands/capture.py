@@ -5,15 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from winnow.commands.shared import Text, read_text
+from winnow.commands.shared import DEFAULT_MODEL, Model, Text, read_text
 from winnow.errors import InvalidArgumentError
 
 
 def capture(
     output: Annotated[Path, typer.Argument(dir_okay=False, help="The safetensors file to write.")],
-    model: Annotated[
-        str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")
-    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: Model = DEFAULT_MODEL,
     text: Text = None,
     tokens: Annotated[
         int, typer.Option(min=1, help="How many of the text's tokens to run.")

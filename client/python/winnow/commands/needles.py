@@ -42,8 +42,8 @@ class Haystack:
         k[self._places[here] - start] = self._keys[here]
         v[self._places[here] - start] = self._values[here]
 
-        q = self.questions.astype(np.float32).reshape(NEEDLES, KV_HEADS, GROUP, DIM)
-        q = q.swapaxes(0, 1).reshape(KV_HEADS, -1, DIM)
+        questions = self.questions.astype(np.float32).reshape(NEEDLES, KV_HEADS, GROUP, DIM)
+        q = questions.swapaxes(0, 1).reshape(KV_HEADS, -1, DIM)
         weights = np.exp(q @ k.transpose(1, 2, 0) / DIM**0.5)
         self._weighted += weights @ v.swapaxes(0, 1)
         self._mass += weights.sum(2, keepdims=True)

@@ -10,6 +10,9 @@ import typer
 
 import winnow
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Model = Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")]
 Server = Annotated[
     str | None, typer.Option(help="The address of a running server. By default one is started.")
 ]

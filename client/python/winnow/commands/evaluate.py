@@ -1,0 +1,85 @@
+"""`winnow evaluate`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from winnow.commands.shared import DEFAULT_MODEL, Model, Server, connected, read_text
+from winnow.errors import InvalidArgumentError
+
+BUDGETS = [256, 512, 1024, 2048]
+
+
+def evaluate(
+    model: Model = DEFAULT_MODEL,
+    text: Annotated[
+        list[Path] | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            help="A UTF-8 file. May be repeated. The default is Python's manual.",
+        ),
+    ] = None,
+    context: Annotated[
+        int, typer.Option(min=256, help="How many of each text's tokens to run.")
+    ] = 8192,
+    steps: Annotated[
+        int, typer.Option(min=1, help="How many of those, the last, are sparse steps.")
+    ] = 256,
+    passkeys: Annotated[int, typer.Option(min=0, help="How many codes to plant and ask for.")] = 32,
+    budget: Annotated[
+        list[int], typer.Option(min=111, help="In tokens. May be repeated.")
+    ] = BUDGETS,
+    selector: Annotated[
+        list[str] | None,
+        typer.Option(help="sketch, mean, min_max or recent. May be repeated. The default is all."),
+    ] = None,
+    mass: Annotated[
+        float, typer.Option(help="Also stop sketch at this share of the mass. 0 for no such runs.")
+    ] = 0.95,
+    output: Annotated[
+        Path, typer.Option(file_okay=False, help="A folder for quality.md, .json and .png.")
+    ] = Path("evaluation"),
+    server: Server = None,
+) -> None:
+    """Measure a model's quality against the bytes that each selector and budget reads."""
+    from winnow.commands import models
+    from winnow.evaluation import report, tasks, trials
+    from winnow.evaluation.probe import SELECTORS, Setting
+
+    selectors = list(dict.fromkeys(name.strip().lower() for name in selector or SELECTORS))
+    if unknown := [name for name in selectors if name not in SELECTORS]:
+        raise InvalidArgumentError(
+            f"--selector is {unknown[0]!r}, and must be one of {', '.join(SELECTORS)}"
+        )
+    if not 0 <= mass < 1:
+        raise InvalidArgumentError(f"--mass is {mass}, and must be from 0 to below 1")
+    budgets = sorted(set(budget))
+    settings = [Setting(name, size) for name in selectors for size in budgets]
+    settings += [
+        Setting("sketch", size, mass) for size in budgets if mass and "sketch" in selectors
+    ]
+    contents = {str(path): read_text(path) for path in text or []} or {
+        "Python's manual": read_text(None)
+    }
+    output.mkdir(parents=True, exist_ok=True)
+
+    tokenizer, network = models.load(model)
+    if context > (longest := models.longest_context(network)):
+        raise InvalidArgumentError(f"--context is {context}, and the model's limit is {longest}")
+    ids = {name: tokenizer(words, verbose=False).input_ids for name, words in contents.items()}
+    work = [tasks.text_task(name, tokens, context, steps) for name, tokens in ids.items()]
+    work += tasks.passkey_tasks(tokenizer, list(ids.values()), context, passkeys)
+
+    # Each fork that writes copies its last page of representations.
+    with connected(server, models.pool_bytes(network, context + 4096)) as client:
+        about = {
+            "model": model,
+            "device": client.status().device_name,
+            "context": context,
+            "steps": steps,
+        }
+        results = trials.run_trials(network, client, work, settings)
+    print(report.write(output, about, [report.summarize(*pair) for pair in results.items()]))
+    print(f"\nWrote quality.md, quality.json and quality.png in {output}")

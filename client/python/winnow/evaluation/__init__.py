@@ -1,0 +1,1 @@
+"""Measures what selection costs a model in quality, for `winnow evaluate`."""

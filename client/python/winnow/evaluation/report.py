@@ -1,0 +1,95 @@
+"""An evaluation's results as tables, JSON and a plot."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from winnow.commands.shared import table
+from winnow.evaluation.probe import Setting
+from winnow.evaluation.trials import Samples
+
+Row = dict[str, Any]
+
+_LABELS = {"mean": "mean (ESA)", "min_max": "min_max (Quest)", "recent": "sinks + recent"}
+
+
+def summarize(setting: Setting, samples: Samples) -> Row:
+    """Means over the texts and the passkeys, or None where there were none."""
+
+    def mean(values: Iterable[float]) -> float | None:
+        return fmean(listed) if (listed := list(values)) else None
+
+    each = dataclasses.asdict(samples)
+    means = {name: mean(x.values() if isinstance(x, dict) else x) for name, x in each.items()}
+    perplexity = math.exp(fmean(samples.log_perplexity.values()))
+    return dataclasses.asdict(setting) | {"perplexity": perplexity} | means | {"samples": each}
+
+
+def write(folder: Path, about: dict[str, Any], rows: list[Row]) -> str:
+    """Writes quality.md, quality.json and quality.png, and returns the tables."""
+    text = "\n\n".join(filter(None, [_quality_table(rows), _mass_table(rows)]))
+    (folder / "quality.md").write_text(text + "\n", encoding="utf-8")
+    (folder / "quality.json").write_text(json.dumps(about | {"results": rows}, indent=2) + "\n")
+    _plot(rows, f"{about['model']}, {about['context']:,} tokens").savefig(folder / "quality.png")
+    return text
+
+
+def _label(row: Row) -> str:
+    name = _LABELS.get(row["selector"], str(row["selector"]))
+    return f"{name}, mass={row['mass']:g}" if row["mass"] else name
+
+
+def _lead(row: Row) -> list[str]:
+    return [_label(row), f"{row['budget']:,}" if row["budget"] else "", f"{row['read']:.1%}"]
+
+
+def _quality_table(rows: list[Row]) -> str:
+    lines = [["selection", "budget", "bytes read", "perplexity", "KL", "top-1"]]
+    lines[0] += ["passkey NLL", "exact"] * bool(rows[0]["samples"]["passkey_found"])
+    for row in rows:
+        rise = row["perplexity"] / rows[0]["perplexity"] - 1
+        line = [*_lead(row), f"{row['perplexity']:.3f} ({rise:+.1%})", f"{row['kl']:.4f}"]
+        line.append(f"{row['agreement']:.1%}")
+        if found := row["samples"]["passkey_found"]:
+            line += [f"{row['passkey_nll']:.2f}", f"{sum(found)} of {len(found)}"]
+        lines.append(line)
+    return table(lines)
+
+
+def _mass_table(rows: list[Row]) -> str:
+    names = ["kept_mass", "estimated_mass", "mass_error"]
+    lines = [[*_lead(r), *(f"{r[n]:.3f}" for n in names)] for r in rows if r["kept_mass"]]
+    header = ["selection", "budget", "bytes read", "mass kept", "estimated", "mean error"]
+    return table([header, *lines]) if lines else ""
+
+
+def _plot(rows: list[Row], title: str) -> Figure:
+    dense, *sparse = rows
+    measures = {"kl": "KL from dense", "perplexity": "Perplexity", "passkey_nll": "Passkey NLL"}
+    measures = {name: label for name, label in measures.items() if dense[name] is not None}
+    figure = Figure(figsize=(4.2 * len(measures), 4.2), dpi=110, layout="constrained")
+    figure.suptitle(f"{title} (lower is better)", parse_math=False)
+    for axes, (name, label) in zip(
+        figure.subplots(1, len(measures)), measures.items(), strict=True
+    ):
+        for line in dict.fromkeys(map(_label, sparse)):
+            points = [(row["read"], row[name]) for row in sparse if _label(row) == line]
+            axes.plot(*zip(*points, strict=True), marker="o", label=line)
+        if name != "kl":
+            axes.axhline(dense[name], color="black", linestyle="--", linewidth=1, label="dense")
+        elif any(row["kl"] > 0 for row in sparse):
+            axes.set_yscale("log", nonpositive="mask")
+        axes.set(xscale="log", xlabel="Bytes read, as a share of dense", ylabel=label)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: f"{100 * x:g}%"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.grid(alpha=0.3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    return figure

@@ -1,0 +1,99 @@
+"""Runs every task under every setting."""
+
+import copy
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from transformers import DynamicCache
+
+from winnow.client import Client
+from winnow.evaluation.probe import Probe, Setting
+from winnow.evaluation.tasks import Task
+from winnow.transformers.interfaces import CACHE_ARGUMENT
+
+
+@dataclass
+class Samples:
+    """What one setting gave: an entry per text, or per passkey."""
+
+    log_perplexity: dict[str, float] = field(default_factory=dict)
+    kl: dict[str, float] = field(default_factory=dict)
+    agreement: dict[str, float] = field(default_factory=dict)
+    read: dict[str, float] = field(default_factory=dict)  # As a share of the dense bytes.
+    kept_mass: dict[str, float] = field(default_factory=dict)
+    estimated_mass: dict[str, float] = field(default_factory=dict)
+    mass_error: dict[str, float] = field(default_factory=dict)  # Mean absolute, per head and step.
+    passkey_nll: list[float] = field(default_factory=list)
+    passkey_found: list[bool] = field(default_factory=list)
+
+
+@torch.inference_mode()
+def run_trials(
+    model: Any, client: Client, tasks: list[Task], sparse: list[Setting]
+) -> dict[Setting, Samples]:
+    """The dense setting comes first in the result."""
+    by_representation = defaultdict(list)
+    results = {setting: Samples() for setting in [Setting("dense"), *sparse]}
+    for setting in results:
+        by_representation[setting.representation].append(setting)
+
+    with tqdm(total=len(tasks) * (1 + len(results)), unit="run") as progress:
+        for task in tasks:
+            progress.set_description(task.name or "passkeys")
+            # Stock attention reads the prompt, once for all representations.
+            prompt = DynamicCache(config=model.config)
+            model(task.prompt[None].to(model.device), logits_to_keep=1, **{CACHE_ARGUMENT: prompt})
+            progress.update()
+            for representation, settings in by_representation.items():
+                with Probe(model, client, representation=representation) as probe:
+                    probe.adopt(stored := copy.copy(prompt))
+                    for setting in settings:
+                        probe.start(setting, audited=task.name is not None)
+                        predictions = _predict(model, task, copy.deepcopy(stored))
+                        if setting.selector == "dense":
+                            dense = predictions
+                        _grade(task, predictions, dense, probe, results[setting])
+                        progress.update()
+    return results
+
+
+def _predict(model: Any, task: Task, cache: DynamicCache) -> torch.Tensor:
+    """The log probabilities for the graded tokens: [tokens, vocabulary].
+
+    Each token selects as if it were stepped alone, so one call takes all of the steps.
+    """
+    fed = task.continuations[:, :-1].to(model.device)
+    mask = torch.nn.functional.pad(fed >= 0, (len(task.prompt), 0), value=True)
+    logits: torch.Tensor = model(
+        fed.clamp(min=0),
+        attention_mask=mask,
+        logits_to_keep=fed.shape[1],
+        **{CACHE_ARGUMENT: cache},
+    ).logits
+    return logits[task.graded[:, 1:]].float().log_softmax(1).cpu()
+
+
+def _grade(
+    task: Task, predictions: torch.Tensor, dense: torch.Tensor, probe: Probe, samples: Samples
+) -> None:
+    truth = task.continuations[task.graded]
+    nll = -predictions.gather(1, truth[:, None])[:, 0]
+    if task.name is None:
+        digits = task.graded.sum(1).tolist()
+        samples.passkey_nll += [float(key.sum()) for key in nll.split(digits)]
+        right = predictions.argmax(1) == truth
+        samples.passkey_found += [bool(key.all()) for key in right.split(digits)]
+        return
+
+    samples.log_perplexity[task.name] = float(nll.mean())
+    samples.kl[task.name] = float((dense.exp() * (dense - predictions)).sum(1).mean())
+    samples.agreement[task.name] = float((predictions.argmax(1) == dense.argmax(1)).float().mean())
+    samples.read[task.name] = probe.bytes_read / probe.dense_bytes
+    if probe.masses:
+        estimated, kept = torch.cat(probe.masses, 1)
+        samples.kept_mass[task.name] = float(kept.mean())
+        samples.estimated_mass[task.name] = float(estimated.mean())
+        samples.mass_error[task.name] = float((estimated - kept).abs().mean())

@@ -1,0 +1,78 @@
+// The arithmetic of a Weighing that the back ends share.
+#pragma once
+
+#include <cmath>
+#include <numbers>
+
+#include "kernels/step.h"
+
+#ifdef __CUDACC__
+#define WINNOW_ANYWHERE __host__ __device__
+#else
+#define WINNOW_ANYWHERE
+#endif
+
+namespace winnow {
+
+// The mean c² of a block's keys.
+WINNOW_ANYWHERE inline float MeanSquareMagnitude(const Geometry& g, const Query& query, int kv_head,
+                                                 int block) {
+  const SketchLayout layout = g.sketch();
+  const int token = block * g.block_size;
+  const std::byte* span = query.representation_pages[token / kSpanTokens] + g.span_offset(kv_head);
+  const auto* steps = reinterpret_cast<const SketchLayout::Steps*>(span + layout.steps_offset());
+
+  struct alignas(16) Codes {
+    uint8_t values[16];
+  };
+  float sum = 0;
+  for (int key = token % kSpanTokens; key < token % kSpanTokens + g.block_size; key += 16) {
+    const Codes codes = *reinterpret_cast<const Codes*>(span + layout.magnitudes_offset() + key);
+    int squares = 0;
+    for (const int code : codes.values) squares += code * code;
+    const float step = steps[key / kGroupTokens].magnitude;
+    sum += step * step * static_cast<float>(squares);
+  }
+  return sum / static_cast<float>(g.block_size);
+}
+
+// By how much, in logs, noise has inflated the estimated mass of a block that was passed over.
+// `spread` is scale² |q|² times the mean c² of its keys.
+//
+// Noise of variance v inflates a sum of exponentials by v / 2, but selection has taken the blocks
+// that gained most, and real attention shows about half of that in the rest. Where v is large a sum
+// is its largest term, which gains only in proportion to the deviation.
+WINNOW_ANYWHERE inline float Inflation(float spread) {
+  const float variance = (1 - 2 * std::numbers::inv_pi_v<float>)*spread;
+  return variance <= 16 ? variance / 4 : std::sqrt(variance);
+}
+
+// A block's part of a head's attention, as a share of the estimated whole.
+struct Weight {
+  float if_skipped = 0;
+  // Less, since a block that won its place was likely lucky: this takes off all of the v / 2.
+  float if_read = 0;
+
+  WINNOW_ANYWHERE static Weight Of(float log_share, float spread) {
+    const float inflation = Inflation(spread);
+    return {std::exp(log_share - inflation), std::exp(log_share - 2 * inflation)};
+  }
+  constexpr Weight operator+(Weight other) const {
+    return {if_skipped + other.if_skipped, if_read + other.if_read};
+  }
+};
+
+// One query head's attention, in the same shares.
+struct Balance {
+  float certain;     // The blocks that are always read, and the sink logit.
+  float candidates;  // All of them, if skipped.
+
+  constexpr float skipped(Weight chosen) const {
+    return std::max(candidates - chosen.if_skipped, 0.0F);
+  }
+  constexpr bool Suffices(Weight chosen, float enough) const {
+    return (1 - enough) * (certain + chosen.if_read) >= enough * skipped(chosen);
+  }
+};
+
+}  // namespace winnow

@@ -1,0 +1,73 @@
+#include "server/engine/auditor.h"
+
+#include <cmath>
+
+#include "kernels/cpu/simd.h"
+#include "server/engine/attention.h"
+#include "server/engine/check.h"
+
+namespace winnow {
+namespace {
+
+// An Attend that is not counted as one, and that fails if its tokens may have been rewritten.
+class AuditJob final : public Job {
+ public:
+  AuditJob(const Audit& audit, v1::AttendResponse& response)
+      : audit_(audit), attend_(Attend(audit.dense, response)) {}
+
+  absl::Status Start(State& state, const Launch& launch) override {
+    const auto sequence = state.handles.Find<Sequence>(audit_.dense.items(0).sequence());
+    if (sequence == nullptr || sequence->truncation_serial != audit_.truncation_serial) {
+      return absl::AbortedError("the sequence has changed");
+    }
+    return attend_->Start(state, launch);
+  }
+  bool Stage(Launch& launch) override { return attend_->Stage(launch); }
+
+ private:
+  const Audit& audit_;
+  std::unique_ptr<Job> attend_;
+};
+
+std::vector<float> Floats(const std::string& data, DType dtype) {
+  std::vector<float> values(data.size() / SizeOf(dtype));
+  cpu::Widen(reinterpret_cast<const std::byte*>(data.data()), static_cast<int>(values.size()),
+             dtype, values.data());
+  return values;
+}
+
+void Report(const Audit& audit, const v1::AttentionResult& dense, Observer& observer) {
+  std::vector<float> kept = Floats(audit.lse, DType::kFloat32);
+  const std::vector<float> lse = Floats(dense.lse().data(), DType::kFloat32);
+  for (size_t i = 0; i < kept.size(); ++i) kept[i] = std::min(std::exp(kept[i] - lse[i]), 1.0F);
+
+  const std::vector<float> sparse = Floats(audit.output, DTypeOf(dense.output()));
+  const std::vector<float> exact = Floats(dense.output().data(), DTypeOf(dense.output()));
+  double difference = 0;
+  double size = 0;
+  for (size_t i = 0; i < exact.size(); ++i) {
+    difference += std::pow(double{sparse[i]} - exact[i], 2);
+    size += std::pow(double{exact[i]}, 2);
+  }
+  // One NaN would spoil a histogram's sum for good.
+  const double error = difference == 0 ? 0 : std::sqrt(difference / size);
+  if (std::isfinite(error) && std::ranges::none_of(kept, [](float x) { return std::isnan(x); })) {
+    observer.OnAudit(kept, error);
+  } else {
+    observer.OnAuditDropped();
+  }
+}
+
+}  // namespace
+
+void Auditor::Serve() {
+  Observer& observer = *state_.options.observer;
+  while (const std::optional<Audit> audit = state_.audits.Take()) {
+    v1::AttendResponse response;
+    const absl::Status status = scheduler_.RunWhenIdle(std::make_unique<AuditJob>(*audit, response),
+                                                       {audit->dense.items(0).sequence()});
+    status.ok() ? Report(*audit, response.result(), observer) : observer.OnAuditDropped();
+  }
+}
+
+}  // namespace winnow
