@@ -27,9 +27,10 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
 add_library(cuda_kernels OBJECT
-  cuda/attend.cu cuda/block_means.cu cuda/combine_heads.cu cuda/merge_splits.cu cuda/pages.cu
-  cuda/represent.cu cuda/score_sketches.cu cuda/score_summaries.cu cuda/select_blocks.cu
-  cuda/sparse_dot_product.cu cuda/top_k.cu cuda/weigh.cu)
+  cuda/attend_narrow.cu cuda/attend_wide.cu cuda/block_means.cu cuda/measure_fixed.cu
+  cuda/merge_splits.cu cuda/pages.cu cuda/round_queries.cu cuda/score_sketches.cu
+  cuda/score_summaries.cu cuda/select_blocks.cu cuda/sketch.cu cuda/sparse_dot_product.cu
+  cuda/summarize.cu cuda/top_k.cu cuda/weigh.cu)
 list(TRANSFORM WINNOW_CUDA_TARGETS PREPEND "--generate-code=" OUTPUT_VARIABLE gencode)
 target_compile_options(cuda_kernels PRIVATE ${gencode} --expt-relaxed-constexpr)
 target_include_directories(cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/common)
@@ -37,4 +38,4 @@ set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBR
 
 target_sources(kernels PRIVATE
   cuda/backend.cc cuda/step_plan.cc cuda/tuning.cc $<TARGET_OBJECTS:cuda_kernels>)
-target_link_libraries(kernels PRIVATE CUDA::cudart_static)
+target_link_libraries(kernels PRIVATE absl::flat_hash_map CUDA::cudart_static)

@@ -37,14 +37,14 @@ class Backend {
   virtual void Upload(const void* host, void* device, size_t bytes) = 0;
   virtual void Download(const void* device, void* host, size_t bytes) = 0;
 
-  // At most one of these between calls of Finish().
+  // At most one StepParams between calls of Finish().
   virtual void Run(const StepParams& params) = 0;
   virtual void Run(const BlockMeansParams& params) = 0;
   virtual void Run(const SparseDotProductParams& params) = 0;
   virtual void Run(const TopKParams& params) = 0;
 
-  // Waits for the device, and returns the seconds that it spent in Run()'s kernels. After an error
-  // the back end is unusable.
+  // Waits for the device, and returns the seconds that it spent in the last Run()'s kernels. After
+  // an error the back end is unusable.
   virtual absl::StatusOr<double> Finish() = 0;
 };
 

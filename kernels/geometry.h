@@ -1,4 +1,4 @@
-// How a cache lays out its pages. Everything here is constexpr, so device code can use it too.
+// How a cache lays out its pages. Device code can use all of it too.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +7,12 @@
 #include <type_traits>
 
 #include "winnow/dtype.h"
+
+#ifdef __CUDACC__
+#define WINNOW_ANYWHERE __host__ __device__
+#else
+#define WINNOW_ANYWHERE
+#endif
 
 namespace winnow {
 
@@ -30,6 +36,9 @@ struct Range {
 
   constexpr int size() const { return end - begin; }
   constexpr bool contains(int i) const { return begin <= i && i < end; }
+  constexpr bool overlaps(Range other) const {
+    return std::max(begin, other.begin) < std::min(end, other.end);
+  }
   // The pieces of `width` elements that overlap this range.
   constexpr Range pieces(int width) const { return {begin / width, CeilDiv(end, width)}; }
 };
@@ -74,10 +83,18 @@ struct SketchLayout {
   constexpr int bytes() const { return steps_offset() + kGroups * int{sizeof(Steps)}; }
 };
 
+// A key or a value in a page.
+struct StoredRow {
+  Address data;
+  float* scale;  // Null unless `data` holds FP8 codes.
+  int dim;
+};
+
 struct Geometry {
   DType dtype = DType::kFloat32;
   Representation representation = Representation::kSketch;
   bool value_in_key = false;
+  bool fp8 = false;  // See fp8.h.
   int kv_heads = 0;
   int head_dim = 0;
   int value_dim = 0;
@@ -85,28 +102,51 @@ struct Geometry {
 
   bool operator==(const Geometry&) const = default;
 
-  // One token of one head.
+  // One token of one head, outside the cache.
   constexpr int key_bytes() const { return head_dim * SizeOf(dtype); }
   constexpr int value_bytes() const { return value_dim * SizeOf(dtype); }
-  constexpr int stored_value_bytes() const { return value_in_key ? 0 : value_bytes(); }
-  constexpr int token_bytes() const { return key_bytes() + stored_value_bytes(); }
+  constexpr int separate_value_bytes() const { return value_in_key ? 0 : value_bytes(); }
+
+  // And inside it.
+  constexpr int stored_bytes(int channels) const { return channels * (fp8 ? 1 : SizeOf(dtype)); }
+  constexpr int token_rows() const { return value_in_key ? 1 : 2; }
+  constexpr int token_channels() const { return head_dim + (value_in_key ? 0 : value_dim); }
+  constexpr int token_bytes() const {
+    return stored_bytes(token_channels()) + (fp8 ? token_rows() * int{sizeof(float)} : 0);
+  }
 
   // log2(block_size)
   constexpr int block_shift() const {
     return 4 + (block_size >= 32) + (block_size >= 64) + (block_size >= 128);
   }
 
-  // A KV page holds one block of one layer. Each head's part has its keys, then its values.
+  // A KV page holds one block of one layer. Each head's part has its keys, then its values, then
+  // with FP8 each token's scales.
   constexpr int block_bytes() const { return block_size * token_bytes(); }
   constexpr int page_bytes() const { return kv_heads * block_bytes(); }
   constexpr int head_offset(int head) const { return head * block_bytes(); }
-  constexpr int key_offset(int token) const { return (token & (block_size - 1)) * key_bytes(); }
+  constexpr Address block(const Address* pages, int head, int token) const {
+    return pages[token >> block_shift()] + head_offset(head);
+  }
+  constexpr int key_offset(int token) const {
+    return (token & (block_size - 1)) * stored_bytes(head_dim);
+  }
   constexpr int value_offset(int token) const {
     if (value_in_key) return key_offset(token);
-    return block_size * key_bytes() + (token & (block_size - 1)) * value_bytes();
+    return stored_bytes(block_size * head_dim + (token & (block_size - 1)) * value_dim);
   }
-  constexpr Address key(const Address* pages, int head, int token) const {
-    return pages[token >> block_shift()] + head_offset(head) + key_offset(token);
+  constexpr int scales_offset(int token) const {
+    return block_size * token_channels() +
+           (token & (block_size - 1)) * token_rows() * int{sizeof(float)};
+  }
+  WINNOW_ANYWHERE StoredRow key(Address block, int token) const {
+    return {block + key_offset(token), scale(block, token, 0), head_dim};
+  }
+  WINNOW_ANYWHERE StoredRow value(Address block, int token) const {
+    return {block + value_offset(token), scale(block, token, token_rows() - 1), value_dim};
+  }
+  WINNOW_ANYWHERE float* scale(Address block, int token, int row) const {
+    return fp8 ? reinterpret_cast<float*>(block + scales_offset(token)) + row : nullptr;
   }
   // The first of some tokens that lie in one page, up to `most` of them.
   constexpr Range FirstRun(Range tokens, int64_t most) const {

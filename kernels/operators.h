@@ -1,6 +1,7 @@
 // Operations on whole tensors, in the back end's memory. Indices are known to be in range.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "winnow/dtype.h"
@@ -40,11 +41,21 @@ struct TopKParams {
   void* scratch;              // scratch_bytes()
   int segments;
   int results;
+  int count;    // Of scores.
+  int longest;  // Of the segments.
   bool sorted;  // Best first. Otherwise in order of index.
 
-  // Room to sort the results as pairs of a 64-bit rank and an index, out of place.
+  // Longer segments may be worked on in slices of this length, or a multiple of it.
+  static constexpr int kSlice = 8192;
+
+  // Those segments need a counter each, and per score an index and a rank of up to 8 bytes.
+  constexpr int slices() const { return longest > kSlice ? (count - 1) / kSlice + 1 : 0; }
+  constexpr int64_t survivors() const { return int64_t{slices()} * (kSlice + 8); }
+
+  // The same room serves later to sort the results, as pairs of a rank and an index, out of place.
   constexpr int64_t scratch_bytes() const {
-    return sorted ? int64_t{results} * 24 + int64_t{segments} * 16 + (1 << 16) : 0;
+    return std::max(12 * survivors() + 4 * int64_t{slices()},
+                    sorted ? int64_t{results} * 24 + int64_t{segments} * 16 + (1 << 16) : 0);
   }
 };
 

@@ -10,10 +10,9 @@ template <typename Real>
 constexpr auto RankOf(Real value) {
   using Rank = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
   constexpr Rank kSign = Rank{1} << (8 * sizeof(Rank) - 1);
-  if (value != value) return Rank{0};
-  if (value == 0) return kSign;
   const auto bits = __builtin_bit_cast(Rank, value);
-  return (bits & kSign) != 0 ? ~bits : bits | kSign;
+  const Rank ordered = value < 0 ? ~bits : bits | kSign;
+  return __builtin_isnan(value) ? Rank{0} : ordered;
 }
 
 }  // namespace winnow

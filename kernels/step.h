@@ -45,22 +45,34 @@ struct ReadList {
   }
 };
 
-// Scratch that a back end may use per query head, beside a float per block.
-inline constexpr int kPreparedQueryBytes = 1536;
-
 // How a query token's blocks are scored. The `list.width` best then fill its ReadList, ascending.
 struct Scoring {
-  float* scores = nullptr;  // [kv_heads, blocks.size()]. Null if nothing is to be scored.
-  float* masses = nullptr;  // Scratch: [q_heads, blocks.size()].
-  Address prepared = {};    // Scratch: [q_heads, kPreparedQueryBytes].
+  // [kv_heads, blocks.size()]. Null if nothing is to be scored, and scratch if there is an output.
+  float* scores = nullptr;
+  float* masses = nullptr;  // Scratch: [q_heads, padded_blocks()].
+  Address notes = {};       // Scratch: notes_bytes(), laid out by the back end.
   Range blocks;             // Those in view.
   Range candidates;         // Those that compete. The others are always read, and score +inf.
   bool shared = false;      // Give every KV head the same scores.
 
+  constexpr int padded_blocks() const { return RoundUp(blocks.size(), 4); }
+  constexpr int most_spans() const { return blocks.size() / (kSpanTokens / kMaxBlockSize) + 2; }
+
+  // Room for a record per four heads of a group, two words per KV head and block, and one per query
+  // head and span.
+  static constexpr int kRecordBytes = 6144;
+  constexpr int64_t notes_bytes(int64_t kv_heads, int64_t group) const {
+    return kv_heads *
+           (CeilDiv(group, 4) * kRecordBytes + 8 * padded_blocks() + 4 * group * most_spans());
+  }
+
   // A head's row, indexed by block.
-  constexpr float* scores_of(int kv_head) const { return scores + row(kv_head); }
-  constexpr float* masses_of(int q_head) const { return masses + row(q_head); }
-  constexpr int64_t row(int64_t head) const { return head * blocks.size() - blocks.begin; }
+  constexpr float* scores_of(int64_t kv_head) const {
+    return scores + kv_head * blocks.size() - blocks.begin;
+  }
+  constexpr float* masses_of(int64_t q_head) const {
+    return masses + q_head * padded_blocks() - blocks.begin;
+  }
 
   // The query heads whose masses make a KV head's scores.
   constexpr Range voters(int kv_head, int group, int q_heads) const {

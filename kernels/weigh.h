@@ -6,12 +6,6 @@
 
 #include "kernels/step.h"
 
-#ifdef __CUDACC__
-#define WINNOW_ANYWHERE __host__ __device__
-#else
-#define WINNOW_ANYWHERE
-#endif
-
 namespace winnow {
 
 // The mean c² of a block's keys.

@@ -154,6 +154,8 @@ class Rig:
         return oracle.Logits(scale or self.spec.head_dim**-0.5, soft_cap)
 
     def _stored(self, k, v):
+        if self.spec.fp8:
+            k, v = oracle.fp8(k), None if v is None else oracle.fp8(v)
         return k, k[..., : self.spec.value_dim] if v is None else v
 
     def _note(self, sequences, k, v, lengths):

@@ -7,6 +7,7 @@ import functools
 import math
 from dataclasses import dataclass
 
+import ml_dtypes
 import numpy as np
 
 GROUP = 64
@@ -14,6 +15,15 @@ GROUP = 64
 
 def wide(array):
     return np.asarray(array).astype(np.float64)
+
+
+def fp8(x):
+    """What FP8 storage makes of each row of x."""
+    largest = np.abs(wide(x)).max(-1, keepdims=True)
+    scale = 2.0 ** np.maximum(np.frexp(largest)[1] - 8, -126)
+    limit = 1.875 * 2.0 ** (ml_dtypes.finfo(x.dtype).maxexp - 1)
+    codes = (wide(x).clip(-limit, limit) / scale).astype(ml_dtypes.float8_e4m3fn)
+    return (wide(codes) * scale).astype(x.dtype)
 
 
 def log_sum_exp(x, axis):

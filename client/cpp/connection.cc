@@ -50,7 +50,7 @@ absl::StatusOr<v1::SessionResponse> Connection::Call(v1::SessionRequest& request
   for (std::optional<Clock::time_point> first_failure;;) {
     std::unique_ptr<Session> session = TakeSession();
     v1::SessionResponse response;
-    const absl::Status status = session->Call(request, chunks, response, patience);
+    absl::Status status = session->Call(request, chunks, response, patience);
     if (status.ok()) {
       absl::MutexLock lock(&mutex_);
       idle_.push_back(std::move(session));

@@ -90,6 +90,7 @@ void Encode(const CacheSpec& spec, v1::CacheSpec& out) {
   out.set_dtype(static_cast<v1::DType>(spec.dtype));
   out.set_representation(static_cast<v1::Representation>(spec.representation));
   out.set_value_in_key(spec.value_in_key);
+  out.set_fp8(spec.fp8);
   if (spec.value_dim) out.set_value_dim(*spec.value_dim);
   if (spec.block_size) out.set_block_size(*spec.block_size);
   if (spec.window) out.set_window(*spec.window);
@@ -126,7 +127,8 @@ CacheInfo Decode(const v1::Cache& cache) {
                     .value_dim = in.value_dim(),
                     .block_size = in.block_size(),
                     .representation = static_cast<CacheSpec::Representation>(in.representation()),
-                    .value_in_key = in.value_in_key()};
+                    .value_in_key = in.value_in_key(),
+                    .fp8 = in.fp8()};
   if (in.has_window()) {
     spec.window = in.window();
     spec.rollback = in.rollback();

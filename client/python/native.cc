@@ -33,7 +33,7 @@ void BindOptions(nb::module_& m) {
       .value("min_max", CacheSpec::Representation::kMinMax);
   nb::class_<CacheSpec>(m, "CacheSpec")
       .def(nb::init<int64_t, int64_t, int64_t, DType, Maybe<int64_t>, Maybe<int64_t>,
-                    CacheSpec::Representation, bool, Maybe<int64_t>, Maybe<int64_t>>())
+                    CacheSpec::Representation, bool, Maybe<int64_t>, Maybe<int64_t>, bool>())
       .def_ro("layers", &CacheSpec::layers)
       .def_ro("kv_heads", &CacheSpec::kv_heads)
       .def_ro("head_dim", &CacheSpec::head_dim)
@@ -43,7 +43,8 @@ void BindOptions(nb::module_& m) {
       .def_ro("representation", &CacheSpec::representation)
       .def_ro("value_in_key", &CacheSpec::value_in_key)
       .def_ro("window", &CacheSpec::window)
-      .def_ro("rollback", &CacheSpec::rollback);
+      .def_ro("rollback", &CacheSpec::rollback)
+      .def_ro("fp8", &CacheSpec::fp8);
   nb::class_<Selection>(m, "Selection")
       .def(nb::init<Maybe<int64_t>, Maybe<double>, Maybe<int64_t>, Maybe<int64_t>, bool, bool,
                     Maybe<double>>());

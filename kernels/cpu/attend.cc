@@ -7,6 +7,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/element.h"
+#include "kernels/cpu/rows.h"
 #include "kernels/cpu/simd.h"
 
 namespace winnow::cpu {
@@ -123,12 +124,11 @@ class Task {
     const int token =
         first_.dense() ? slot : list.indices[entry] * list.run_tokens + slot % list.run_tokens;
     if (!task_.tile.seen_by_any.contains(token)) return false;
-    const std::byte* block = first_.dense()
-                                 ? first_.pages[token / g_.block_size] + g_.head_offset(kv_head_)
-                                 : list.addresses[entry];
+    Address block =
+        first_.dense() ? g_.block(first_.pages, kv_head_, token) : list.addresses[entry];
     tokens_[row] = token;
-    Widen(block + g_.key_offset(token), g_.head_dim, g_.dtype, &keys_[row * g_.head_dim]);
-    Widen(block + g_.value_offset(token), g_.value_dim, g_.dtype, &values_[row * g_.value_dim]);
+    Widen(g_.key(block, token), g_.dtype, &keys_[row * g_.head_dim]);
+    Widen(g_.value(block, token), g_.dtype, &values_[row * g_.value_dim]);
     return true;
   }
 
@@ -182,9 +182,8 @@ void Attention::Run(const StepParams& params) {
 #pragma omp parallel
   {
 #pragma omp for collapse(2) schedule(dynamic)
-    for (size_t i = 0; i < plan_.tasks.size(); ++i) {
+    for (const AttentionTask& task : plan_.tasks) {
       for (int head = 0; head < kv_heads; ++head) {
-        const AttentionTask& task = plan_.tasks[i];
         Task(params, task, head).Run(Results(params, task.tile, head, partials_.data()));
       }
     }

@@ -20,10 +20,9 @@ void Score(const StepParams& params);
 void Select(const StepParams& params);
 void Weigh(const StepParams& params);
 
-// Score() turns masses into log shares, and leaves here the log of the mass that they are shares
-// of.
+// Score() turns masses into log shares of this log mass.
 inline float& TotalMass(const Scoring& scoring, int q_head) {
-  return reinterpret_cast<float*>(scoring.prepared)[q_head];
+  return reinterpret_cast<float*>(scoring.notes)[q_head];
 }
 
 // Attention, with the memory that it needs from one step to the next.

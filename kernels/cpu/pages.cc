@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/rows.h"
 
 namespace winnow::cpu {
 namespace {
@@ -9,16 +10,16 @@ namespace {
 // Fewer runs than this take less time than waking the other threads.
 constexpr size_t kParallelRuns = 64;
 
-// Calls `move(in_page, outside, bytes)` for each key and value of a run.
+// Calls `move(in_page, dtype, outside)` for each key and value of a run.
 template <typename Move>
 void ForEachRow(const Geometry& g, const TokenRun& run, const Move& move) {
   int64_t row = 0;
   for (int token = run.tokens.begin; token < run.tokens.end; ++token) {
     for (int head = 0; head < g.kv_heads; ++head, ++row) {
       Address block = run.page + g.head_offset(head);
-      move(block + g.key_offset(token), run.k + row * g.key_bytes(), g.key_bytes());
+      move(g.key(block, token), g.dtype, run.k + row * g.key_bytes());
       if (g.value_in_key) continue;
-      move(block + g.value_offset(token), run.v + row * g.value_bytes(), g.value_bytes());
+      move(g.value(block, token), g.dtype, run.v + row * g.value_bytes());
     }
   }
 }
@@ -31,17 +32,13 @@ void CopyPages(std::span<const Copy> copies) {
 
 void Append(const Geometry& geometry, std::span<const TokenRun> runs) {
 #pragma omp parallel for if (runs.size() >= kParallelRuns)
-  for (const TokenRun& run : runs) {
-    ForEachRow(geometry, run, [](Address to, Address from, int n) { std::memcpy(to, from, n); });
-  }
+  for (const TokenRun& run : runs) ForEachRow(geometry, run, Store);
   for (const TokenRun& run : runs) *run.table_entry = run.page;
 }
 
 void Read(const Geometry& geometry, std::span<const TokenRun> runs) {
 #pragma omp parallel for if (runs.size() >= kParallelRuns)
-  for (const TokenRun& run : runs) {
-    ForEachRow(geometry, run, [](Address from, Address to, int n) { std::memcpy(to, from, n); });
-  }
+  for (const TokenRun& run : runs) ForEachRow(geometry, run, Fetch);
 }
 
 }  // namespace winnow::cpu

@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/element.h"
+#include "kernels/cpu/rows.h"
 #include "kernels/cpu/simd.h"
 
 namespace winnow::cpu {
@@ -20,7 +21,7 @@ struct Keys {
 
   void Load(int i, Row& key) const {
     const int token = unit.index * g.unit_tokens() + i;
-    Widen(g.key(unit.pages, head, token), g.head_dim, g.dtype, key.data());
+    Widen(g.key(g.block(unit.pages, head, token), token), g.dtype, key.data());
   }
 
   template <typename Combine>
@@ -105,9 +106,9 @@ void Sketch(const Keys& keys) {
 
 void Represent(const Geometry& geometry, std::span<const Unit> units) {
 #pragma omp parallel for collapse(2) if (units.size() > 1)
-  for (size_t i = 0; i < units.size(); ++i) {
+  for (const Unit& unit : units) {
     for (int head = 0; head < geometry.kv_heads; ++head) {
-      const Keys keys{geometry, units[i], head};
+      const Keys keys{geometry, unit, head};
       geometry.sketched() ? Sketch(keys) : Summarize(keys);
     }
   }

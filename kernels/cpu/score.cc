@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/element.h"
+#include "kernels/cpu/rows.h"
 #include "kernels/cpu/simd.h"
 
 namespace winnow::cpu {
@@ -50,7 +51,7 @@ class QueryHead {
       int count = 0;
       for (int token = block * g_.block_size; token < (block + 1) * g_.block_size; ++token) {
         if (!query_.view.contains(token)) continue;
-        Widen(g_.key(query_.pages, kv_head_, token), g_.head_dim, g_.dtype, key.data());
+        Widen(g_.key(g_.block(query_.pages, kv_head_, token), token), g_.dtype, key.data());
         logits[count++] = Logit(Dot(q_.data(), key.data(), g_.head_dim));
       }
       masses_[block] = LogSumExp(logits.data(), count);

@@ -48,9 +48,8 @@ void ChooseBest(std::span<const T> scores, int k, int first, int* chosen) {
 void Select(const StepParams& params) {
   const Geometry& g = params.geometry;
 #pragma omp parallel for collapse(2) schedule(dynamic)
-  for (size_t i = 0; i < params.queries.size(); ++i) {
+  for (const Query& query : params.queries) {
     for (int64_t head = 0; head < g.kv_heads; ++head) {
-      const Query& query = params.queries[i];
       if (!query.scored() || query.dense()) continue;
       const Range blocks = query.scoring.blocks;
       const int width = query.list.width;

@@ -43,16 +43,16 @@ class CudaBackend final : public Backend {
     cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking);
     cudaEventCreate(&start_);
     cudaEventCreate(&stop_);
+    overlap_ = cuda::CanOverlapKernels();
     WINNOW_RETURN_IF_ERROR(Check(cudaGetLastError(), "cannot create a stream"));
 
-    const cuda::DeviceLimits limits = {
-        .multiprocessors = properties_.multiProcessorCount,
-        .shared_bytes_per_block = static_cast<int>(properties_.sharedMemPerBlockOptin),
-        .shared_bytes_per_multiprocessor =
-            static_cast<int>(properties_.sharedMemPerMultiprocessor)};
+    limits_ = {.multiprocessors = properties_.multiProcessorCount,
+               .shared_bytes_per_block = static_cast<int>(properties_.sharedMemPerBlockOptin),
+               .shared_bytes_per_multiprocessor =
+                   static_cast<int>(properties_.sharedMemPerMultiprocessor)};
     WINNOW_ASSIGN_OR_RETURN(MirroredBuffer lists, AllocateMirrored(cuda::StepPlan::kBufferBytes));
-    WINNOW_ASSIGN_OR_RETURN(Buffer partials, Allocate(cuda::PartialsBytes(limits)));
-    step_ = std::make_unique<cuda::StepPlan>(limits, std::move(lists), std::move(partials));
+    WINNOW_ASSIGN_OR_RETURN(Buffer partials, Allocate(cuda::PartialsBytes(limits_)));
+    step_ = std::make_unique<cuda::StepPlan>(limits_, std::move(lists), std::move(partials));
     return absl::OkStatus();
   }
 
@@ -85,7 +85,7 @@ class CudaBackend final : public Backend {
 
   void Run(const StepParams& params) override {
     step_->Upload(params, stream());
-    Time([&] { step_->Launch(stream_); });
+    Time([&] { step_->Launch({stream_, overlap_}); });
   }
   void Run(const BlockMeansParams& params) override {
     Time([&] { cuda::BlockMeans(params, stream_); });
@@ -94,7 +94,7 @@ class CudaBackend final : public Backend {
     Time([&] { cuda::SparseDotProduct(params, stream_); });
   }
   void Run(const TopKParams& params) override {
-    Time([&] { cuda::TopK(params, stream_); });
+    Time([&] { cuda::TopK(params, limits_, stream_); });
   }
 
   absl::StatusOr<double> Finish() override {
@@ -122,9 +122,11 @@ class CudaBackend final : public Backend {
 
   int ordinal_;
   cudaDeviceProp properties_{};
+  cuda::DeviceLimits limits_{};
   cudaStream_t stream_ = nullptr;
   cudaEvent_t start_ = nullptr;
   cudaEvent_t stop_ = nullptr;
+  bool overlap_ = false;
   bool timed_ = false;
   std::unique_ptr<cuda::StepPlan> step_;
 };

@@ -13,17 +13,27 @@
 
 namespace winnow::cuda {
 
+struct Stream {
+  cudaStream_t handle;
+  bool overlap;  // Whether a kernel may start before the previous one ends. See overlap.cuh.
+
+  constexpr Stream serial() const { return {handle, false}; }
+};
+
+// Whether the current device runs code that was compiled for that.
+bool CanOverlapKernels();
+
 struct Queries {
   Geometry geometry;
   int q_heads;
+  int group;
   const Query* data;
   int count;
-
-  constexpr int group() const { return q_heads / geometry.kv_heads; }
 };
 
 // Neighbouring queries of one item, which are scored in a single pass over its representations.
 struct ScoreRun {
+  const Address* pages;  // Of representations.
   Range queries;
   Range spans;
   int spans_before;  // In all earlier runs.
@@ -34,7 +44,13 @@ struct ScoreWork {
   const ScoreRun* runs;
   int run_count;
   int total_spans;
-  int most_blocks;  // In any query's view.
+  ScoreShape shape;  // For sketches.
+};
+
+struct SelectWork {
+  Queries queries;  // The same.
+  SelectShape shape;
+  int* arrivals;  // [queries, kv_heads], zero. Only if there are several slices.
 };
 
 struct AttentionWork {
@@ -44,26 +60,30 @@ struct AttentionWork {
   int task_count;
   const Tile* merges;
   int merge_count;
-  float* partials;  // [partials, kv_heads, shape.tile_columns(), shape.partial_floats()]
+  float* partials;  // [partials, kv_heads, shape.tile_columns, shape.partial_floats()]
 };
 
-void CopyPages(std::span<const Copy> copies, cudaStream_t stream);
-void Append(const Geometry& geometry, std::span<const TokenRun> runs, cudaStream_t stream);
-void Read(const Geometry& geometry, std::span<const TokenRun> runs, cudaStream_t stream);
-void Represent(const Geometry& geometry, std::span<const Unit> units, cudaStream_t stream);
+void CopyPages(std::span<const Copy> copies, Stream stream);
+void Append(const Geometry& geometry, std::span<const TokenRun> runs, Stream stream);
+void Read(const Geometry& geometry, std::span<const TokenRun> runs, Stream stream);
+// These two do not wait for the previous kernel, which must not be the one that wrote their keys.
+void Sketch(const Geometry& geometry, std::span<const Unit> units, Stream stream);
+void Summarize(const Geometry& geometry, std::span<const Unit> units, Stream stream);
 
-// One of these two fills the candidates' masses.
-void ScoreSketches(const ScoreWork& work, cudaStream_t stream);
-void ScoreSummaries(const ScoreWork& work, cudaStream_t stream);
-// From masses to scores, and from scores to read lists.
-void CombineHeads(const ScoreWork& work, cudaStream_t stream);
-void SelectBlocks(const Queries& queries, cudaStream_t stream);
+// Selection, in order. The first two are for sketches, and the third takes their place otherwise.
+void RoundQueries(const Queries& queries, Stream stream);
+void ScoreSketches(const ScoreWork& work, Stream stream);
+void ScoreSummaries(const ScoreWork& work, Stream stream);
+void MeasureFixed(const Queries& queries, Stream stream);
+void SelectBlocks(const SelectWork& work, Stream stream);
+void Weigh(const Queries& queries, Stream stream);
 
-void Attend(const AttentionWork& work, cudaStream_t stream);
-void MergeSplits(const AttentionWork& work, cudaStream_t stream);
+void AttendNarrow(const AttentionWork& work, Stream stream);
+void AttendWide(const AttentionWork& work, Stream stream);
+void MergeSplits(const AttentionWork& work, Stream stream);
 
 void BlockMeans(const BlockMeansParams& params, cudaStream_t stream);
 void SparseDotProduct(const SparseDotProductParams& params, cudaStream_t stream);
-void TopK(const TopKParams& params, cudaStream_t stream);
+void TopK(const TopKParams& params, const DeviceLimits& limits, cudaStream_t stream);
 
 }  // namespace winnow::cuda

@@ -46,6 +46,19 @@ struct alignas(16) Chunk {
     return reinterpret_cast<const Chunk*>(row)[index];
   }
   __device__ float operator[](int i) const { return static_cast<float>(values[i]); }
+  __device__ bool finite() const {
+    float zero = 0;
+    for (int i = 0; i < kSize; ++i) zero += 0 * (*this)[i];
+    return zero == 0;
+  }
+};
+
+// An array in shared memory, where no constructor may run.
+template <typename T, int kCount>
+struct SharedArray {
+  alignas(T) std::byte bytes[kCount * sizeof(T)];
+
+  __device__ T* data() { return reinterpret_cast<T*>(bytes); }
 };
 
 // Two 16-bit elements in a register.
@@ -66,6 +79,8 @@ __device__ inline uint32_t Word(uint4 words, int i) {
   return array[i];
 }
 
+__device__ inline int Thread() { return static_cast<int>(threadIdx.x); }
+__device__ inline int Threads() { return static_cast<int>(blockDim.x); }
 __device__ inline int Lane() { return static_cast<int>(threadIdx.x % 32); }
 __device__ inline int Warp() { return static_cast<int>(threadIdx.x / 32); }
 
@@ -84,34 +99,51 @@ __device__ float LaneMax(float value) {
   return value;
 }
 
+// The last of `count` indices for which `holds`, or 0. It must hold for all before that one too. A
+// warp searches together, 32 ways at a time.
+template <typename Predicate>
+__device__ int FindLast(int count, const Predicate& holds) {
+  Range among = {0, count};
+  while (among.size() > 1) {
+    const int stride = CeilDiv(among.size(), 32);
+    const int probe = among.begin + Lane() * stride;
+    const unsigned passed = __ballot_sync(kWholeWarp, probe < among.end && holds(probe));
+    among.begin += (__popc(passed | 1) - 1) * stride;
+    among.end = min(among.end, among.begin + stride);
+  }
+  return among.begin;
+}
+
+// Unlike __expf and __logf, these spend nothing on subnormal numbers. Their products are never
+// fused with their neighbours, so they round the same wherever they are inlined.
+__device__ inline float Exp(float x) { return Exp2(__fmul_rn(x, kLog2E)); }
+__device__ inline float Log(float x) { return __fmul_rn(Log2(x), kLn2); }
+
 // log Σ exp(x), without overflow.
 struct LogSum {
   float largest = -FLT_MAX;
   float sum = 0;
 
+  __device__ static LogSum Of(float x) {
+    return {fmaxf(x, -FLT_MAX), x > -kInfinity ? 1.0F : 0.0F};
+  }
+
   __device__ LogSum operator+(LogSum other) const {
     const float top = fmaxf(largest, other.largest);
-    return {top, sum * __expf(largest - top) + other.sum * __expf(other.largest - top)};
+    return {top, sum * Exp(largest - top) + other.sum * Exp(other.largest - top)};
   }
   __device__ void Add(float x) { *this = *this + LogSum{x, 1}; }
-  __device__ float value() const { return largest + logf(sum); }
+  __device__ float value() const { return largest + Log(sum); }
 
-  __device__ LogSum OverWarp() const {
-    const float top = LaneMax(largest);
-    return {top, LaneSum(sum * __expf(largest - top))};
+  template <int kFirst = 1, int kEnd = 32>
+  __device__ LogSum OverLanes() const {
+    const float top = LaneMax<kFirst, kEnd>(largest);
+    return {top, LaneSum<kFirst, kEnd>(sum * Exp(largest - top))};
   }
 };
 
 __device__ inline float SoftCap(float logit, float cap) {
-  return cap > 0 ? cap * tanhf(logit / cap) : logit;
-}
-
-// Launches a kernel with more than the 48 KiB of shared memory that it may use without asking.
-template <typename... Args>
-void LaunchWithShared(void (*kernel)(Args...), dim3 grid, int threads, int shared_bytes,
-                      cudaStream_t stream, std::type_identity_t<Args>... args) {
-  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
-  kernel<<<grid, threads, shared_bytes, stream>>>(args...);
+  return cap > 0 ? cap * tanhf(__fdividef(logit, cap)) : logit;
 }
 
 }  // namespace winnow::cuda

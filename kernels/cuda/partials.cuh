@@ -1,4 +1,4 @@
-// Merging partial results: of a block's warps, and of a tile's splits.
+// Softmaxes in progress, and merging their results: of a block's warps, and of a tile's splits.
 #pragma once
 
 #include "kernels/cuda/launch.h"
@@ -6,58 +6,105 @@
 
 namespace winnow::cuda {
 
+// Weights are exp(logit - reference). The reference trails the largest logit, and moves only when
+// that gets too far ahead, which spares most steps their shuffles and the rescaling (an idea from
+// FlashAttention-4). A lane follows two columns.
+__device__ inline bool AnyTooFarAhead(const float (&tops)[2], const float (&references)[2]) {
+  constexpr float kHeadroom = 5;
+  return __any_sync(kWholeWarp,
+                    tops[0] > references[0] + kHeadroom || tops[1] > references[1] + kHeadroom);
+}
+
+// Moves a reference up to `top`, and returns the factor for what was summed before.
+__device__ inline float Advance(float& reference, float top) {
+  const float before = reference;
+  reference = fmaxf(reference, top);
+  return Exp(before - reference);
+}
+
+// A column that has seen nothing gets zeros.
+__device__ inline float Reciprocal(float sum) { return sum == 0 ? 0 : __fdividef(1, sum); }
+
+// Where a column's result goes.
+template <typename T>
+struct Destination {
+  T* output;
+  float* lse;
+  float sink_logit;
+
+  __device__ Destination(const Queries& queries, const Tile& tile, int column, int kv_head) {
+    const Query& query = queries.data[tile.query(column, queries.group)];
+    const int head = tile.q_head(column, queries.group, kv_head);
+    output = reinterpret_cast<T*>(query.output) + int64_t{head} * queries.geometry.value_dim;
+    lse = query.lse + head;
+    sink_logit = query.sink_logits == nullptr ? -kInfinity : query.sink_logits[head];
+  }
+};
+
 // One column's partial results, `stride` floats apart. A warp handles them together.
 struct Partials {
   const float* data;
-  int64_t stride;
+  int stride;
   int count;
   int value_dim;
 
   // Calls `store(channel, float4)` with the merged values, and returns the log of their mass.
-  template <typename Store>
+  // kBatch results are loaded at a time.
+  template <int kBatch, typename Store>
   __device__ float Merge(float sink_logit, const Store& store) const {
     LogSum total;
-    if (Lane() == 0) total.Add(sink_logit);
-    for (int i = Lane(); i < count; i += 32) total.Add(data[i * stride + value_dim]);
-    total = total.OverWarp();
-    const float factor = total.sum == 0 ? 0 : 1 / total.sum;
-
-    for (int channel = 4 * Lane(); channel < value_dim; channel += 4 * 32) {
+    for (int first = 0; first < value_dim; first += 4 * 32) {
+      const int channel = min(first + 4 * Lane(), value_dim - 4);
+      total = LogSum::Of(sink_logit);
       float4 sum = {};
-#pragma unroll 4
-      for (int i = 0; i < count; ++i) {
-        const float share = __expf(data[i * stride + value_dim] - total.largest) * factor;
-        const float4 part = *reinterpret_cast<const float4*>(data + i * stride + channel);
-        sum = {sum.x + share * part.x, sum.y + share * part.y, sum.z + share * part.z,
-               sum.w + share * part.w};
+      for (int batch = 0; batch < count; batch += kBatch) {
+        float masses[kBatch];
+        float4 parts[kBatch];
+        float top = -FLT_MAX;
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const float* partial = data + (batch + i) * stride;
+          parts[i] =
+              batch + i < count ? *reinterpret_cast<const float4*>(partial + channel) : float4{};
+          masses[i] = batch + i < count ? partial[value_dim] : -kInfinity;
+          top = fmaxf(top, masses[i]);
+        }
+        const float decay = Advance(total.largest, top);
+        total.sum *= decay;
+        sum = Scaled(sum, decay);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const float share = Exp(masses[i] - total.largest);
+          total.sum += share;
+          sum = Scaled(parts[i], share, sum);
+        }
       }
-      store(channel, sum);
+      if (channel == first + 4 * Lane()) store(channel, Scaled(sum, Reciprocal(total.sum)));
     }
     return total.value();
   }
 
-  // Merges them into the column's output.
-  template <typename T>
-  __device__ void Finish(const Queries& queries, const Tile& tile, int column, int kv_head) const {
-    const Query& query = queries.data[tile.query(column, queries.group())];
-    const int head = tile.q_head(column, queries.group(), kv_head);
-    T* output = reinterpret_cast<T*>(query.output) + int64_t{head} * value_dim;
-    const float sink = query.sink_logits == nullptr ? -kInfinity : query.sink_logits[head];
-    const float lse = Merge(sink, [&](int channel, float4 x) {
+  template <int kBatch, typename T>
+  __device__ void Finish(const Destination<T>& to) const {
+    const float lse = Merge<kBatch>(to.sink_logit, [&](int channel, float4 x) {
       struct alignas(4 * sizeof(T)) Four {
         T values[4];
       };
-      *reinterpret_cast<Four*>(output + channel) = {{T(x.x), T(x.y), T(x.z), T(x.w)}};
+      *reinterpret_cast<Four*>(to.output + channel) = {{T(x.x), T(x.y), T(x.z), T(x.w)}};
     });
-    if (Lane() == 0) query.lse[head] = lse;
+    if (Lane() == 0) *to.lse = lse;
+  }
+
+  __device__ static float4 Scaled(float4 x, float by, float4 plus = {}) {
+    return {x.x * by + plus.x, x.y * by + plus.y, x.z * by + plus.z, x.w * by + plus.w};
   }
 };
 
 // Where a split leaves a column's partial result.
 __device__ inline float* SplitPartial(const AttentionWork& work, const Tile& tile, int split,
                                       int column, int kv_head) {
-  const int64_t index = (tile.first_partial + split) * work.shape.geometry.kv_heads + kv_head;
-  return work.partials + (index * work.shape.tile_columns() + column) * work.shape.partial_floats();
+  const int index = (tile.first_partial + split) * work.shape.geometry.kv_heads + kv_head;
+  return work.partials + (index * work.shape.tile_columns + column) * work.shape.partial_floats();
 }
 
 }  // namespace winnow::cuda

@@ -21,6 +21,16 @@ __device__ inline void CopyAsync(void* shared, const void* global, bool present 
                : "memory");
 }
 
+__device__ inline void CopyWordAsync(void* shared, const void* global, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(SharedAddress(shared)),
+               "l"(global), "r"(present ? 4 : 0)
+               : "memory");
+}
+
+__device__ inline void PrefetchToL2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // Closes a group of this thread's copies.
 __device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -30,20 +40,18 @@ __device__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Loads 8 x 8 matrices of 16-bit elements. Lane `8 * i + r` points at row r of matrix i.
-__device__ inline uint2 LoadTwoMatrices(const void* row) {
-  uint2 m;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-               : "=r"(m.x), "=r"(m.y)
-               : "r"(SharedAddress(row)));
-  return m;
+__device__ inline void AwaitCopies(int pending) {
+  if (pending >= 2) return AwaitCopies<2>();
+  pending == 1 ? AwaitCopies<1>() : AwaitCopies<0>();
 }
 
+// Loads 8 x 8 matrices of 16-bit elements. Lane `8 * i + r` points at row r of matrix i.
 __device__ inline uint4 LoadFourMatrices(const void* row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-               : "r"(SharedAddress(row)));
+               : "r"(SharedAddress(row))
+               : "memory");
   return m;
 }
 
@@ -51,7 +59,8 @@ __device__ inline uint4 LoadFourMatricesTransposed(const void* row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-               : "r"(SharedAddress(row)));
+               : "r"(SharedAddress(row))
+               : "memory");
   return m;
 }
 
@@ -87,8 +96,29 @@ __device__ inline void MmaBits(uint32_t a_upper, uint32_t a_lower, uint32_t b, i
       : "r"(a_upper), "r"(a_lower), "r"(b));
 }
 
+// The same over 256 bits, as two such halves.
+__device__ inline void MmaBits(uint4 a, uint2 b, int (&c)[4]) {
+  asm("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc {%0, %1, %2, %3}, "
+      "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// c[16 x 8] += a[16 x 32] b[32 x 8], in signed bytes.
+__device__ inline void MmaBytes(uint4 a, uint2 b, int (&c)[4]) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
 __device__ inline float Exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float Log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 

@@ -1,3 +1,4 @@
+// Rotating and rounding, as keys and queries both need.
 #pragma once
 
 #include "kernels/cuda/numeric.cuh"
@@ -5,27 +6,83 @@
 
 namespace winnow::cuda {
 
+// What one unit of a code is worth, if the largest of the values is to get `limit`. By one warp.
+__device__ inline float StepFor(const float* values, int count, int limit) {
+  float largest = 0;
+#pragma unroll 1
+  for (int first = 0; first < count; first += 4 * 32) {
+    for (int i = 0; i < 4; ++i) {
+      largest = fmaxf(largest, fabsf(values[min(first + 32 * i + Lane(), count - 1)]));
+    }
+  }
+  // Magnitudes order as their bits do.
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(largest))) /
+         static_cast<float>(limit);
+}
+
+// One of the sums and differences that make a stage of a Hadamard transform.
+__device__ inline void Butterfly(float* x, int pair, int half) {
+  const int low = 2 * pair - (pair & (half - 1));
+  const float a = x[low];
+  const float b = x[low + half];
+  x[low] = a + b;
+  x[low + half] = a - b;
+}
+
 // x = R x, by one warp, in shared memory.
 __device__ inline void Rotate(float* x, int dim) {
   const Rotation rotation{dim};
   const int width = rotation.width();
-  const float norm = 1 / sqrtf(static_cast<float>(width));
+  const float norm = rsqrtf(static_cast<float>(width));
+#pragma unroll 1
   for (int pass = 0; pass < Rotation::kPasses; ++pass) {
     float* part = x + rotation.first_channel(pass);
     __syncwarp();
-    for (int i = Lane(); i < width; i += 32) part[i] *= Rotation::Flips(pass, i) ? -norm : norm;
-    for (int half = 1; half < width; half *= 2) {
-      __syncwarp();
-      for (int pair = Lane(); pair < width / 2; pair += 32) {
-        const int low = 2 * pair - (pair & (half - 1));
-        const float a = part[low];
-        const float b = part[low + half];
-        part[low] = a + b;
-        part[low + half] = a - b;
+    // The first five stages pair lanes. In the others, a lane has both channels of a pair.
+    constexpr int kBatch = 4;
+#pragma unroll 1
+    for (int batch = 0; batch < width; batch += 32 * kBatch) {
+      const int first = batch + Lane();
+      float own[kBatch];
+      for (int n = 0, i = first; n < kBatch; ++n, i += 32) {
+        own[n] = i < width ? part[i] * (Rotation::Flips(pass, i) ? -norm : norm) : 0;
       }
+#pragma unroll
+      for (int half = 1; half < 32; half *= 2) {
+        if (half >= 8 && half >= width) break;
+        const float sign = (Lane() & half) == 0 ? 1 : -1;
+        for (float& value : own)
+          value = fmaf(sign, value, __shfl_xor_sync(kWholeWarp, value, half));
+      }
+      for (int half = 1; half < kBatch && 32 * half < width; half *= 2) {
+        for (int pair = 0; pair < kBatch / 2; ++pair) Butterfly(own, pair, half);
+      }
+      for (int n = 0, i = first; n < kBatch && i < width; ++n, i += 32) part[i] = own[n];
+    }
+#pragma unroll 1
+    for (int half = 32 * kBatch; half < width; half *= 2) {
+#pragma unroll 4
+      for (int pair = 0; pair < width / 2; pair += 32) Butterfly(part + Lane(), pair, half);
     }
   }
   __syncwarp();
+}
+
+// The same by one thread, for a power of two, except that x comes out times the gain returned.
+template <int kDim>
+__device__ float RotateInRegisters(float (&x)[kDim]) {
+  static_assert(Rotation{kDim}.width() == kDim && Rotation::kPasses == 2);
+#pragma unroll
+  for (int pass = 0; pass < Rotation::kPasses; ++pass) {
+#pragma unroll
+    for (int i = 0; i < kDim; ++i) x[i] = Rotation::Flips(pass, i) ? -x[i] : x[i];
+#pragma unroll
+    for (int half = 1; half < kDim; half *= 2) {
+#pragma unroll
+      for (int pair = 0; pair < kDim / 2; ++pair) Butterfly(x, pair, half);
+    }
+  }
+  return kDim;
 }
 
 }  // namespace winnow::cuda

@@ -1,22 +1,29 @@
 #include "kernels/cuda/step_plan.h"
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <utility>
 
 namespace winnow::cuda {
 
 template <typename T>
-std::span<const T> StepPlan::Stage(std::span<const T> list) {
+std::span<T> StepPlan::Stage(std::span<const T> list) {
   const size_t offset = std::exchange(used_, RoundUp(used_ + list.size_bytes(), 16));
   std::uninitialized_copy(list.begin(), list.end(),
                           reinterpret_cast<T*>(buffer_.host.get() + offset));
-  return {reinterpret_cast<const T*>(buffer_.device.get() + offset), list.size()};
+  return {reinterpret_cast<T*>(buffer_.device.get() + offset), list.size()};
+}
+
+Queries StepPlan::StageQueries(const StepParams& params, std::span<const Query> list) {
+  return {params.geometry, params.q_heads, params.q_heads / params.geometry.kv_heads,
+          Stage(list).data(), static_cast<int>(list.size())};
 }
 
 ScoreWork StepPlan::PlanScoring(const StepParams& params) {
   const Geometry& g = params.geometry;
-  const int longest_run = QueriesPerScoreRun(params.q_heads / g.kv_heads);
+  const int quartets = CeilDiv(params.q_heads / g.kv_heads, 4);
+  int most_quartets = 0;
   scored_.clear();
   score_runs_.clear();
   ScoreWork work{};
@@ -24,33 +31,54 @@ ScoreWork StepPlan::PlanScoring(const StepParams& params) {
     if (!query.scored()) continue;
     const int index = static_cast<int>(scored_.size());
     scored_.push_back(query);
-    work.most_blocks = std::max(work.most_blocks, query.scoring.blocks.size());
     if (query.scoring.candidates.size() == 0) continue;
 
     const Range spans = query.scoring.candidates.pieces(kSpanTokens / g.block_size);
     ScoreRun* run = score_runs_.empty() ? nullptr : &score_runs_.back();
-    if (run == nullptr || run->queries.end != index || run->queries.size() == longest_run ||
+    if (run == nullptr || run->queries.end != index ||
+        run->queries.size() * quartets >= ScoreShape::kEnoughQuartets ||
         scored_[index - 1].item != query.item) {
-      run = &score_runs_.emplace_back(Range{index, index}, spans, work.total_spans);
+      run = &score_runs_.emplace_back(query.representation_pages, Range{index, index}, spans,
+                                      work.total_spans);
     }
     ++run->queries.end;
     run->spans = {std::min(run->spans.begin, spans.begin), std::max(run->spans.end, spans.end)};
     work.total_spans = run->spans_before + run->spans.size();
+    most_quartets = std::max(most_quartets, run->queries.size() * quartets);
   }
-  work.queries = {g, params.q_heads, Stage<Query>(scored_).data(),
-                  static_cast<int>(scored_.size())};
+  if (work.total_spans > 0) {
+    work.shape = ChooseScoreShape(g, work.total_spans * g.kv_heads, most_quartets, limits_);
+  }
+  work.queries = StageQueries(params, scored_);
   work.runs = Stage<ScoreRun>(score_runs_).data();
   work.run_count = static_cast<int>(score_runs_.size());
   return work;
 }
 
+SelectWork StepPlan::PlanSelection(const Queries& queries) {
+  if (scored_.empty()) return {};
+  int longest = 0;
+  int terms = 0;
+  for (const Query& query : scored_) {
+    longest = std::max(longest, query.scoring.blocks.size());
+    terms = std::max(terms, query.scoring.voters(0, queries.group, queries.q_heads).size());
+  }
+  const int rows = queries.count * queries.geometry.kv_heads;
+  const SelectShape shape = ChooseSelectShape(rows, longest, terms, limits_);
+  zeros_.resize(shape.slices > 1 ? rows : 0);
+  return {queries, shape, Stage<int>(zeros_).data()};
+}
+
 AttentionWork StepPlan::PlanAttention(const StepParams& params, const Queries& queries,
                                       std::span<const Range> runs) {
   if (runs.empty()) return {};
-  const int columns = std::ranges::max(runs, {}, &Range::size).size() * queries.group();
+  const int columns = std::ranges::max(runs, {}, &Range::size).size() * queries.group;
   const AttentionShape shape = ChooseAttentionShape(params.geometry, columns, limits_);
-  winnow::PlanAttention(params.queries, runs, ChoosePlanOptions(shape, queries.group(), limits_),
+  winnow::PlanAttention(params.queries, runs, ChoosePlanOptions(shape, queries.group, limits_),
                         plan_);
+  // Blocks start in this order, so the short ones fill the gaps at the end.
+  std::ranges::sort(plan_.tasks, std::greater(),
+                    [](const AttentionTask& task) { return task.slots.size(); });
   return {.queries = queries,
           .shape = shape,
           .tasks = Stage<AttentionTask>(plan_.tasks).data(),
@@ -60,38 +88,69 @@ AttentionWork StepPlan::PlanAttention(const StepParams& params, const Queries& q
           .partials = reinterpret_cast<float*>(partials_.get())};
 }
 
+bool StepPlan::ScoresNewUnits(const StepParams& params) {
+  if (params.units.empty()) return false;
+  first_new_token_.clear();
+  for (const Unit& unit : params.units) {
+    first_new_token_.try_emplace(unit.pages, unit.index * params.geometry.unit_tokens());
+  }
+  return std::ranges::any_of(scored_, [&](const Query& query) {
+    const auto found = first_new_token_.find(query.pages);
+    return found != first_new_token_.end() &&
+           found->second < query.scoring.candidates.end * params.geometry.block_size;
+  });
+}
+
 void StepPlan::Upload(const StepParams& params, cudaStream_t stream) {
   used_ = 0;
   staged_ = {.geometry = params.geometry,
-             .q_heads = params.q_heads,
              .copies = Stage(params.copies),
              .appends = Stage(params.appends),
              .units = Stage(params.units),
-             .queries = Stage(params.queries),
              .reads = Stage(params.reads)};
   scoring_ = PlanScoring(params);
+  selection_ = PlanSelection(scoring_.queries);
+  weighs_ = std::ranges::any_of(scored_, &Query::weighed);
 
-  const Queries queries = {params.geometry, params.q_heads, staged_.queries.data(),
-                           static_cast<int>(params.queries.size())};
+  const Queries queries = StageQueries(params, params.queries);
   FindRuns(params.queries, runs_);
-  const auto longer = std::ranges::partition(runs_, [](Range run) { return run.size() == 1; });
-  attention_ = {PlanAttention(params, queries, {runs_.begin(), longer.begin()}),
-                PlanAttention(params, queries, longer)};
+  const auto wider = std::ranges::partition(runs_, [&](Range run) {
+    return run.size() * queries.group <= AttentionShape::kNarrowColumns;
+  });
+  attention_ = {PlanAttention(params, queries, {runs_.begin(), wider.begin()}),
+                PlanAttention(params, queries, wider)};
+  represents_first_ = runs_.empty() || ScoresNewUnits(params);
   cudaMemcpyAsync(buffer_.device.get(), buffer_.host.get(), used_, cudaMemcpyHostToDevice, stream);
 }
 
-void StepPlan::Launch(cudaStream_t stream) const {
+void StepPlan::Launch(Stream stream) const {
   const Geometry& g = staged_.geometry;
   if (!staged_.copies.empty()) CopyPages(staged_.copies, stream);
   if (!staged_.appends.empty()) Append(g, staged_.appends, stream);
-  if (!staged_.units.empty()) Represent(g, staged_.units, stream);
-  if (scoring_.total_spans > 0) (g.sketched() ? ScoreSketches : ScoreSummaries)(scoring_, stream);
+
+  // In decoding, no query needs the units that its step completes. They are then represented
+  // alongside attention.
+  std::span<const Unit> units = staged_.units;
+  const auto represent = [&](Stream on) {
+    if (!units.empty()) (g.sketched() ? Sketch : Summarize)(g, std::exchange(units, {}), on);
+  };
+  const bool serial = represents_first_ && !units.empty();
+  if (serial) represent(stream.serial());
+
   if (scoring_.queries.count > 0) {
-    CombineHeads(scoring_, stream);
-    SelectBlocks(scoring_.queries, stream);
+    const bool scores = scoring_.total_spans > 0;
+    if (g.sketched()) RoundQueries(scoring_.queries, serial ? stream.serial() : stream);
+    if (scores) (g.sketched() ? ScoreSketches : ScoreSummaries)(scoring_, stream);
+    if (g.representation != Representation::kMean) {
+      MeasureFixed(scoring_.queries, scores ? stream : stream.serial());
+    }
+    SelectBlocks(selection_, stream);
+    if (weighs_) Weigh(scoring_.queries, stream);
   }
   for (const AttentionWork& work : attention_) {
-    if (work.task_count > 0) Attend(work, stream);
+    if (work.task_count == 0) continue;
+    (work.shape.wide() ? AttendWide : AttendNarrow)(work, stream);
+    represent(stream);
     if (work.merge_count > 0) MergeSplits(work, stream);
   }
   if (!staged_.reads.empty()) Read(g, staged_.reads, stream);

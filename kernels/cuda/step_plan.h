@@ -3,6 +3,7 @@
 #include <array>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "kernels/backend.h"
 #include "kernels/cuda/launch.h"
 
@@ -15,21 +16,24 @@ class StepPlan {
   // Room for the longest lists that a StepParams may have.
   static constexpr size_t kBufferBytes =
       kMaxStepEntries * (2 * sizeof(Query) + sizeof(ScoreRun) + sizeof(AttentionTask)) +
-      kMaxStepColumns / 8 * sizeof(AttentionTask) + (1 << 20);
+      kMaxStepColumns * (sizeof(int) + sizeof(AttentionTask) / 8) + (1 << 20);
 
   StepPlan(const DeviceLimits& limits, MirroredBuffer buffer, Buffer partials)
       : limits_(limits), buffer_(std::move(buffer)), partials_(std::move(partials)) {}
 
   // The previous plan's launches must have finished.
   void Upload(const StepParams& params, cudaStream_t stream);
-  void Launch(cudaStream_t stream) const;
+  void Launch(Stream stream) const;
 
  private:
   // Puts a list in the buffer, and returns where the device will find it.
   template <typename T>
-  std::span<const T> Stage(std::span<const T> list);
+  std::span<T> Stage(std::span<const T> list);
+  Queries StageQueries(const StepParams& params, std::span<const Query> list);
 
   ScoreWork PlanScoring(const StepParams& params);
+  SelectWork PlanSelection(const Queries& queries);
+  bool ScoresNewUnits(const StepParams& params);
   AttentionWork PlanAttention(const StepParams& params, const Queries& queries,
                               std::span<const Range> runs);
 
@@ -40,12 +44,17 @@ class StepPlan {
 
   StepParams staged_;
   ScoreWork scoring_{};
-  // Single query tokens and longer runs want different shapes, so each get a launch.
+  SelectWork selection_{};
+  bool weighs_ = false;
+  bool represents_first_ = false;
+  // Runs with few columns and those with many get a launch each.
   std::array<AttentionWork, 2> attention_{};
 
   // Kept for their memory.
   std::vector<Query> scored_;
   std::vector<ScoreRun> score_runs_;
+  std::vector<int> zeros_;
+  absl::flat_hash_map<const Address*, int> first_new_token_;  // By table of pages.
   std::vector<Range> runs_;
   AttentionPlan plan_;
 };

@@ -1,30 +1,80 @@
 // Segmented top-k: radix selection, then a sort of just the results.
 #include <cub/device/device_segmented_radix_sort.cuh>
 
-#include "kernels/cuda/launch.h"
+#include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/radix_select.cuh"
 
 namespace winnow::cuda {
 namespace {
 
+constexpr int kBatch = 16;  // Loads in flight per thread.
 constexpr int kGatherThreads = 256;
 
-// `ranks` is null unless the results are to be sorted.
 template <typename T>
-__global__ void __launch_bounds__(kSelectThreads)
-    SelectSegments(TopKParams params, uint64_t* ranks) {
-  const int first = params.offsets[blockIdx.x];
-  const int first_result = params.result_offsets[blockIdx.x];
+using RankFor = decltype(RankOf(Wide<T>{}));
+
+// The scratch holds the survivors' ranks, then these two.
+WINNOW_ANYWHERE int* Indices(const TopKParams& params) {
+  return static_cast<int*>(params.scratch) + 2 * params.survivors();
+}
+WINNOW_ANYWHERE int* Arrivals(const TopKParams& params) {
+  return Indices(params) + params.survivors();
+}
+
+// A block per segment takes its first slice. Then, a block per multiple of `length` takes the slice
+// that starts next, if the same segment has one.
+template <typename T>
+__global__ void __launch_bounds__(SelectShape::kMaxThreads)
+    SelectSegments(TopKParams params, int length) {
+  extern __shared__ __align__(16) std::byte shared[];
+  int segment = static_cast<int>(blockIdx.x);
+  int number = 0;
+  if (segment >= params.segments) {
+    const int position = (segment - params.segments) * length;
+    segment = FindLast(params.segments, [&](int i) { return params.offsets[i] <= position; });
+    if (position < params.offsets[segment]) return;
+    number = (position - params.offsets[segment]) / length + 1;
+  }
+  const int first = params.offsets[segment];
+  const int count = params.offsets[segment + 1] - first;
+  const int first_result = params.result_offsets[segment];
+  const int k = params.result_offsets[segment + 1] - first_result;
+  if (k == 0 || number >= CeilDiv(count, length)) return;
+
+  // Segments with several slices start in different multiples of `length`, which leaves room to
+  // align.
+  using Rank = RankFor<T>;
+  const int64_t place = RoundUp(int64_t{first}, 4) + first / length * 4;
+  const Slice<Rank> slice = {number, length, static_cast<Rank*>(params.scratch) + place,
+                             Indices(params) + place, Arrivals(params) + first / length};
   const T* scores = static_cast<const T*>(params.scores) + first;
-  ChooseBest(scores, params.offsets[blockIdx.x + 1] - first,
-             params.result_offsets[blockIdx.x + 1] - first_result, [&](int slot, int index) {
-               params.indices[first_result + slot] = first + index;
-               if (ranks == nullptr) {
-                 static_cast<T*>(params.values)[first_result + slot] = scores[index];
-               } else {
-                 ranks[first_result + slot] = RankOf(static_cast<Wide<T>>(scores[index]));
-               }
-             });
+  const int size = slice.size(count);
+#pragma unroll 1
+  for (int base = Thread(); base < RoundUp(size, 4); base += kBatch * Threads()) {
+    T batch[kBatch];
+    for (int i = 0, index = base; i < kBatch; ++i, index += Threads()) {
+      batch[i] = index < size ? scores[slice.begin() + index] : static_cast<T>(NAN);
+    }
+#pragma unroll
+    for (int i = 0, index = base; i < kBatch; ++i, index += Threads()) {
+      if (index >= RoundUp(size, 4)) break;
+      reinterpret_cast<Rank*>(shared)[index] = RankOf(static_cast<Wide<T>>(batch[i]));
+    }
+  }
+
+  int* indices = params.indices + first_result;
+  if (!ChooseAcrossSlices(slice, reinterpret_cast<Four<Rank>*>(shared), count, k, indices)) return;
+  for (int slot = Thread(); slot < k; slot += Threads()) {
+    static_cast<T*>(params.values)[first_result + slot] = scores[indices[slot]];
+    indices[slot] += first;
+  }
+}
+
+template <typename T>
+__global__ void RankResults(TopKParams params, uint64_t* ranks) {
+  const int64_t i = int64_t{blockIdx.x} * kGatherThreads + threadIdx.x;
+  if (i < params.results)
+    ranks[i] = RankOf(static_cast<Wide<T>>(static_cast<T*>(params.values)[i]));
 }
 
 template <typename T>
@@ -35,25 +85,33 @@ __global__ void GatherSorted(TopKParams params, const int* sorted) {
   static_cast<T*>(params.values)[i] = static_cast<const T*>(params.scores)[sorted[i]];
 }
 
+// The sort is stable, so ties stay in order of index.
+template <typename T>
+void SortResults(const TopKParams& params, cudaStream_t stream) {
+  const int64_t n = params.results;
+  auto* scratch = static_cast<uint64_t*>(params.scratch);
+  cub::DoubleBuffer<uint64_t> ranks(scratch, scratch + n);
+  cub::DoubleBuffer<int> indices(params.indices, reinterpret_cast<int*>(scratch + 2 * n));
+  size_t spare_bytes = params.scratch_bytes() - 24 * n;
+  RankResults<T><<<CeilDiv(n, kGatherThreads), kGatherThreads, 0, stream>>>(params, scratch);
+  cub::DeviceSegmentedRadixSort::SortPairsDescending(
+      scratch + 3 * n, spare_bytes, ranks, indices, params.results, params.segments,
+      params.result_offsets, params.result_offsets + 1, 0, 8 * sizeof(Wide<T>), stream);
+  GatherSorted<T>
+      <<<CeilDiv(n, kGatherThreads), kGatherThreads, 0, stream>>>(params, indices.Current());
+}
+
 }  // namespace
 
-void TopK(const TopKParams& params, cudaStream_t stream) {
+void TopK(const TopKParams& params, const DeviceLimits& limits, cudaStream_t stream) {
   ForFloatType(params.dtype, [&]<typename T>(T) {
-    auto* scratch = static_cast<uint64_t*>(params.scratch);
-    SelectSegments<T>
-        <<<params.segments, kSelectThreads, 0, stream>>>(params, params.sorted ? scratch : nullptr);
-    if (!params.sorted) return;
-
-    // The sort is stable, so ties stay in order of index.
-    const int64_t n = params.results;
-    cub::DoubleBuffer<uint64_t> ranks(scratch, scratch + n);
-    cub::DoubleBuffer<int> indices(params.indices, reinterpret_cast<int*>(scratch + 2 * n));
-    size_t spare_bytes = params.scratch_bytes() - 24 * n;
-    cub::DeviceSegmentedRadixSort::SortPairsDescending(
-        scratch + 3 * n, spare_bytes, ranks, indices, params.results, params.segments,
-        params.result_offsets, params.result_offsets + 1, 0, 8 * sizeof(Wide<T>), stream);
-    GatherSorted<T>
-        <<<CeilDiv(n, kGatherThreads), kGatherThreads, 0, stream>>>(params, indices.Current());
+    constexpr int kRankBytes = sizeof(RankFor<T>);
+    const SelectShape shape = ChooseTopKShape(params, kRankBytes, limits);
+    if (shape.slices > 0) cudaMemsetAsync(Arrivals(params), 0, shape.slices * sizeof(int), stream);
+    Launch(SelectSegments<T>,
+           {dim3(params.segments + shape.slices), shape.threads, shape.slice * kRankBytes},
+           {stream, /*overlap=*/false}, params, shape.slice);
+    if (params.sorted) SortResults<T>(params, stream);
   });
 }
 

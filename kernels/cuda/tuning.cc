@@ -5,56 +5,99 @@
 namespace winnow::cuda {
 namespace {
 
-// The attention kernel's static shared memory and the driver's own, rounded up.
-constexpr int kReservedSharedBytes = 3 << 10;
+using Shape = AttentionShape;
+
+// An attention kernel's static shared memory and the driver's own, rounded up.
+constexpr int kReservedSharedBytes = 4 << 10;
 constexpr int kMostResidentBlocks = 4;
+
+bool Fits(const Shape& shape, const DeviceLimits& limits) {
+  return shape.shared_bytes() + kReservedSharedBytes <= limits.shared_bytes_per_block;
+}
+
+// A multiprocessor has registers for one selecting block of the largest size.
+int SelectThreads(int wanted, int blocks, const DeviceLimits& limits) {
+  const int abreast = std::clamp(CeilDiv(blocks, limits.multiprocessors), 1, kMostResidentBlocks);
+  const int threads = std::clamp(wanted, 128, SelectShape::kMaxThreads / abreast);
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(threads)));
+}
 
 }  // namespace
 
-AttentionShape ChooseAttentionShape(const Geometry& geometry, int columns,
-                                    const DeviceLimits& limits) {
-  constexpr int kWarps = AttentionShape::kWarps;
-  AttentionShape shape = {.geometry = geometry, .stages = AttentionShape::kMaxStages};
-  const bool wide = columns > 8 * kWarps && geometry.dtype != DType::kFloat32;
-  shape.column_tiles = wide ? WideColumnTiles(geometry.value_dim) : 1;
-  const auto warps_needed = static_cast<unsigned>(CeilDiv(columns, shape.warp_columns()));
-  shape.column_warps = std::min(kWarps, static_cast<int>(std::bit_ceil(warps_needed)));
-  shape.key_warps = kWarps / shape.column_warps;
-
-  // Wide heads do not fit: give up what matters least first.
-  while (shape.shared_bytes() + kReservedSharedBytes > limits.shared_bytes_per_block) {
-    if (shape.stages > 2) {
-      --shape.stages;
-    } else if (shape.key_warps > 1) {
-      shape.key_warps /= 2;
-    } else if (shape.column_warps > 1) {
-      shape.column_warps /= 2;
-    } else {
-      shape.stages = 1;
-      break;
-    }
+Shape ChooseAttentionShape(const Geometry& geometry, int columns, const DeviceLimits& limits) {
+  if (columns > Shape::kNarrowColumns && geometry.dtype != DType::kFloat32) {
+    const bool both = columns > Shape::kWideColumns && geometry.value_dim <= Shape::kWideChannels;
+    const Shape wide = {geometry, Shape::kWideColumns * (both ? 2 : 1), Shape::kWideWarps, 2};
+    if (Fits(wide, limits)) return wide;
   }
+
+  // With long rows, give up what matters least first.
+  Shape shape = {geometry, Shape::kNarrowColumns, Shape::kNarrowWarps, Shape::kMaxStages};
+  if (!Fits(shape, limits)) --shape.stages;
+  while (!Fits(shape, limits) && shape.warps > 1) shape.warps /= 2;
+  if (!Fits(shape, limits)) --shape.stages;
   return shape;
 }
 
-AttentionPlanOptions ChoosePlanOptions(const AttentionShape& shape, int group,
-                                       const DeviceLimits& limits) {
-  const int by_registers = shape.column_tiles > 1 ? 2 : kMostResidentBlocks;
+AttentionPlanOptions ChoosePlanOptions(const Shape& shape, int group, const DeviceLimits& limits) {
+  const int by_registers = !shape.wide()                     ? kMostResidentBlocks
+                           : shape.geometry.value_dim <= 128 ? 2
+                                                             : 1;
   const int by_shared_memory =
       limits.shared_bytes_per_multiprocessor / (shape.shared_bytes() + kReservedSharedBytes);
   const int resident = limits.multiprocessors * std::clamp(by_shared_memory, 1, by_registers);
   return {.group = group,
-          .tile_columns = shape.tile_columns(),
+          .tile_columns = shape.tile_columns,
           .target_tasks = resident / shape.geometry.kv_heads,
           .least_slots = 2 * kSlotAlignment};
 }
 
 size_t PartialsBytes(const DeviceLimits& limits) {
-  // Wider values come with proportionally fewer columns, so 128 by 128 is the largest tile.
-  constexpr size_t kTileFloats = size_t{AttentionShape::kMaxTileColumns} * (128 + 4);
-  return kTileFloats * sizeof(float) * kMostResidentBlocks * limits.multiprocessors;
+  // The most per multiprocessor is two wide blocks of 128 columns by 128 channels.
+  return sizeof(float) * 2 * 128 * (128 + 4) * limits.multiprocessors;
 }
 
-int QueriesPerScoreRun(int group) { return std::max(1, 32 / std::max(1, group)); }
+ScoreShape ChooseScoreShape(const Geometry& geometry, int tasks, int quartets,
+                            const DeviceLimits& limits) {
+  ScoreShape shape = {.teams = std::min(quartets, ScoreShape::kMaxTeams)};
+  const auto bytes = [&] { return shape.shared_bytes(geometry) + ScoreShape::kFixedBytes; };
+  const int by_registers = ScoreShape::ResidentTeams(geometry.head_dim) / shape.teams;
+  // Four blocks on a multiprocessor take turns to load. Fewer need a second stage.
+  shape.stages = by_registers < 4 ? ScoreShape::kMaxStages : 1;
+  if (bytes() > limits.shared_bytes_per_block) --shape.stages;
+  const int wave = limits.multiprocessors *
+                   std::clamp(limits.shared_bytes_per_multiprocessor / bytes(), 1, by_registers);
+  shape.blocks = std::min(tasks, RoundUp(CeilDiv(tasks, ScoreShape::kMaxTasks), wave));
+  return shape;
+}
+
+SelectShape ChooseSelectShape(int rows, int longest, int terms, const DeviceLimits& limits) {
+  // Slices cost a second round of selection, which only a row of many is worth.
+  constexpr int kSliceMasses = 8192;
+  constexpr int kLongestSlice = 12288;
+  const auto by_masses = static_cast<int>(int64_t{longest} * terms / kSliceMasses);
+  const int wanted =
+      std::max({1, CeilDiv(longest, kLongestSlice),
+                by_masses < 8 ? 1 : std::min(by_masses, 2 * limits.multiprocessors / rows)});
+  const int slice = RoundUp(CeilDiv(std::max(1, longest), wanted), 32);
+  const int slices = CeilDiv(std::max(1, longest), slice);
+  return {slice, slices, SelectThreads(slice / 2, rows * slices, limits)};
+}
+
+SelectShape ChooseTopKShape(const TopKParams& params, int rank_bytes, const DeviceLimits& limits) {
+  const auto bytes = [&](int slice) { return slice * rank_bytes + SelectShape::kFixedBytes; };
+  // Longer slices leave fewer survivors, which a single block must go through.
+  int slice = TopKParams::kSlice;
+  while (bytes(2 * slice) <= limits.shared_bytes_per_block &&
+         2 * slice <= params.count / limits.multiprocessors) {
+    slice *= 2;
+  }
+  const int further = params.longest > slice ? (params.count - 1) / slice + 1 : 0;
+  slice = std::min(slice, RoundUp(std::max(1, params.longest), 4));
+  const int resident =
+      limits.multiprocessors * (limits.shared_bytes_per_multiprocessor / bytes(slice));
+  return {slice, further,
+          SelectThreads(slice / 8, std::min(params.segments + further, resident), limits)};
+}
 
 }  // namespace winnow::cuda

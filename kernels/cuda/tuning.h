@@ -1,10 +1,12 @@
-// How the kernels' work is shaped for a device. Nothing here changes a result beyond rounding.
+// How the kernels' work is shaped for a device. Nothing here changes a result beyond rounding, or
+// a selection at all. docs/kernels.md has the reasoning.
 #pragma once
 
 #include <algorithm>
 
 #include "kernels/attention_plan.h"
 #include "kernels/geometry.h"
+#include "kernels/operators.h"
 
 namespace winnow::cuda {
 
@@ -14,52 +16,50 @@ struct DeviceLimits {
   int shared_bytes_per_multiprocessor;
 };
 
-// An attention block's four warps form a grid: each takes 16 keys of every stage, and 8 columns per
-// column tile. Decoding spreads the warps over keys, prefill over columns.
+// Shared memory holds rows in panels of this width. See panels.cuh.
+inline constexpr int kPanelBytes = 128;
+
+// There are two attention kernels. In the narrow one, each warp takes its own keys past all of a
+// tile's columns. In the wide one, two warpgroups share the keys, and take 64 columns each, or half
+// the channels each.
 struct AttentionShape {
-  static constexpr int kWarps = 4;
   static constexpr int kMaxStages = 3;
-  static constexpr int kMaxStageKeys = 16 * kWarps;
-  static constexpr int kMaxTileColumns = 128;
-  static_assert(kSlotAlignment % kMaxStageKeys == 0);
+  static constexpr int kNarrowWarps = 4;
+  static constexpr int kNarrowColumns = 8;
+  static constexpr int kNarrowKeys = 16;
+  static constexpr int kWideWarps = 8;
+  static constexpr int kWideColumns = 64;
+  static constexpr int kWideKeys = 64;
+  // The most channels of output that a warpgroup has registers for.
+  static constexpr int kWideChannels = 256;
+  static_assert(kSlotAlignment % (kNarrowWarps * kNarrowKeys) == 0 &&
+                kSlotAlignment % kWideKeys == 0);
 
   Geometry geometry;
-  int column_tiles;
-  int column_warps;
-  int key_warps;
+  int tile_columns;
+  int warps;
   int stages;
 
-  constexpr int warp_columns() const { return 8 * column_tiles; }
-  constexpr int tile_columns() const { return column_warps * warp_columns(); }
-  constexpr int stage_keys() const { return 16 * key_warps; }
-
-  // Rows in shared memory are zero-filled to a whole mma step of 32 bytes, and are then an odd
-  // number of 16-byte chunks apart, which keeps ldmatrix free of bank conflicts.
-  constexpr int key_stride() const { return RoundUp(geometry.key_bytes(), 32) + 16; }
-  constexpr int value_stride() const {
-    return geometry.value_in_key ? key_stride() : RoundUp(geometry.value_bytes(), 32) + 16;
+  constexpr bool wide() const { return tile_columns > kNarrowColumns; }
+  constexpr int key_panels() const { return CeilDiv(geometry.key_bytes(), kPanelBytes); }
+  constexpr int value_panels() const { return CeilDiv(geometry.value_bytes(), kPanelBytes); }
+  constexpr int first_value_panel() const { return geometry.value_in_key ? 0 : key_panels(); }
+  constexpr int stage_bytes() const {
+    return std::max(key_panels(), first_value_panel() + value_panels()) * kPanelBytes *
+           (wide() ? kWideKeys : kNarrowKeys);
   }
-  constexpr int values_offset() const {
-    return geometry.value_in_key ? 0 : stage_keys() * key_stride();
-  }
-  constexpr int stage_bytes() const { return values_offset() + stage_keys() * value_stride(); }
-  constexpr int query_bytes() const { return tile_columns() * key_stride(); }
+  constexpr int query_bytes() const { return tile_columns * key_panels() * kPanelBytes; }
 
   // A partial result is a weighted mean of values, then the log of its mass, then padding.
   constexpr int partial_floats() const { return geometry.value_dim + 4; }
-
-  // The warps' partial results overwrite the queries and the stages at the end.
+  // A narrow warp's partial results overwrite its stages at the end.
+  constexpr int warp_bytes() const {
+    return std::max(stages * stage_bytes(), kNarrowColumns * partial_floats() * 4);
+  }
   constexpr int shared_bytes() const {
-    return std::max(query_bytes() + stages * stage_bytes(),
-                    key_warps * tile_columns() * partial_floats() * 4);
+    return query_bytes() + (wide() ? stages * stage_bytes() : warps * warp_bytes());
   }
 };
-
-// The column tiles that fit in a warp's registers beside each other, at this width of values.
-constexpr int WideColumnTiles(int value_dim) {
-  if (value_dim <= 128) return 4;
-  return value_dim <= 256 ? 2 : 1;
-}
 
 // For runs of queries with up to this many columns.
 AttentionShape ChooseAttentionShape(const Geometry& geometry, int columns,
@@ -70,7 +70,51 @@ AttentionPlanOptions ChoosePlanOptions(const AttentionShape& shape, int group,
 // Enough for the partial results of any plan made with those options.
 size_t PartialsBytes(const DeviceLimits& limits);
 
-// How many neighbouring queries to score per pass over the representations.
-int QueriesPerScoreRun(int group);
+// A block scores the sketches of one span after another. Its teams of four warps share a span, and
+// take a quartet of query heads each.
+struct ScoreShape {
+  static constexpr int kTeamThreads = 128;
+  static constexpr int kMaxTeams = 4;
+  static constexpr int kMaxStages = 2;
+  static constexpr int kMaxTasks = 64;  // Of a block.
+  // Neighbouring queries share a pass over the representations until they have this many.
+  static constexpr int kEnoughQuartets = 8;
+
+  // Shared memory: per team, and for the list of tasks with the driver's own.
+  static constexpr int kTeamBytes = 2048;
+  static constexpr int kFixedBytes = 2816;
+
+  // Per thread. A multiprocessor has 512 for each thread of a team, and keeps 64 of them for the
+  // kernel that runs beside this one.
+  static constexpr int Registers(int head_dim) { return head_dim <= 128 ? 88 : 112; }
+  static constexpr int ResidentTeams(int head_dim) { return (512 - 64) / Registers(head_dim); }
+
+  int blocks;
+  int teams;
+  int stages;
+
+  constexpr int shared_bytes(const Geometry& g) const {
+    return stages * g.sketch().bytes() + teams * kTeamBytes;
+  }
+};
+
+// A task is one head's span, and `quartets` the most that score one.
+ScoreShape ChooseScoreShape(const Geometry& geometry, int tasks, int quartets,
+                            const DeviceLimits& limits);
+
+// A row of scores is cut into slices, with a block for each.
+struct SelectShape {
+  static constexpr int kMaxThreads = 1024;
+  static constexpr int kFixedBytes = 24 << 10;  // Of shared memory, beside the slice.
+
+  int slice;
+  int slices;  // Of the longest row.
+  int threads;
+};
+
+// `terms` is how many masses make a score.
+SelectShape ChooseSelectShape(int rows, int longest, int terms, const DeviceLimits& limits);
+// Here `slices` counts the blocks beyond one per segment.
+SelectShape ChooseTopKShape(const TopKParams& params, int rank_bytes, const DeviceLimits& limits);
 
 }  // namespace winnow::cuda

@@ -19,19 +19,23 @@ constexpr int kDefaultRollback = 256;
 static_assert(static_cast<int>(Representation::kSketch) == v1::REPRESENTATION_SKETCH &&
               static_cast<int>(Representation::kMinMax) == v1::Representation_MAX);
 
-absl::Status CheckChannels(absl::string_view field, int64_t channels, int64_t most) {
-  if (channels >= 8 && channels <= most && channels % 8 == 0) return absl::OkStatus();
-  return Invalid("%s is %d, and must be a multiple of 8 from 8 to %d", field, channels, most);
+// Stored rows are whole 16-byte chunks.
+absl::Status CheckChannels(absl::string_view field, int64_t channels, int64_t most, bool fp8) {
+  const int step = fp8 ? 16 : 8;
+  if (channels >= step && channels <= most && channels % step == 0) return absl::OkStatus();
+  return Invalid("%s is %d, and must be a multiple of %d from %d to %d%s", field, channels, step,
+                 step, most, fp8 ? " with fp8" : "");
 }
 
 absl::StatusOr<Geometry> ParseGeometry(const v1::CacheSpec& spec) {
   const int64_t value_dim = spec.has_value_dim() ? spec.value_dim() : spec.head_dim();
   const int64_t block_size = spec.has_block_size() ? spec.block_size() : kDefaultBlockSize;
   WINNOW_RETURN_IF_ERROR(CheckRange("kv_heads", spec.kv_heads(), 1, kMaxKvHeads));
-  WINNOW_RETURN_IF_ERROR(CheckChannels("head_dim", spec.head_dim(), kMaxHeadDim));
+  WINNOW_RETURN_IF_ERROR(CheckChannels("head_dim", spec.head_dim(), kMaxHeadDim, spec.fp8()));
   WINNOW_RETURN_IF_ERROR(CheckChannels(
       "value_dim", value_dim,
-      std::min<int64_t>(kMaxValueDim, spec.value_in_key() ? spec.head_dim() : kMaxValueDim)));
+      std::min<int64_t>(kMaxValueDim, spec.value_in_key() ? spec.head_dim() : kMaxValueDim),
+      spec.fp8()));
   if (block_size < 16 || block_size > kMaxBlockSize ||
       !std::has_single_bit(static_cast<uint64_t>(block_size))) {
     return Invalid("block_size is %d, and must be 16, 32, 64 or 128", block_size);
@@ -47,6 +51,7 @@ absl::StatusOr<Geometry> ParseGeometry(const v1::CacheSpec& spec) {
                   .representation = static_cast<Representation>(
                       std::max(spec.representation(), v1::REPRESENTATION_SKETCH)),
                   .value_in_key = spec.value_in_key(),
+                  .fp8 = spec.fp8(),
                   .kv_heads = static_cast<int>(spec.kv_heads()),
                   .head_dim = static_cast<int>(spec.head_dim()),
                   .value_dim = static_cast<int>(value_dim),
@@ -80,6 +85,7 @@ v1::CacheSpec ToSpec(const Layout& layout) {
   spec.set_block_size(g.block_size);
   spec.set_representation(static_cast<v1::Representation>(g.representation));
   spec.set_value_in_key(g.value_in_key);
+  spec.set_fp8(g.fp8);
   if (layout.window > 0) {
     spec.set_window(layout.window);
     spec.set_rollback(layout.rollback);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 #include <vector>
 
 #include "absl/strings/escaping.h"
@@ -90,9 +91,7 @@ absl::Status CheckShape(const v1::Tensor& tensor, const std::string& field, cons
 
 std::string Indices::Name(absl::string_view field, int64_t i) const {
   Shape position = ShapeOf(*tensor_);
-  for (auto size = position.rbegin(); size != position.rend(); ++size) {
-    i /= std::exchange(*size, i % *size);
-  }
+  for (int64_t& size : std::views::reverse(position)) i /= std::exchange(size, i % size);
   return absl::StrCat(field, position.empty() ? "" : Format(position));
 }
 

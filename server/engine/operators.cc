@@ -124,7 +124,11 @@ absl::Status TopK(State& state, const v1::TopKRequest& request, v1::TopKResponse
   TopKParams params = {.dtype = DTypeOf(scores),
                        .segments = static_cast<int>(offsets.size() - 1),
                        .results = results.back(),
+                       .count = offsets.back(),
                        .sorted = !request.unsorted()};
+  for (int i = 0; i < params.segments; ++i) {
+    params.longest = std::max(params.longest, offsets[i + 1] - offsets[i]);
+  }
   const int64_t limit = state.options.max_request_bytes;
   WINNOW_RETURN_IF_ERROR(
       Allocate(*response.mutable_values(), "values", params.dtype, {params.results}, limit));

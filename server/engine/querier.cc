@@ -73,8 +73,10 @@ Launch::Need Querier::NeedOf(const Pick& pick) const {
   if (IsScored(pick)) {
     const int64_t list_entries = int64_t{g.kv_heads} * pick.count;
     const int64_t score_bytes = kWord * g.kv_heads * pick.blocks.size();
-    need.scratch = plan_.q_heads * (kWord * pick.blocks.size() + kPreparedQueryBytes + kWord) +
-                   score_bytes + list_entries * (kWord + int64_t{sizeof(Address)});
+    const Scoring scoring = {.blocks = pick.blocks};
+    need.scratch = plan_.q_heads * kWord * (scoring.padded_blocks() + 1) +
+                   scoring.notes_bytes(g.kv_heads, plan_.q_heads / g.kv_heads) + score_bytes +
+                   list_entries * (kWord + int64_t{sizeof(Address)});
     need.outputs +=
         scores_ != nullptr ? score_bytes : (list_entries + plan_.q_heads + g.kv_heads) * kWord;
   }
@@ -151,12 +153,14 @@ Scoring Querier::StageScoring(const Pick& pick, int64_t row, Launch& launch) {
     scores = launch.Output({to + pick.blocks.begin, row_bytes, kv_heads, kWord * stride});
     Elements<int>(*scores_->mutable_counts())[row] = pick.count;
   }
-  return {.scores = reinterpret_cast<float*>(scores),
-          .masses = reinterpret_cast<float*>(launch.Scratch(plan_.q_heads * row_bytes)),
-          .prepared = launch.Scratch(int64_t{plan_.q_heads} * kPreparedQueryBytes),
-          .blocks = pick.blocks,
-          .candidates = pick.candidates,
-          .shared = plan_.selectors[item_].shared()};
+  Scoring scoring = {.scores = reinterpret_cast<float*>(scores),
+                     .blocks = pick.blocks,
+                     .candidates = pick.candidates,
+                     .shared = plan_.selectors[item_].shared()};
+  scoring.masses =
+      reinterpret_cast<float*>(launch.Scratch(plan_.q_heads * kWord * scoring.padded_blocks()));
+  scoring.notes = launch.Scratch(scoring.notes_bytes(kv_heads, plan_.q_heads / kv_heads));
+  return scoring;
 }
 
 void Querier::StageAttention(const Pick& pick, int64_t row, Query& query, Launch& launch) {

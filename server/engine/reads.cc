@@ -39,7 +39,7 @@ class TokensJob final : public LayerJob<v1::ReadSequenceRequest, v1::ReadSequenc
   bool Stage(Launch& launch) override {
     const Geometry& g = geometry();
     const int64_t k_bytes = int64_t{g.kv_heads} * g.key_bytes();
-    const int64_t v_bytes = int64_t{g.kv_heads} * g.stored_value_bytes();
+    const int64_t v_bytes = int64_t{g.kv_heads} * g.separate_value_bytes();
     while (left_.size() > 0) {
       if (!launch.Join(g, 0) || !launch.Fits({.outputs = k_bytes + v_bytes})) return false;
       const Range run = g.FirstRun(left_, launch.output_room(k_bytes + v_bytes));

@@ -20,7 +20,7 @@ absl::Status DescribeSequences(State&, const v1::DescribeSequencesRequest&,
 
 using Sequences = std::vector<std::shared_ptr<Sequence>>;
 
-inline const std::string& HandleOf(const std::string& handle) { return handle; }
+inline std::string HandleOf(const std::string& handle) { return handle; }
 const std::string& HandleOf(const auto& item) { return item.sequence(); }
 
 // The sequences that a batch's items name.

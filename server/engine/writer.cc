@@ -108,7 +108,7 @@ bool Writer::StageWrite(Write& write, Launch& launch) const {
   const PageTable& kv = item.layer->kv();
   const PageTable& representations = item.layer->representations();
   const int64_t k_bytes = int64_t{g.kv_heads} * g.key_bytes();
-  const int64_t v_bytes = int64_t{g.kv_heads} * g.stored_value_bytes();
+  const int64_t v_bytes = int64_t{g.kv_heads} * g.separate_value_bytes();
 
   while (true) {
     // A unit follows its last token at once, while its keys are still in the device's cache.

@@ -44,8 +44,9 @@ def test_decode_and_prefill_in_one_batch(make_rig, shape, dtype):
         {"dtype": "float16", "group": 3, "head_dim": 72, "representation": "min_max"},
         {"dtype": "float32", "group": 1, "block_size": 64, "window": 700},
         {"dtype": "bfloat16", "group": 16, **MLA},
+        {"dtype": "bfloat16", "group": 4, "head_dim": 80, "fp8": True},
     ],
-    ids=["bfloat16", "float16", "float32", "mla"],
+    ids=["bfloat16", "float16", "float32", "mla", "fp8"],
 )
 def test_a_little_of_everything(make_rig, spec):
     rig = make_rig(**spec)
@@ -196,3 +197,18 @@ def test_a_million_tokens(start_server, dtype):
         sequence = rig.sequence(2**20 + 5)
         rig.step([sequence])
         rig.step([sequence], selection=DENSE)
+
+
+@pytest.mark.sanitize
+def test_pages_beyond_four_gibibytes(start_server, device):
+    if device == "cpu":
+        pytest.skip("fills 4 GiB of memory, which only a GPU is sure to have")
+    with winnow.connect(start_server(memory="5GiB").address) as client:
+        # One token takes a page of 128 MiB.
+        ballast = Rig(client, kv_heads=256, head_dim=512, block_size=128, representation="mean")
+        sequences = ballast.cache.create_sequences(32)
+        ballast.cache.append(sequences, 0, *ballast.kv(32))
+        status = client.status()
+        assert status.total_bytes - status.free_bytes >= 2**32
+        rig = Rig(client, dtype="bfloat16", head_dim=128, group=4)
+        rig.step([rig.sequence(3000), rig.sequence(100)], [1, 20])

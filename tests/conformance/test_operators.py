@@ -34,6 +34,11 @@ def test_top_k_of_segments_of_every_length(client, dtype):
     check_top_k(client, normal(dtype, offsets[-1] + 2), offsets, 128)
 
 
+def test_top_k_of_enough_scores_for_the_longest_slices(client):
+    offsets = np.cumsum([5, 32_769, 3, 4_300_001, 32_768, 70_000])
+    check_top_k(client, normal("float32", offsets[-1]), offsets, [2048, 2, 3000, 1, 40_000])
+
+
 @pytest.mark.sanitize
 @each_dtype
 def test_top_k_orders_special_values(client, dtype):

@@ -195,3 +195,23 @@ def test_scores_of_short_and_empty_contexts(make_rig):
     assert counts.tolist() == [0, 1, 5]
     assert np.isposinf(scores).sum(2).tolist() == [[0, 0], [1, 1], [5, 5]]
     assert np.isinf(scores).all()
+
+
+@pytest.mark.sanitize
+def test_long_rows_are_selected_in_slices(make_rig):
+    rig = make_rig(dtype="bfloat16", kv_heads=1, head_dim=8, group=13)
+    selection = [None, Selection(ratio=0.7), None]
+    rig.step([rig.sequence(n) for n in (120_001, 90_000, 3000)], selection=selection)
+
+
+@pytest.mark.parametrize("dim", [64, 192])
+def test_scores_of_huge_logits(make_rig, dim):
+    rig = make_rig(head_dim=dim, group=3)
+    sequence, q = rig.sequence(2500), rig.q(2)
+    q[1, 1:] *= 40
+    scores = rig.cache.score([sequence], 0, q, lengths=[2]).scores[1]
+    plan = oracle.Plan.of(2500, None, 16, Selection())
+    k, stored = rig.held[sequence][0], sequence.representations()
+    expected = oracle.scores(q[1], k, stored, plan, 16, oracle.Logits(dim**-0.5), shared=False)
+    assert expected[1].min() < -110
+    np.testing.assert_allclose(scores, expected, rtol=1e-3, atol=0.05)

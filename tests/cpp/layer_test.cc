@@ -56,7 +56,8 @@ class LayerTest : public testing::TestWithParam<int> {
   }
 
   int* Key(const Layer& layer, int token) const {
-    return reinterpret_cast<int*>(layout_.geometry.key(layer.kv().array(), 0, token));
+    const Geometry& g = layout_.geometry;
+    return reinterpret_cast<int*>(g.key(g.block(layer.kv().array(), 0, token), token).data);
   }
   int* Summary(const Layer& layer, int token) const {
     return reinterpret_cast<int*>(layer.representations().array()[token / kSpanTokens] +

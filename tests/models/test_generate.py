@@ -65,8 +65,12 @@ def test_assisted_decoding(client, model, make_model, prompts):
     assistant.generation_config.update(num_assistant_tokens=5, assistant_confidence_threshold=0)
     inputs = prompts(300)
     stock = generate(model, inputs, 30)
+    # In transformers 5.17, an assistant with a sliding window cannot draft on stock attention.
+    local = (
+        assistant if getattr(model.config, "sliding_window", None) is None else make_model("llama")
+    )
     with attach(model, client, winnow.DENSE) as attachment:
-        assert_same(generate(model, inputs, 30, assistant_model=assistant), stock)
+        assert_same(generate(model, inputs, 30, assistant_model=local), stock)
 
         # Drafts are verified with the same selection that plain decoding uses.
         attachment.selection = SPARSE

@@ -36,6 +36,8 @@ struct CacheSpec {
   bool value_in_key = false;
   std::optional<int64_t> window;
   std::optional<int64_t> rollback;
+  // Store keys and values as 8-bit floats. Tensors still travel in `dtype`.
+  bool fp8 = false;
 };
 
 struct CacheInfo {

@@ -52,6 +52,7 @@ class Client:
         value_in_key: bool = False,
         window: int | None = None,
         rollback: int | None = None,
+        fp8: bool = False,
     ) -> Cache:
         """Declares a cache. Declaring it again, with the same arguments, returns the same one.
 
@@ -67,6 +68,7 @@ class Client:
             value_in_key: The value is the key's first value_dim channels, as in MLA.
             window: A query sees only this many tokens, its own included. Older pages are freed.
             rollback: With a window, how many tokens can always be truncated. The default is 256.
+            fp8: Store k and v as 8-bit floats (e4m3). Both dims must be multiples of 16.
         """
         spec = _native.CacheSpec(
             integer(layers, "layers"),
@@ -79,6 +81,7 @@ class Client:
             bool(value_in_key),
             integer(window, "window"),
             integer(rollback, "rollback"),
+            bool(fp8),
         )
         return Cache(self._native, self._native.declare_cache(name, spec))
 

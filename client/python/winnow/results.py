@@ -95,6 +95,7 @@ class CacheSpec:
     value_in_key: bool
     window: int | None
     rollback: int | None
+    fp8: bool
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,9 @@ def evaluate(
     mass: Annotated[
         float, typer.Option(help="Also stop sketch at this share of the mass. 0 for no such runs.")
     ] = 0.95,
+    fp8: Annotated[
+        bool, typer.Option(help="Store k and v as FP8, in all runs but the dense reference.")
+    ] = False,
     output: Annotated[
         Path, typer.Option(file_okay=False, help="A folder for quality.md, .json and .png.")
     ] = Path("evaluation"),
@@ -56,9 +59,10 @@ def evaluate(
     if not 0 <= mass < 1:
         raise InvalidArgumentError(f"--mass is {mass}, and must be from 0 to below 1")
     budgets = sorted(set(budget))
-    settings = [Setting(name, size) for name in selectors for size in budgets]
+    settings = [Setting("dense", fp8=True)] if fp8 else []
+    settings += [Setting(name, size, fp8=fp8) for name in selectors for size in budgets]
     settings += [
-        Setting("sketch", size, mass) for size in budgets if mass and "sketch" in selectors
+        Setting("sketch", size, mass, fp8) for size in budgets if mass and "sketch" in selectors
     ]
     contents = {str(path): read_text(path) for path in text or []} or {
         "Python's manual": read_text(None)

@@ -21,6 +21,7 @@ class Setting:
     selector: str
     budget: int | None = None
     mass: float | None = None
+    fp8: bool = False
 
     @property
     def representation(self) -> str:

@@ -43,7 +43,7 @@ def write(folder: Path, about: dict[str, Any], rows: list[Row]) -> str:
 
 def _label(row: Row) -> str:
     name = _LABELS.get(row["selector"], str(row["selector"]))
-    return f"{name}, mass={row['mass']:g}" if row["mass"] else name
+    return name + (f", mass={row['mass']:g}" if row["mass"] else "") + ", FP8" * bool(row["fp8"])
 
 
 def _lead(row: Row) -> list[str]:

@@ -32,28 +32,28 @@ class Samples:
 
 @torch.inference_mode()
 def run_trials(
-    model: Any, client: Client, tasks: list[Task], sparse: list[Setting]
+    model: Any, client: Client, tasks: list[Task], others: list[Setting]
 ) -> dict[Setting, Samples]:
     """The dense setting comes first in the result."""
-    by_representation = defaultdict(list)
-    results = {setting: Samples() for setting in [Setting("dense"), *sparse]}
+    by_cache = defaultdict(list)
+    results = {setting: Samples() for setting in [Setting("dense"), *others]}
     for setting in results:
-        by_representation[setting.representation].append(setting)
+        by_cache[setting.representation, setting.fp8].append(setting)
 
     with tqdm(total=len(tasks) * (1 + len(results)), unit="run") as progress:
         for task in tasks:
             progress.set_description(task.name or "passkeys")
-            # Stock attention reads the prompt, once for all representations.
+            # Stock attention reads the prompt, once for all kinds of cache.
             prompt = DynamicCache(config=model.config)
             model(task.prompt[None].to(model.device), logits_to_keep=1, **{CACHE_ARGUMENT: prompt})
             progress.update()
-            for representation, settings in by_representation.items():
-                with Probe(model, client, representation=representation) as probe:
+            for (representation, fp8), settings in by_cache.items():
+                with Probe(model, client, representation=representation, fp8=fp8) as probe:
                     probe.adopt(stored := copy.copy(prompt))
                     for setting in settings:
                         probe.start(setting, audited=task.name is not None)
                         predictions = _predict(model, task, copy.deepcopy(stored))
-                        if setting.selector == "dense":
+                        if setting == Setting("dense"):
                             dense = predictions
                         _grade(task, predictions, dense, probe, results[setting])
                         progress.update()

@@ -35,7 +35,7 @@ def attach(
         model: A causal language model.
         client: From `winnow.connect`.
         selection: The default is `Selection()`.
-        **cache_options: `representation`, `block_size` or `rollback`, as in `Client.cache`.
+        **cache_options: `Client.cache`'s `representation`, `block_size`, `rollback` or `fp8`.
     """
     return Attachment(model, client, selection, **cache_options)
 

@@ -1,0 +1,41 @@
+// Keys and values on their way into and out of pages.
+#pragma once
+
+#include <array>
+#include <cstring>
+
+#include "kernels/cpu/element.h"
+#include "kernels/cpu/simd.h"
+#include "kernels/fp8.h"
+
+namespace winnow::cpu {
+
+inline void Widen(StoredRow row, DType dtype, float* to) {
+  if (row.scale == nullptr) return Widen(row.data, row.dim, dtype, to);
+  static constexpr auto kValues = [] {
+    std::array<float, 256> values{};
+    for (int code = 0; code < 256; ++code) values[code] = fp8::Decode(code);
+    return values;
+  }();
+  const float scale = *row.scale;
+  for (int c = 0; c < row.dim; ++c) to[c] = scale * kValues[std::to_integer<int>(row.data[c])];
+}
+
+inline void Store(StoredRow row, DType dtype, Address from) {
+  if (row.scale == nullptr) return void(std::memcpy(row.data, from, row.dim * SizeOf(dtype)));
+  std::array<float, kMaxHeadDim> x;
+  Widen(from, row.dim, dtype, x.data());
+  float largest = 0;
+  for (int c = 0; c < row.dim; ++c) largest = std::max(largest, fp8::Magnitude(x[c]));
+  const float scale = *row.scale = fp8::ScaleFor(largest);
+  for (int c = 0; c < row.dim; ++c) row.data[c] = std::byte{fp8::Encode(x[c], scale, dtype)};
+}
+
+inline void Fetch(StoredRow row, DType dtype, Address to) {
+  if (row.scale == nullptr) return void(std::memcpy(to, row.data, row.dim * SizeOf(dtype)));
+  std::array<float, kMaxHeadDim> x;
+  Widen(row, dtype, x.data());
+  Narrow(x.data(), row.dim, dtype, to);
+}
+
+}  // namespace winnow::cpu

@@ -1,0 +1,67 @@
+// Brings a run of bytes that are read only once into shared memory, while a block goes on working.
+#pragma once
+
+#include "kernels/cuda/numeric.cuh"
+
+namespace winnow::cuda {
+
+// Lives in shared memory. On Hopper the copy engine does the work, so the block's own loads do not
+// queue behind it, and the bytes are the first to leave the L2 cache.
+class Delivery {
+ public:
+  // By one thread, before a barrier.
+  __device__ void Open() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(address())
+                 : "memory");
+#else
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(Threads()) : "memory");
+#endif
+  }
+
+  // By the whole block, once it is done with the previous one. All are multiples of 16.
+  __device__ void Order(std::byte* shared, const std::byte* global, int bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (Thread() > 0) return;
+    asm volatile(
+        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+        "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%1], [%2], %3, [%0], policy; }" ::"r"(address()),
+        "r"(SharedAddress(shared)), "l"(global), "r"(bytes)
+        : "memory");
+#else
+    for (int i = 16 * Thread(); i < bytes; i += 16 * Threads()) CopyAsync(shared + i, global + i);
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+#endif
+  }
+
+  // For the nth order, counted from 0.
+  __device__ void Await(int nth) const {
+    while (!Arrived(nth)) {
+    }
+  }
+
+ private:
+  __device__ bool Arrived(int nth) const {
+    int arrived = 0;
+    asm volatile(
+        "{ .reg .pred p;"
+#if __CUDA_ARCH__ >= 900
+        "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
+#else
+        "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
+#endif
+        "selp.b32 %0, 1, 0, p; }"
+        : "=r"(arrived)
+        : "r"(address()), "r"(nth & 1)
+        : "memory");
+    return arrived != 0;
+  }
+
+  __device__ uint32_t address() const { return SharedAddress(&barrier_); }
+
+  uint64_t barrier_;
+};
+
+}  // namespace winnow::cuda

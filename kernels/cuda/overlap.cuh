@@ -1,0 +1,65 @@
+// Launches, and programmatic dependent launch: a kernel may start while the one before it still
+// runs, and get as far as it can without that one's results.
+//
+// Most kernels call FollowPrevious() before they touch anything that a kernel writes. So when a
+// kernel starts, all but the one before it have finished. Those that run beside the previous kernel
+// call ReleaseNext() first and PassOnPrevious() last.
+#pragma once
+
+#include "kernels/cuda/launch.h"
+
+namespace winnow::cuda {
+
+// Returns when the previous kernel has finished.
+__device__ inline void AwaitPrevious() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The next kernel may start once all of this one's blocks have called this, or ended.
+__device__ inline void ReleaseNext() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+__device__ inline void FollowPrevious() {
+  AwaitPrevious();
+  ReleaseNext();
+}
+
+// For a kernel that needs nothing from the previous one, before it ends: the next kernel relies on
+// the previous one through it. Only its last block stays behind.
+__device__ inline void PassOnPrevious() {
+  if (blockIdx.x + 1 == gridDim.x && blockIdx.y + 1 == gridDim.y && blockIdx.z + 1 == gridDim.z) {
+    AwaitPrevious();
+  }
+}
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+template <typename... Args>
+void Launch(void (*kernel)(Args...), Grid grid, Stream stream, std::type_identity_t<Args>... args) {
+  // Kernels can share a multiprocessor only if they divide its memory in the same way.
+  cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                       cudaSharedmemCarveoutMaxShared);
+  if (grid.shared_bytes > 0) {
+    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
+  }
+  cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {.gridDim = grid.blocks,
+                                     .blockDim = dim3(grid.threads),
+                                     .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                     .stream = stream.handle,
+                                     .attrs = &overlap,
+                                     .numAttrs = stream.overlap ? 1U : 0U};
+  cudaLaunchKernelEx(&config, kernel, args...);
+}
+
+}  // namespace winnow::cuda

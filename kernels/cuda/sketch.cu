@@ -1,0 +1,145 @@
+// Builds sketches, a block per group and head. See docs/selection.md.
+#include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/rotate.cuh"
+#include "kernels/cuda/unit_keys.cuh"
+
+namespace winnow::cuda {
+namespace {
+
+// Rotating is most of the work. At the usual dims a thread does it for a key in its registers. At
+// any other, kDim is 0, and a warp does it in shared memory.
+constexpr int ThreadsFor(int dim) { return dim > 0 ? kGroupTokens : 512; }
+
+// Shared memory holds every key, padded to keep the banks apart; or a residual per warp.
+constexpr int RowFor(int dim) { return dim > 0 ? dim + 4 : kMaxHeadDim; }
+constexpr int RowsFor(int dim) { return dim > 0 ? kGroupTokens : ThreadsFor(dim) / 32; }
+
+__device__ float Magnitude(float squares, float norm1) { return norm1 > 0 ? squares / norm1 : 0; }
+
+// These two store a key's signs, four words apart, and return its magnitude.
+template <int kDim>
+__device__ float SketchByThread(const float* key, const float* mean, uint32_t* signs) {
+  float r[kDim];
+#pragma unroll
+  for (int c = 0; c < kDim; c += 4) {
+    const float4 k = *reinterpret_cast<const float4*>(key + c);
+    const float4 m = *reinterpret_cast<const float4*>(mean + c);
+    r[c] = k.x - m.x, r[c + 1] = k.y - m.y, r[c + 2] = k.z - m.z, r[c + 3] = k.w - m.w;
+  }
+  const float gain = RotateInRegisters(r);
+  float norm1 = 0;
+  float squares = 0;
+#pragma unroll
+  for (int word = 0; word < kDim / 32; ++word) {
+    uint32_t negative = 0;
+#pragma unroll
+    for (int c = 32 * word + 31; c >= 32 * word; --c) {
+      negative = __funnelshift_l(__float_as_uint(r[c]), negative, 1);
+      norm1 += fabsf(r[c]);
+      squares += r[c] * r[c];
+    }
+    signs[4 * word] = ~negative;
+  }
+  return Magnitude(squares, norm1 * gain);
+}
+
+__device__ float SketchByWarp(const Geometry& g, StoredRow key, const float* mean, float* r,
+                              uint32_t* signs) {
+  __syncwarp();
+  for (int octet = Lane(); octet < g.head_dim / 8; octet += 32) {
+    float k[8];
+    WithStoredType(g, [&]<typename Element>(Element) { Octet<Element>::At(key, octet).Widen(k); });
+    for (int c = 0; c < 8; ++c) r[8 * octet + c] = k[c] - mean[8 * octet + c];
+  }
+  Rotate(r, g.head_dim);
+  float norm1 = 0;
+  float squares = 0;
+  for (int word = 0; word < g.sketch().words; ++word) {
+    const int c = 32 * word + Lane();
+    const float x = c < g.head_dim ? r[c] : 0;
+    norm1 += fabsf(x);
+    squares += x * x;
+    const uint32_t positive = __ballot_sync(kWholeWarp, x > 0);
+    if (Lane() == 0) signs[4 * word] = positive;
+  }
+  return Magnitude(LaneSum(squares), LaneSum(norm1));
+}
+
+template <int kDim>
+__global__ void __launch_bounds__(ThreadsFor(kDim), kDim > 0 ? 6 : 1)
+    SketchKernel(const __grid_constant__ Geometry g, const Unit* units) {
+  constexpr int kThreads = ThreadsFor(kDim);
+  constexpr int kWarps = kThreads / 32;
+  __shared__ __align__(16) float mean[8 * kThreads];
+  extern __shared__ __align__(16) float row_memory[];
+  auto* rows = reinterpret_cast<float (*)[RowFor(kDim)]>(row_memory);
+  __shared__ float magnitudes[kGroupTokens];
+  ReleaseNext();
+  const UnitKeys keys(g, units);
+  const SketchLayout layout = g.sketch();
+  const int group = keys.unit.index % SketchLayout::kGroups;
+  const int first_key = group * kGroupTokens;
+  Address span = keys.unit.page + g.span_offset(keys.head);
+
+  // The mean, rounded to 8 bits. Until then it is a sum.
+  const auto keep = [&](int key, int channel, const float* x) {
+    if constexpr (kDim > 0) {
+      auto* to = reinterpret_cast<float4*>(&rows[key][channel]);
+      to[0] = {x[0], x[1], x[2], x[3]};
+      to[1] = {x[4], x[5], x[6], x[7]};
+    }
+  };
+  WithStoredType(g, [&]<typename Element>(Element) {
+    keys.Fold<Element>(0, [](float a, float b) { return a + b; }, mean, keep);
+  });
+  const float mean_step = StepFor(mean, g.head_dim, kMeanLimit) / kGroupTokens;
+  __syncthreads();
+  for (int c = Thread(); c < 32 * layout.words; c += kThreads) {
+    const int code = c < g.head_dim ? Quantize(mean[c] / kGroupTokens, mean_step, kMeanLimit) : 0;
+    span[layout.mean_offset(group) + c] = static_cast<std::byte>(code);
+    mean[c] = mean_step * static_cast<float>(code);
+  }
+  __syncthreads();
+
+  const auto signs = [&](int i) {
+    return reinterpret_cast<uint32_t*>(span) + layout.sign_index(first_key + i, 0);
+  };
+  if constexpr (kDim > 0) {
+    magnitudes[Thread()] = SketchByThread<kDim>(rows[Thread()], mean, signs(Thread()));
+  } else {
+    for (int i = Warp(); i < kGroupTokens; i += kWarps) {
+      const float magnitude = SketchByWarp(g, keys[i], mean, rows[Warp()], signs(i));
+      if (Lane() == 0) magnitudes[i] = magnitude;
+    }
+  }
+  __syncthreads();
+
+  // The magnitudes, rounded to 8 bits.
+  if (Thread() >= kGroupTokens) return;
+  const float magnitude_step = StepFor(magnitudes, kGroupTokens, kMagnitudeLimit);
+  span[layout.magnitudes_offset() + first_key + Thread()] =
+      static_cast<std::byte>(Quantize(magnitudes[Thread()], magnitude_step, kMagnitudeLimit));
+  if (Thread() == 0) {
+    auto* steps = reinterpret_cast<SketchLayout::Steps*>(span + layout.steps_offset());
+    steps[group] = {mean_step, magnitude_step};
+  }
+  PassOnPrevious();
+}
+
+template <int kDim>
+void LaunchFor(const Geometry& g, std::span<const Unit> units, Stream stream) {
+  Launch(SketchKernel<kDim>,
+         {dim3(units.size() * g.kv_heads), ThreadsFor(kDim),
+          RowsFor(kDim) * RowFor(kDim) * int{sizeof(float)}},
+         stream, g, units.data());
+}
+
+}  // namespace
+
+void Sketch(const Geometry& g, std::span<const Unit> units, Stream stream) {
+  (g.head_dim == 128  ? LaunchFor<128>
+   : g.head_dim == 64 ? LaunchFor<64>
+                      : LaunchFor<0>)(g, units, stream);
+}
+
+}  // namespace winnow::cuda
