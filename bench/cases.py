@@ -1,0 +1,166 @@
+"""The measurements. Each yields the rows of one table, with times in seconds."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import peers
+import rig
+from rig import Layer
+from steps import Steps, sparse_bytes
+from workload import GQA, Heads, Workload
+
+Row = dict[str, Any]
+K = 1024
+
+
+def _shape(batch: int, context: int) -> str:
+    return f"{batch} × {context // K**2}M" if context >= K**2 else f"{batch} × {context // K}K"
+
+
+def decode(bandwidth: float) -> Iterator[Row]:
+    """A sparse step against dense attention"""
+    for batch, context in [(32, 128), (8, 128), (1, K), (32, 32), (8, 32), (1, 128)]:
+        work = Workload([context * K] * batch)
+        dense = {"FlashInfer": peers.flashinfer_decode(work), "cuDNN": peers.cudnn_decode(work)}
+        steps = Steps(work, Layer(work))
+        seconds = steps.seconds()
+        yield (
+            {"batch × context": _shape(batch, context * K)}
+            | dense
+            | {
+                "Winnow": seconds,
+                "speed-up": peers.fastest(*dense.values()) / seconds,
+                "byte floor": sparse_bytes(work) / bandwidth,
+                "stages": steps.stages(),
+            }
+        )
+        del work, steps
+
+
+def mla(bandwidth: float) -> Iterator[Row]:
+    """MLA at 32 × 128K"""
+    for q_heads in (16, 128):
+        work = Workload([128 * K] * 32, Heads(q_heads, 1, 576, 512))
+        dense, steps = peers.flashinfer_decode(work), Steps(work, Layer(work))
+        seconds = steps.seconds()
+        yield {
+            "heads": q_heads,
+            "FlashInfer": dense,
+            "Winnow": seconds,
+            "speed-up": dense and dense / seconds,
+            "byte floor": sparse_bytes(work) / bandwidth,
+            "stages": steps.stages(),
+        }
+
+
+def exact(bandwidth: float) -> Iterator[Row]:
+    """Exact attention"""
+
+    def row(case: str, ours: float, peer: str, theirs: float) -> Row:
+        return {
+            "case": case,
+            "peer": peer,
+            "its time": theirs,
+            "Winnow": ours,
+            "speed-up": theirs / ours,
+        }
+
+    work = Workload([32 * K] * 8)
+    dense = peers.fastest(peers.flashinfer_decode(work), peers.cudnn_decode(work))
+    yield row(
+        "Decode, 8 × 32K", Steps(work, Layer(work), dense=True).seconds(), "the faster", dense
+    )
+    work = Workload([34 * K])
+    ours = Steps(work, Layer(work), 2 * K, dense=True, fixed=True).seconds()
+    flash = peers.flash_attention_prefill(work, 2 * K)
+    yield row("Prefill, 2K over 32K", ours, "FlashAttention", flash)
+
+
+def variants(bandwidth: float) -> Iterator[Row]:
+    """Other steps against a plain one"""
+
+    def row(case: str, steps: Steps, plain: float) -> Row:
+        seconds = steps.seconds()
+        return {
+            "case": case,
+            "plain": plain,
+            "Winnow": seconds,
+            "ratio": seconds / plain,
+            "stages": steps.stages(),
+        }
+
+    work = Workload([128 * K] * 8)
+    work.round_to_fp8()
+    layer = Layer(work)
+    plain = Steps(work, layer).seconds()
+    yield row("8 × 128K, four speculative tokens", Steps(work, layer, 4), plain)
+    yield row("8 × 128K, FP8 storage", Steps(work, Layer(work, fp8=True)), plain)
+    yield row("8 × 128K, `mass=0.95`", Steps(work, layer, mass=0.95), plain)
+
+    # Spread evenly, the same bytes are 2,048 tokens and the sketches of 4K for each sequence.
+    even, uneven = Workload([4 * K] * 32), Workload([128 * K] + [2 * K] * 31)
+    plain = Steps(even, Layer(even), fixed=True).seconds()
+    yield row(
+        "128K among 31 of 2K, against 32 × 4K", Steps(uneven, Layer(uneven), fixed=True), plain
+    )
+
+
+def short(bandwidth: float) -> Iterator[Row]:
+    """Short contexts"""
+    for batch in (1, 8, 32):
+        for context in (128, 2048, 2064, 4096):
+            work = Workload([context] * batch)
+            layer = Layer(work)
+            dense, sparse = (
+                Steps(work, layer, dense=d, fixed=True).seconds() for d in (True, False)
+            )
+            yield {"batch × context": f"{batch} × {context:,}", "dense": dense, "Winnow": sparse}
+
+
+def top_k(bandwidth: float) -> Iterator[Row]:
+    """Top-k in float32, unsorted"""
+    shapes = [
+        (10, 25, 10),
+        (8, 8 * K, 128),
+        (256, 2 * K, 128),
+        (256, 8 * K, 128),
+        (64, 128 * K, 2 * K),
+    ]
+    for rows, length, k in shapes:
+        scores = torch.randn(rows, length, device="cuda")
+        for x in (scores, scores.round()):
+            best = x.sort(descending=True, stable=True).indices[:, :k].sort().values
+            if not torch.equal(rig.top_k(x, k)[1].long(), best):
+                raise SystemExit(f"Winnow's top-k is wrong at {rows} × {length}")
+        seconds = statistics.median(rig.top_k(scores, k)[0] for _ in range(peers.REPEATS))
+        theirs = peers.flashinfer_top_k(scores, k)
+        yield {
+            "rows × length, k": f"{rows} × {length:,}, {k:,}",
+            "`torch.topk`": peers.torch_top_k(scores, k),
+            "FlashInfer": theirs,
+            "Winnow": seconds,
+            "speed-up": theirs and theirs / seconds,
+        }
+
+
+def represent(bandwidth: float) -> Iterator[Row]:
+    """Representing 1,000 blocks of 128 × 8 × 128"""
+    work = Workload([128_000])
+    for representation in ("sketch", "mean", "min_max"):
+        layer = Layer(work, representation, block=128)
+        seconds = statistics.median(layer.represent() for _ in range(peers.REPEATS))
+        floor = 128_000 * GQA.token_bytes / 2 / bandwidth
+        yield {
+            "representation": f"`{representation}`",
+            "Winnow": seconds,
+            "byte floor": floor,
+            "of bandwidth": floor / seconds,
+        }
+
+
+CASES: dict[str, Callable[[float], Iterator[Row]]] = {
+    case.__name__: case for case in (decode, mla, exact, variants, short, top_k, represent)
+}

@@ -1,0 +1,132 @@
+"""The kernels that Winnow is compared with. Each is checked, and timed from a cold cache."""
+
+import importlib.util
+import math
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from workload import BLOCK, Workload, check
+
+REPEATS = 31
+
+flashinfer: Any = importlib.util.find_spec("flashinfer") and importlib.import_module("flashinfer")
+
+
+def replay_seconds(work: Callable[[], object]) -> float:
+    """The median time of a graph's replays, each after 1 GiB of other memory was read."""
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    other = torch.ones(2**28, device="cuda")
+    times: list[float] = []
+    for _ in range(REPEATS):
+        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        other.sum()
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        times.append(start.elapsed_time(stop) / 1e3)
+    return statistics.median(times)
+
+
+def read_bandwidth() -> float:
+    """Bytes per second, as PyTorch sums 4 GiB."""
+    data = torch.randn(2**30, device="cuda")
+    return data.nbytes / replay_seconds(data.sum)
+
+
+def _checked_seconds(
+    name: str, work: Workload, q: torch.Tensor, attend: Callable[[], torch.Tensor]
+) -> float:
+    output = attend().reshape(*q.shape[:3], -1)
+    check(name, output[-1, -1], work.attention(len(q) - 1, work.contexts[-1], q[-1, -1]))
+    return replay_seconds(attend)
+
+
+def _by_head(work: Workload) -> list[torch.Tensor]:
+    """k and v as [batch, kv_heads, tokens, dim]."""
+    return [
+        x.unflatten(0, (len(work.k), -1))[:, : work.contexts[0]].transpose(1, 2).contiguous()
+        for x in (work.keys, work.values)
+    ]
+
+
+def cudnn_decode(work: Workload) -> float:
+    """The faster of two ways to say GQA: as heads, and with each group as a run of queries."""
+    q, (k, v) = work.q(), _by_head(work)
+
+    def seconds(shaped: torch.Tensor) -> float:
+        return _checked_seconds(
+            "cuDNN", work, q, lambda: scaled_dot_product_attention(shaped, k, v, enable_gqa=True)
+        )
+
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        grouped = q.view(len(q), work.heads.kv, -1, work.heads.dim)
+        return min(seconds(q.transpose(1, 2)), seconds(grouped))
+
+
+def flash_attention_prefill(work: Workload, tokens: int) -> float:
+    """The context's last tokens, causally."""
+    q = work.q(tokens)
+    k, v = (x.repeat_interleave(work.heads.q // work.heads.kv, 1) for x in _by_head(work))
+    mask = causal_lower_right(tokens, work.contexts[0])
+
+    def attend() -> torch.Tensor:
+        return scaled_dot_product_attention(q.transpose(1, 2), k, v, mask).transpose(1, 2)
+
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return _checked_seconds("FlashAttention", work, q, attend)
+
+
+def flashinfer_decode(work: Workload) -> float | None:
+    """Over shuffled pages. MLA gets pages of 64 tokens, as it usually does."""
+    if flashinfer is None:
+        return None
+    heads, batch, q = work.heads, len(work.k), work.q()
+    page = 64 if heads.latent else BLOCK
+    pages = work.contexts[0] // page
+    table = torch.cat([torch.randperm(pages) + i * len(work.k[0]) // page for i in range(batch)])
+    table = table.to("cuda", torch.int32)
+    numbers = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
+    ones = torch.ones_like(numbers[1:])
+    memory = torch.zeros(2**28, dtype=torch.uint8, device="cuda")
+    keys, values = (x.unflatten(0, (-1, page)) for x in (work.keys, work.values))
+
+    if heads.latent:
+        widths = [heads.value_dim, heads.dim - heads.value_dim]
+        wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(memory, backend="fa3")
+        tables = (numbers, numbers * pages, table, ones * work.contexts[0])
+        wrapper.plan(*tables, heads.q, *widths, page, False, heads.scale, q.dtype, q.dtype)
+        inputs: list[Any] = [
+            part.contiguous() for x in (q[:, 0], keys[:, :, 0]) for part in x.split(widths, 2)
+        ]
+    else:
+        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(memory, use_tensor_cores=True)
+        shape = (heads.q, heads.kv, heads.dim, page)
+        wrapper.plan(numbers * pages, table, ones * page, *shape, q_data_type=q.dtype)
+        inputs = [q[:, 0], (keys, values)]
+    return _checked_seconds("FlashInfer", work, q, lambda: wrapper.run(*inputs))
+
+
+def flashinfer_top_k(scores: torch.Tensor, k: int) -> float | None:
+    if flashinfer is None:
+        return None
+    values = flashinfer.top_k(scores, k)[0]
+    check("FlashInfer's top-k", values.sort(descending=True).values, scores.topk(k).values)
+    return replay_seconds(lambda: flashinfer.top_k(scores, k))
+
+
+def torch_top_k(scores: torch.Tensor, k: int) -> float:
+    return replay_seconds(lambda: scores.topk(k, sorted=False))
+
+
+def fastest(*seconds: float | None) -> float:
+    return min(x or math.inf for x in seconds)

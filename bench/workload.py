@@ -1,0 +1,91 @@
+"""Random keys and values, and what attention over them must give."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+BLOCK = 16
+TOLERANCE = 1e-2
+# Each sequence has this many tokens beyond its context, for steps to append.
+SPARE_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Heads:
+    """With a value_dim below dim, the value is the start of the key."""
+
+    q: int = 32
+    kv: int = 8
+    dim: int = 128
+    value_dim: int = 128
+
+    @property
+    def latent(self) -> bool:
+        return self.value_dim < self.dim
+
+    @property
+    def scale(self) -> float:
+        return 1 / math.sqrt(self.dim)
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.kv * (self.dim if self.latent else self.dim + self.value_dim)
+
+    @property
+    def sketch_bytes(self) -> float:
+        """Per token: signs, a magnitude, and its part of a group's mean and two steps."""
+        return self.kv * (self.dim / 8 + 1 + (self.dim + 8) / 64)
+
+
+GQA = Heads()
+
+
+def normal(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def check(name: str, output: torch.Tensor, expected: torch.Tensor) -> None:
+    error = float((output.float() - expected).norm() / expected.norm())
+    if not error <= TOLERANCE:
+        raise SystemExit(f"{name} is wrong: its relative error is {error}")
+
+
+class Workload:
+    """One layer of a batch.
+
+    Attributes:
+        keys, values: [tokens, kv_heads, dim], one sequence after another.
+        k, v: The same, split by sequence.
+    """
+
+    def __init__(self, contexts: list[int], heads: Heads = GQA) -> None:
+        self.contexts, self.heads = contexts, heads
+        sizes = [context + SPARE_TOKENS for context in contexts]
+        self.keys = normal(sum(sizes), heads.kv, heads.dim)
+        self.values = (
+            self.keys[..., : heads.value_dim] if heads.latent else normal(*self.keys.shape)
+        )
+        self.k, self.v = self.keys.split(sizes), self.values.split(sizes)
+
+    def q(self, tokens: int = 1) -> torch.Tensor:
+        return normal(len(self.contexts), tokens, self.heads.q, self.heads.dim)
+
+    def round_to_fp8(self) -> None:
+        """Makes every number one that FP8 storage keeps exactly."""
+        for x in self.k + self.v:
+            x.copy_(x.to(torch.float8_e4m3fn))
+
+    def attention(
+        self, i: int, end: int, q: torch.Tensor, blocks: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """In float32, for one token [heads, dim] over sequence i, or its [kv_heads, n] blocks."""
+        k, v = (x[i][:end].transpose(0, 1).float() for x in (self.k, self.v))
+        logits = q.float().view(self.heads.kv, -1, self.heads.dim) @ k.mT * self.heads.scale
+        if blocks is not None:
+            block_of_token = torch.arange(end, device="cuda") // BLOCK
+            read = torch.stack([torch.isin(block_of_token, row) for row in blocks])[:, None]
+            if (logits.softmax(-1) * read).sum(-1).mean() <= read.float().mean():
+                raise SystemExit("The selection is wrong: it keeps no more mass than chance would")
+            logits.masked_fill_(~read, -math.inf)
+        return torch.matmul(logits.softmax(-1), v).flatten(0, 1)
