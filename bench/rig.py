@@ -1,4 +1,7 @@
-"""Winnow's kernels on PyTorch's tensors, through rig.cc."""
+"""Winnow's kernels on PyTorch's tensors, through rig.cc.
+
+It cannot share a process with `winnow`, since both register the protocol's messages with protobuf.
+"""
 
 import ctypes
 import functools
@@ -9,10 +12,10 @@ from pathlib import Path
 
 import torch
 
-from workload import BLOCK, Workload
+from workload import BLOCK, BUDGET, Workload
 
 SPAN = 1024
-BLOCKS = 2048 // BLOCK  # That the default selection reads.
+BLOCKS = BUDGET // BLOCK
 _REPRESENTATIONS = {"sketch": 1, "mean": 2, "min_max": 3}
 _TOKENS_PER_APPEND = 2**17
 

@@ -6,9 +6,8 @@ from collections import defaultdict
 from torch.profiler import ProfilerActivity, profile
 
 from rig import Layer
-from workload import Workload, check
+from workload import BUDGET, Workload, check
 
-BUDGET = 2048
 GROUP = 64
 ROUNDS = 3
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 BLOCK = 16
+BUDGET = 2048  # Of the default selection.
 TOLERANCE = 1e-2
 # Each sequence has this many tokens beyond its context, for steps to append.
 SPARE_TOKENS = 512

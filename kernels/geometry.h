@@ -36,9 +36,6 @@ struct Range {
 
   constexpr int size() const { return end - begin; }
   constexpr bool contains(int i) const { return begin <= i && i < end; }
-  constexpr bool overlaps(Range other) const {
-    return std::max(begin, other.begin) < std::min(end, other.end);
-  }
   // The pieces of `width` elements that overlap this range.
   constexpr Range pieces(int width) const { return {begin / width, CeilDiv(end, width)}; }
 };

@@ -49,16 +49,16 @@ void Select(const StepParams& params) {
   const Geometry& g = params.geometry;
 #pragma omp parallel for collapse(2) schedule(dynamic)
   for (const Query& query : params.queries) {
-    for (int64_t head = 0; head < g.kv_heads; ++head) {
+    for (int head = 0; head < g.kv_heads; ++head) {
       if (!query.scored() || query.dense()) continue;
       const Range blocks = query.scoring.blocks;
       const int width = query.list.width;
-      int* indices = query.list.indices + head * width;
-      ChooseBest(std::span<const float>(query.scoring.scores + head * blocks.size(), blocks.size()),
-                 width, blocks.begin, indices);
-      std::transform(indices, indices + width, query.list.addresses + head * width, [&](int block) {
-        return query.pages[block] + g.head_offset(static_cast<int>(head));
-      });
+      int* indices = query.list.indices_of(head);
+      ChooseBest(
+          std::span<const float>(query.scoring.scores_of(head) + blocks.begin, blocks.size()),
+          width, blocks.begin, indices);
+      std::transform(indices, indices + width, query.list.addresses_of(head),
+                     [&](int block) { return query.pages[block] + g.head_offset(head); });
     }
   }
 }

@@ -23,32 +23,36 @@ class Head {
     std::array<float, kMaxHeadDim> q;
     Widen(query.q + int64_t{q_head} * g_.key_bytes(), g_.head_dim, g_.dtype, q.data());
     loudness_ = query.scale * query.scale * Dot(q.data(), q.data(), g_.head_dim);
+  }
 
-    if (query.sink_logits != nullptr) {
-      balance_.certain = std::exp(query.sink_logits[q_head] - TotalMass(query.scoring, q_head));
+  Balance Weigh() const {
+    const Scoring& scoring = query_.scoring;
+    float certain = 0;
+    if (query_.sink_logits != nullptr) {
+      certain = std::exp(query_.sink_logits[q_head_] - TotalMass(scoring, q_head_));
     }
     double candidates = 0;
-    for (int block = query.scoring.blocks.begin; block < query.scoring.blocks.end; ++block) {
-      if (query.scoring.candidates.contains(block)) {
+    for (int block = scoring.blocks.begin; block < scoring.blocks.end; ++block) {
+      if (scoring.candidates.contains(block)) {
         candidates += WeightOf(block).if_skipped;
       } else {
-        balance_.certain += std::exp(LogShare(block));
+        certain += std::exp(LogShare(block));
       }
     }
-    balance_.candidates = static_cast<float>(candidates);
+    return {certain, static_cast<float>(candidates)};
   }
 
   // The highest rank that the list could stop at, or 0 if this head wants all of it.
-  uint32_t LeastRankNeeded() const {
+  uint32_t LeastRankNeeded(Balance balance) const {
     uint32_t rank = 0;
     for (uint32_t bit = 1U << 31; bit != 0; bit /= 2) {
-      if (balance_.Suffices(Chosen(rank | bit), query_.weighing.enough)) rank |= bit;
+      if (balance.Suffices(Chosen(rank | bit), query_.weighing.enough)) rank |= bit;
     }
     return rank;
   }
 
-  float LogSkipped() const {
-    return TotalMass(query_.scoring, q_head_) + std::log(balance_.skipped(Chosen(0)));
+  float LogSkipped(Balance balance) const {
+    return TotalMass(query_.scoring, q_head_) + std::log(balance.skipped(Chosen(0)));
   }
 
  private:
@@ -77,18 +81,11 @@ class Head {
   int kv_head_;
   int list_;
   float loudness_;
-  Balance balance_{};
 };
 
-void Trim(const StepParams& params, const Query& query, int kv_head) {
+// Closes up the list without its candidates below this rank.
+void Trim(const Query& query, int kv_head, uint32_t least) {
   const Scoring& scoring = query.scoring;
-  const Range voters =
-      scoring.voters(kv_head, params.q_heads / params.geometry.kv_heads, params.q_heads);
-  uint32_t least = UINT32_MAX;
-  for (int head = voters.begin; head < voters.end; ++head) {
-    least = std::min(least, Head(params, query, head, kv_head).LeastRankNeeded());
-  }
-
   const std::span indices(query.list.indices_of(kv_head), query.list.width);
   Address* addresses = query.list.addresses_of(kv_head);
   int kept = 0;
@@ -103,19 +100,32 @@ void Trim(const StepParams& params, const Query& query, int kv_head) {
   query.weighing.dropped[kv_head] = query.list.width - kept;
 }
 
+void WeighList(const StepParams& params, const Query& query, int kv_head) {
+  const int group = params.q_heads / params.geometry.kv_heads;
+  const Range own = {kv_head * group, (kv_head + 1) * group};
+  const bool trims = query.weighing.enough > 0;
+  const Range heads = trims ? query.scoring.voters(kv_head, group, params.q_heads) : own;
+
+  std::array<Balance, kMaxQueryHeads> balances;
+  uint32_t least = UINT32_MAX;
+  for (int i = heads.begin; i < heads.end; ++i) {
+    const Head head(params, query, i, kv_head);
+    balances[i] = head.Weigh();
+    if (trims) least = std::min(least, head.LeastRankNeeded(balances[i]));
+  }
+  if (trims) Trim(query, kv_head, least);
+  for (int i = own.begin; i < own.end; ++i) {
+    query.weighing.skipped[i] = Head(params, query, i, kv_head).LogSkipped(balances[i]);
+  }
+}
+
 }  // namespace
 
 void Weigh(const StepParams& params) {
-  const int group = params.q_heads / params.geometry.kv_heads;
 #pragma omp parallel for collapse(2) schedule(dynamic)
-  for (size_t i = 0; i < params.queries.size(); ++i) {
+  for (const Query& query : params.queries) {
     for (int kv_head = 0; kv_head < params.geometry.kv_heads; ++kv_head) {
-      const Query& query = params.queries[i];
-      if (!query.weighed()) continue;
-      if (query.weighing.enough > 0) Trim(params, query, kv_head);
-      for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-        query.weighing.skipped[head] = Head(params, query, head, kv_head).LogSkipped();
-      }
+      if (query.weighed()) WeighList(params, query, kv_head);
     }
   }
 }

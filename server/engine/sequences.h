@@ -20,8 +20,10 @@ absl::Status DescribeSequences(State&, const v1::DescribeSequencesRequest&,
 
 using Sequences = std::vector<std::shared_ptr<Sequence>>;
 
-inline std::string HandleOf(const std::string& handle) { return handle; }
-const std::string& HandleOf(const auto& item) { return item.sequence(); }
+inline auto SequenceOf(const State& state, const std::string& handle) {
+  return state.UseSequence(handle);
+}
+auto SequenceOf(const State& state, const auto& item) { return state.UseSequence(item.sequence()); }
 
 // The sequences that a batch's items name.
 template <typename Item>
@@ -31,7 +33,7 @@ absl::StatusOr<Sequences> UseSequences(const State& state,
       CheckRange("the number of items", items.size(), 0, state.options.max_batch));
   Sequences sequences(items.size());
   WINNOW_RETURN_IF_ERROR(CheckItems(items.size(), [&](int i) -> absl::Status {
-    WINNOW_ASSIGN_OR_RETURN(sequences[i], state.UseSequence(HandleOf(items[i])));
+    WINNOW_ASSIGN_OR_RETURN(sequences[i], SequenceOf(state, items[i]));
     return absl::OkStatus();
   }));
   return sequences;

@@ -5,21 +5,19 @@ from typing import Annotated
 import typer
 
 from winnow.commands import needles
-from winnow.commands.shared import Server, Text, connected, read_text
+from winnow.commands.shared import LEAST_BUDGET, MODEL_HELP, Server, Text, connected, read_text
 from winnow.errors import InvalidArgumentError
 
 
 def demo(
-    model: Annotated[
-        str | None, typer.Option(help="A name on the Hugging Face Hub, or a folder.")
-    ] = None,
+    model: Annotated[str | None, typer.Option(help=MODEL_HELP)] = None,
     text: Text = None,
     question: Annotated[str | None, typer.Option(help="What to ask about the text.")] = None,
     tokens: Annotated[
         int, typer.Option(min=1024, help="The length of the context. With a model, its limit.")
     ] = 131072,
     budget: Annotated[
-        int, typer.Option(min=111, help="The tokens that a sparse query reads.")
+        int, typer.Option(min=LEAST_BUDGET, help="The tokens that a sparse query reads.")
     ] = 2048,
     server: Server = None,
 ) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from winnow.commands.shared import DEFAULT_MODEL, Model, Server, connected, read_text
+from winnow.commands.shared import DEFAULT_MODEL, LEAST_BUDGET, Model, Server, connected, read_text
 from winnow.errors import InvalidArgumentError
 
 BUDGETS = [256, 512, 1024, 2048]
@@ -29,7 +29,7 @@ def evaluate(
     ] = 256,
     passkeys: Annotated[int, typer.Option(min=0, help="How many codes to plant and ask for.")] = 32,
     budget: Annotated[
-        list[int], typer.Option(min=111, help="In tokens. May be repeated.")
+        list[int], typer.Option(min=LEAST_BUDGET, help="In tokens. May be repeated.")
     ] = BUDGETS,
     selector: Annotated[
         list[str] | None,

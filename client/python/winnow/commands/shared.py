@@ -11,8 +11,10 @@ import typer
 import winnow
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEAST_BUDGET = 111  # That the default selection allows.
+MODEL_HELP = "A name on the Hugging Face Hub, or a folder."
 
-Model = Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")]
+Model = Annotated[str, typer.Option(help=MODEL_HELP)]
 Server = Annotated[
     str | None, typer.Option(help="The address of a running server. By default one is started.")
 ]

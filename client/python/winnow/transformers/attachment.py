@@ -17,7 +17,7 @@ from winnow.sequence import Sequence
 from winnow.transformers import interfaces
 from winnow.transformers.forward import Forward
 from winnow.transformers.history import History
-from winnow.transformers.layout import Layout
+from winnow.transformers.layout import Layout, unsupported
 
 
 def attach(
@@ -71,7 +71,7 @@ class Attachment:
             raise InvalidArgumentError("the model is already attached")
         decoder.set_attn_implementation(interfaces.NAME)
         if decoder.config._attn_implementation != interfaces.NAME:
-            raise interfaces.unsupported(f"{type(model).__name__}, which has no AttentionInterface")
+            raise unsupported(f"{type(model).__name__}, which has no AttentionInterface")
         self._undo.callback(self._release)
         self._undo.callback(decoder.set_attn_implementation, stock)
         self._undo.enter_context(model.register_forward_pre_hook(self._begin, with_kwargs=True))
@@ -103,7 +103,7 @@ class Attachment:
                 raise InvalidArgumentError("the cache belongs to another `attach`")
             return first.history
         if type(cache) is not DynamicCache or cache.offloading:
-            raise interfaces.unsupported(f"a {type(cache).__name__} or an offloaded cache")
+            raise unsupported(f"a {type(cache).__name__} or an offloaded cache")
         history = History(self._layout, self._histories)
         if cache.get_seq_length() > 0:
             history.upload(cache, attention_mask)
@@ -114,7 +114,7 @@ class Attachment:
         self, model: PreTrainedModel, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if options.get("use_cache") is False:
-            raise interfaces.unsupported("use_cache=False")
+            raise unsupported("use_cache=False")
         given = (x for x in (*arguments, *options.values()) if isinstance(x, ModelCache))
         if (cache := next(given, None)) is None:
             cache = options[interfaces.CACHE_ARGUMENT] = DynamicCache()

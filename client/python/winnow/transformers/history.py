@@ -103,10 +103,9 @@ class History:
         """Keeps these rows. The first use of each takes its sequences over, and the others fork."""
         self._settle()
         chosen: list[int] = torch.arange(self.rows)[torch.as_tensor(rows).cpu()].tolist()
-        again = [row in chosen[:i] for i, row in enumerate(chosen)]
+        pairs = [(row, row in chosen[:i]) for i, row in enumerate(chosen)]
         for part in self.parts.values():
             old = part.sequences
-            pairs = list(zip(chosen, again, strict=True))
             forks = iter(part.cache.fork([old[row] for row, seen in pairs if seen]))
             part.sequences = [next(forks) if seen else old[row] for row, seen in pairs]
             part.cache.release([one for row, one in enumerate(old) if row not in chosen])

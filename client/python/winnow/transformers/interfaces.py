@@ -11,6 +11,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 from winnow.errors import InvalidArgumentError
 from winnow.transformers.forward import Forward
 from winnow.transformers.history import History
+from winnow.transformers.layout import unsupported
 
 NAME = "winnow"
 # "past_key_values" in older versions of transformers, and "cache" in newer ones.
@@ -20,10 +21,6 @@ running: ContextVar[Forward | None] = ContextVar("running", default=None)
 
 # Tensors that models hand to attention, and that do not change it.
 _BYSTANDERS = {"position_ids", "cache_position", "token_type_ids"}
-
-
-def unsupported(what: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"Winnow cannot honour {what}")
 
 
 class RemoteLayer(CacheLayerMixin):

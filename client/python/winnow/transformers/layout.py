@@ -13,6 +13,10 @@ from winnow.errors import InvalidArgumentError
 _OPTIONS = ("representation", "block_size", "rollback", "fp8")
 
 
+def unsupported(what: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"Winnow cannot honour {what}")
+
+
 class Place(NamedTuple):
     """A kind of layer, which is its window or None, and a layer's number among its kind."""
 
@@ -56,7 +60,7 @@ class Layout:
 
 def _windows(config: PreTrainedConfig) -> list[int | None]:
     if config.is_encoder_decoder:
-        raise InvalidArgumentError(f"Winnow cannot honour {config.model_type}, an encoder-decoder")
+        raise unsupported(f"{config.model_type}, an encoder-decoder")
     text = config.get_text_config(decoder=True)
     window = getattr(text, "sliding_window", None)
     chunked = getattr(text, "attention_chunk_size", None)
@@ -64,5 +68,5 @@ def _windows(config: PreTrainedConfig) -> list[int | None]:
     kinds = getattr(text, "layer_types", None) or [only] * text.num_hidden_layers
     windows = {"full_attention": None, "sliding_attention": window}
     if others := set(kinds) - windows.keys():
-        raise InvalidArgumentError(f"Winnow cannot honour layers of type {min(others)}")
+        raise unsupported(f"layers of type {min(others)}")
     return [windows[kind] for kind in kinds]
