@@ -2,25 +2,18 @@
 
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 
 import peers
 import rig
+from report import Row
 from rig import Layer
 from steps import Steps, sparse_bytes
-from workload import GQA, Heads, Workload
-
-Row = dict[str, Any]
-K = 1024
+from workload import GQA, Heads, K, Workload, describe_shape
 
 
-def _shape(batch: int, context: int) -> str:
-    return f"{batch} × {context // K**2}M" if context >= K**2 else f"{batch} × {context // K}K"
-
-
-def decode(bandwidth: float) -> Iterator[Row]:
+def decode() -> Iterator[Row]:
     """A sparse step against dense attention"""
     for batch, context in [(32, 128), (8, 128), (1, K), (32, 32), (8, 32), (1, 128)]:
         work = Workload([context * K] * batch)
@@ -28,19 +21,19 @@ def decode(bandwidth: float) -> Iterator[Row]:
         steps = Steps(work, Layer(work))
         seconds = steps.seconds()
         yield (
-            {"batch × context": _shape(batch, context * K)}
+            {"batch × context": describe_shape(batch, context * K)}
             | dense
             | {
                 "Winnow": seconds,
                 "speed-up": peers.fastest(*dense.values()) / seconds,
-                "byte floor": sparse_bytes(work) / bandwidth,
+                "byte floor": sparse_bytes(work) / peers.read_bandwidth(),
                 "stages": steps.stages(),
             }
         )
         del work, steps
 
 
-def mla(bandwidth: float) -> Iterator[Row]:
+def mla() -> Iterator[Row]:
     """MLA at 32 × 128K"""
     for q_heads in (16, 128):
         work = Workload([128 * K] * 32, Heads(q_heads, 1, 576, 512))
@@ -51,12 +44,12 @@ def mla(bandwidth: float) -> Iterator[Row]:
             "FlashInfer": dense,
             "Winnow": seconds,
             "speed-up": dense and dense / seconds,
-            "byte floor": sparse_bytes(work) / bandwidth,
+            "byte floor": sparse_bytes(work) / peers.read_bandwidth(),
             "stages": steps.stages(),
         }
 
 
-def exact(bandwidth: float) -> Iterator[Row]:
+def exact() -> Iterator[Row]:
     """Exact attention"""
 
     def row(case: str, ours: float, peer: str, theirs: float) -> Row:
@@ -79,7 +72,7 @@ def exact(bandwidth: float) -> Iterator[Row]:
     yield row("Prefill, 2K over 32K", ours, "FlashAttention", flash)
 
 
-def variants(bandwidth: float) -> Iterator[Row]:
+def variants() -> Iterator[Row]:
     """Other steps against a plain one"""
 
     def row(case: str, steps: Steps, plain: float) -> Row:
@@ -108,7 +101,7 @@ def variants(bandwidth: float) -> Iterator[Row]:
     )
 
 
-def short(bandwidth: float) -> Iterator[Row]:
+def short() -> Iterator[Row]:
     """Short contexts"""
     for batch in (1, 8, 32):
         for context in (128, 2048, 2064, 4096):
@@ -120,7 +113,7 @@ def short(bandwidth: float) -> Iterator[Row]:
             yield {"batch × context": f"{batch} × {context:,}", "dense": dense, "Winnow": sparse}
 
 
-def top_k(bandwidth: float) -> Iterator[Row]:
+def top_k() -> Iterator[Row]:
     """Top-k in float32, unsorted"""
     shapes = [
         (10, 25, 10),
@@ -146,13 +139,13 @@ def top_k(bandwidth: float) -> Iterator[Row]:
         }
 
 
-def represent(bandwidth: float) -> Iterator[Row]:
+def represent() -> Iterator[Row]:
     """Representing 1,000 blocks of 128 × 8 × 128"""
     work = Workload([128_000])
     for representation in ("sketch", "mean", "min_max"):
         layer = Layer(work, representation, block=128)
         seconds = statistics.median(layer.represent() for _ in range(peers.REPEATS))
-        floor = 128_000 * GQA.token_bytes / 2 / bandwidth
+        floor = 128_000 * GQA.token_bytes / 2 / peers.read_bandwidth()
         yield {
             "representation": f"`{representation}`",
             "Winnow": seconds,
@@ -161,6 +154,6 @@ def represent(bandwidth: float) -> Iterator[Row]:
         }
 
 
-CASES: dict[str, Callable[[float], Iterator[Row]]] = {
+CASES: dict[str, Callable[[], Iterator[Row]]] = {
     case.__name__: case for case in (decode, mla, exact, variants, short, top_k, represent)
 }

@@ -1,5 +1,6 @@
 """The kernels that Winnow is compared with. Each is checked, and timed from a cold cache."""
 
+import functools
 import importlib.util
 import math
 import statistics
@@ -37,6 +38,13 @@ def replay_seconds(work: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
+@functools.cache
+def timing_overhead() -> float:
+    """What `replay_seconds` gives for a kernel that does next to nothing."""
+    return replay_seconds(torch.empty(1, device="cuda").zero_)
+
+
+@functools.cache
 def read_bandwidth() -> float:
     """Bytes per second, as PyTorch sums 4 GiB."""
     data = torch.randn(2**30, device="cuda")

@@ -1,12 +1,60 @@
-"""The benchmark's results as tables and a plot."""
+"""Runs a benchmark's cases, and gives their results as tables, JSON and a plot."""
 
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
-from cases import Row
-from steps import STAGES
+import peers
 
-_FORMATS = {"speed-up": "{:.2f}×", "ratio": "{:.2f}×", "of bandwidth": "{:.0%}"}
+Row = dict[str, Any]
+Only = Annotated[list[str] | None, typer.Option(help="One of the cases. May be repeated.")]
+Output = Annotated[Path, typer.Option(file_okay=False, help="A folder for the results.")]
+
+STAGES = ("append", "round", "score", "select", "weigh", "attend", "merge")
+_FORMATS = {
+    "speed-up": "{:.2f}×",
+    "ratio": "{:.2f}×",
+    "of bandwidth": "{:.0%}",
+    "tokens/s": "{:,.0f}",
+    "GB/s": "{:.1f}",
+    "GB/s beside decoding": "{:.1f}",
+}
+
+
+def choose(only: list[str] | None, names: list[str]) -> list[str]:
+    if unknown := [name for name in only or [] if name not in names]:
+        raise typer.BadParameter(f"--only is {unknown[0]!r}, and must be one of {', '.join(names)}")
+    if not torch.cuda.is_available():
+        raise SystemExit("This benchmark needs a GPU. `./dev demo` times the CPU back end.")
+    return only or names
+
+
+def run(cases: dict[str, Callable[[], Iterator[Row]]], stem: Path) -> dict[str, list[Row]]:
+    """Prints each table as it is measured, and writes them all to stem.md and stem.json."""
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    version = peers.flashinfer.__version__ if peers.flashinfer else "missing"
+    about = (
+        f"{torch.cuda.get_device_name()}, reading {peers.read_bandwidth() / 1e12:.2f} TB/s. "
+        f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}, "
+        f"FlashInfer {version}. Times are in µs, and two events cost "
+        f"{peers.timing_overhead() * 1e6:.1f}."
+    )
+    print(about)
+    sections, results = [about], {}
+    for name, case in cases.items():
+        results[name] = list(case())
+        sections.append(f"## {case.__doc__}\n\n{tables(results[name])}")
+        print(f"\n{sections[-1]}", flush=True)
+    stem.with_suffix(".md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
+    stem.with_suffix(".json").write_text(json.dumps({"about": about} | results, indent=2) + "\n")
+    return results
 
 
 def _cell(column: str, value: object) -> str:
@@ -29,7 +77,7 @@ def tables(rows: list[Row]) -> str:
     text = _table([label, *columns], lines)
     if "stages" not in rows[0]:
         return text
-    stages = [stage for stage in STAGES.values() if any(stage in row["stages"] for row in rows)]
+    stages = [stage for stage in STAGES if any(stage in row["stages"] for row in rows)]
     split = [
         [str(row[label]), *(_cell(s, row["stages"].get(s, "")) for s in stages)] for row in rows
     ]

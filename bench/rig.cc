@@ -15,11 +15,16 @@
 namespace winnow {
 namespace {
 
+void OrDie(const absl::Status& status) {
+  if (status.ok()) return;
+  std::cerr << status << '\n';
+  std::abort();
+}
+
 template <typename T>
 T OrDie(absl::StatusOr<T> result) {
-  if (result.ok()) return *std::move(result);
-  std::cerr << result.status() << '\n';
-  std::abort();
+  OrDie(result.status());
+  return *std::move(result);
 }
 
 class Device {
@@ -29,26 +34,36 @@ class Device {
   template <typename T = std::byte>
   T* Scratch(int64_t count) {
     const int64_t first = std::exchange(used_, RoundUp(used_ + count * int64_t{sizeof(T)}, 16));
-    if (used_ > kBytes) OrDie<int>(absl::ResourceExhaustedError("the rig is out of scratch"));
+    if (used_ > kBytes) OrDie(absl::ResourceExhaustedError("the rig is out of scratch"));
     return reinterpret_cast<T*>(scratch_.get() + first);
   }
 
-  // Reading other memory first empties the L2 cache, and lets the host enqueue all that follows.
-  template <typename Params>
-  double TimeCold(const Params& params) {
+  double TimeCold(const StepParams& params) {
+    Chill();
+    OrDie(backend_->Start(params));
+    while (true) {
+      if (const std::optional<double> seconds = OrDie(backend_->Collect())) return *seconds;
+    }
+  }
+  double TimeCold(const TopKParams& params) {
+    Chill();
+    backend_->Run(params);
+    return OrDie(backend_->Finish());
+  }
+
+ private:
+  static constexpr int64_t kBytes = 1 << 30;
+
+  // Reading other memory empties the L2 cache, and lets the host enqueue all that follows.
+  void Chill() {
     constexpr int64_t kWidth = 1 << 18;
     int* table = Scratch<int>(1);
     const int zero = 0;
     backend_->Upload(&zero, table, sizeof zero);
     backend_->Run(BlockMeansParams{DType::kFloat32, other_.get(), table, Scratch<float>(kWidth), 1,
                                    kBytes / 4 / kWidth, kWidth});
-    backend_->Run(params);
     used_ = 0;
-    return OrDie(backend_->Finish());
   }
-
- private:
-  static constexpr int64_t kBytes = 1 << 30;
 
   std::unique_ptr<Backend> backend_ = OrDie(CreateCudaBackend(0));
   Buffer scratch_ = OrDie(backend_->Allocate(kBytes));

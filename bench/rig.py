@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from peers import timing_overhead
 from workload import BLOCK, BUDGET, Workload
 
 SPAN = 1024
@@ -97,7 +98,9 @@ class Layer:
             for i, tokens in ranges.items()
         ]
         array = (_Item * len(items))(*items)
-        return float(_library().RunLayer(self._handle, array, len(items), append, attention))
+        seconds = float(_library().RunLayer(self._handle, array, len(items), append, attention))
+        # The back end reads the device's clock. Peers pay for two events, so Winnow does too.
+        return seconds + timing_overhead()
 
 
 def top_k(scores: torch.Tensor, k: int) -> tuple[float, torch.Tensor]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from torch.profiler import ProfilerActivity, profile
 
+from report import STAGES
 from rig import Layer
 from workload import BUDGET, Workload, check
 
@@ -12,15 +13,8 @@ GROUP = 64
 ROUNDS = 3
 
 # By a word in the names of their kernels.
-STAGES = {
-    "MoveTokens": "append",
-    "Round": "round",
-    "ScoreSpans": "score",
-    "Select": "select",
-    "Weigh": "weigh",
-    "Attention<": "attend",
-    "Merge": "merge",
-}
+_WORDS = ("MoveTokens", "Round", "ScoreSpans", "Select", "Weigh", "Attention<", "Merge")
+_STAGES = dict(zip(_WORDS, STAGES, strict=True))
 
 
 class Steps:
@@ -65,7 +59,7 @@ class Steps:
         times, previous = defaultdict(list), 0.0
         events = [event for event in profiler.events() if event.device_type.name == "CUDA"]
         for event in sorted(events, key=lambda event: event.time_range.end):
-            if stage := next((STAGES[word] for word in STAGES if word in event.name), None):
+            if stage := next((_STAGES[word] for word in _STAGES if word in event.name), None):
                 start, end = event.time_range.start, event.time_range.end
                 times[stage].append((end - (start if stage == "append" else previous)) / 1e6)
                 previous = end

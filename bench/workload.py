@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+K = 1024
 BLOCK = 16
 BUDGET = 2048  # Of the default selection.
 TOLERANCE = 1e-2
@@ -40,6 +41,10 @@ class Heads:
 
 
 GQA = Heads()
+
+
+def describe_shape(batch: int, context: int) -> str:
+    return f"{batch} × {context // K**2}M" if context >= K**2 else f"{batch} × {context // K}K"
 
 
 def normal(*shape: int) -> torch.Tensor:

@@ -30,12 +30,13 @@ add_library(cuda_kernels OBJECT
   cuda/attend_narrow.cu cuda/attend_wide.cu cuda/block_means.cu cuda/measure_fixed.cu
   cuda/merge_splits.cu cuda/pages.cu cuda/round_queries.cu cuda/score_sketches.cu
   cuda/score_summaries.cu cuda/select_blocks.cu cuda/sketch.cu cuda/sparse_dot_product.cu
-  cuda/summarize.cu cuda/top_k.cu cuda/weigh.cu)
+  cuda/summarize.cu cuda/top_k.cu cuda/transfer.cu cuda/weigh.cu)
 list(TRANSFORM WINNOW_CUDA_TARGETS PREPEND "--generate-code=" OUTPUT_VARIABLE gencode)
 target_compile_options(cuda_kernels PRIVATE ${gencode} --expt-relaxed-constexpr)
 target_include_directories(cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/common)
 set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None)
 
 target_sources(kernels PRIVATE
-  cuda/backend.cc cuda/step_plan.cc cuda/tuning.cc $<TARGET_OBJECTS:cuda_kernels>)
+  cuda/backend.cc cuda/configure.cc cuda/step_plan.cc cuda/step_queue.cc cuda/tuning.cc
+  $<TARGET_OBJECTS:cuda_kernels>)
 target_link_libraries(kernels PRIVATE absl::flat_hash_map CUDA::cudart_static)

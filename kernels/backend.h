@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -19,10 +21,13 @@ struct MirroredBuffer {
   Buffer device;
 };
 
-// A device that runs Winnow's operations, in the order given. They may still be running, and their
-// memory must stay valid, until Finish() returns. One thread at a time may use a back end.
+// A device that runs Winnow's operations, in the order given. Their memory must stay valid until
+// they are known to be done. One thread at a time may use a back end.
 class Backend {
  public:
+  // One step computes while the next is uploaded.
+  static constexpr int kStepsInFlight = 2;
+
   virtual ~Backend() = default;
 
   // "cpu" or "cuda:N".
@@ -34,17 +39,22 @@ class Backend {
   virtual absl::StatusOr<Buffer> Allocate(size_t bytes) = 0;
   virtual absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) = 0;
 
+  // Lets steps transfer to and from this host memory, at the address returned, for as long as that
+  // is held. Any thread may call this at any time.
+  virtual absl::StatusOr<Buffer> Pin(std::span<std::byte> host) = 0;
+
+  // Steps. The lists are not needed once Start() returns. After an error the back end is unusable.
+  virtual absl::Status Start(const StepParams& params) = 0;
+  // If the oldest step in flight is done, the seconds from its uploads to its downloads.
+  virtual absl::StatusOr<std::optional<double>> Collect() = 0;
+
+  // Operators, whose host memory need not be pinned.
   virtual void Upload(const void* host, void* device, size_t bytes) = 0;
   virtual void Download(const void* device, void* host, size_t bytes) = 0;
-
-  // At most one StepParams between calls of Finish().
-  virtual void Run(const StepParams& params) = 0;
   virtual void Run(const BlockMeansParams& params) = 0;
   virtual void Run(const SparseDotProductParams& params) = 0;
   virtual void Run(const TopKParams& params) = 0;
-
-  // Waits for the device, and returns the seconds that it spent in the last Run()'s kernels. After
-  // an error the back end is unusable.
+  // Waits for those, and returns the seconds that the last Run()'s kernels took.
   virtual absl::StatusOr<double> Finish() = 0;
 };
 

@@ -114,15 +114,21 @@ inline constexpr int kMaxStepEntries = 1 << 15;
 // And the most queries times q_heads.
 inline constexpr int kMaxStepColumns = 1 << 19;
 
-// The lists take effect in this order.
+// And the most uploads, and downloads, which do not count as entries.
+inline constexpr int kMaxTransfers = 32;
+
+// The lists take effect in this order. Uploads and downloads have one end in pinned or mirrored
+// memory, and their addresses and sizes are multiples of 16.
 struct StepParams {
   Geometry geometry;
   int q_heads = 0;
+  std::span<const Copy> uploads;
   std::span<const Copy> copies;
   std::span<const TokenRun> appends;
   std::span<const Unit> units;
   std::span<const Query> queries;
   std::span<const TokenRun> reads;
+  std::span<const Copy> downloads;
 };
 
 }  // namespace winnow

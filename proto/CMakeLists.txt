@@ -1,5 +1,5 @@
 # `messages` needs only Protobuf; `services` adds gRPC's stubs.
-set(services admin attention cache operators session)
+set(services admin attention cache lane operators session)
 foreach(name IN LISTS services ITEMS error tensor)
   list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/winnow/v1/${name}.proto)
   list(APPEND message_sources ${CMAKE_CURRENT_BINARY_DIR}/winnow/v1/${name}.pb.cc)
@@ -14,7 +14,8 @@ add_custom_command(
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${protos}
   DEPENDS ${protos})
 
-add_library(messages STATIC ${message_sources} winnow/wire.cc)
+add_library(messages STATIC
+  ${message_sources} winnow/lane_end.cc winnow/unix_socket.cc winnow/wire.cc)
 target_include_directories(messages PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_include_directories(messages SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(messages PUBLIC common protobuf::libprotobuf)

@@ -5,34 +5,39 @@
 #include <cstdlib>
 
 #include "absl/flags/flag.h"
-#include "absl/flags/parse.h"
-#include "absl/flags/usage.h"
-#include "absl/flags/usage_config.h"
-#include "absl/strings/match.h"
-#include "absl/synchronization/mutex.h"
-#include "server/engine/check.h"
 #include "server/engine/engine.h"
-#include "server/flag_types.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/server.h"
 #include "spdlog/sinks/stdout_color_sinks.h"
 #include "spdlog/spdlog.h"
+#include "winnow/flags.h"
+#include "winnow/status_macros.h"
 
 using winnow::ByteSize;
 using winnow::EngineOptions;
+using winnow::LaneOptions;
 using winnow::TimeSpan;
 
 ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "Where to serve gRPC: HOST:PORT or unix:PATH.");
+ABSL_FLAG(std::string, lane_listen, LaneOptions().address,
+          "Where clients on this host get shared memory: unix:PATH, auto, or empty for nowhere.");
+ABSL_FLAG(ByteSize, lane_size, {LaneOptions().region_bytes},
+          "A lane's pinned memory, for one call's q, k, v and output.");
+ABSL_FLAG(int, max_lanes, LaneOptions().max_lanes, "The most lanes. A call in flight takes one.");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464",
           "Where to serve /metrics: HOST:PORT, or empty for nowhere.");
 ABSL_FLAG(winnow::Device, device, {}, "cpu, cuda:N, or auto for the first GPU if there is one.");
 ABSL_FLAG(ByteSize, memory, {EngineOptions().memory_bytes}, "The pool that all caches share.");
 ABSL_FLAG(ByteSize, workspace, {EngineOptions().workspace_bytes},
-          "Memory for one launch, beside the pool.");
+          "Memory for each of the two launches in flight, beside the pool.");
+ABSL_FLAG(ByteSize, slice, {EngineOptions().slice_bytes},
+          "While others decode, a long request runs in slices that take as long as reading this.");
 ABSL_FLAG(ByteSize, max_request_size, {EngineOptions().max_request_bytes},
           "The limit on a request's tensors, and on each tensor of its reply.");
 ABSL_FLAG(int, max_batch, EngineOptions().max_batch, "The most sequences in one request.");
 ABSL_FLAG(int, max_queue, EngineOptions().max_queue, "The most requests waiting or running.");
+ABSL_FLAG(ByteSize, max_queue_size, {EngineOptions().max_queue_bytes},
+          "The most host memory that requests may take together.");
 ABSL_FLAG(TimeSpan, lease, {EngineOptions().lease.count()},
           "How long an unused sequence lives, unless it asks otherwise.");
 ABSL_FLAG(TimeSpan, max_lease, {EngineOptions().max_lease.count()},
@@ -75,6 +80,8 @@ absl::Status Serve() {
                       .max_request_bytes = absl::GetFlag(FLAGS_max_request_size).bytes,
                       .max_batch = absl::GetFlag(FLAGS_max_batch),
                       .max_queue = absl::GetFlag(FLAGS_max_queue),
+                      .max_queue_bytes = absl::GetFlag(FLAGS_max_queue_size).bytes,
+                      .slice_bytes = absl::GetFlag(FLAGS_slice).bytes,
                       .lease = Seconds(absl::GetFlag(FLAGS_lease).seconds),
                       .max_lease = Seconds(absl::GetFlag(FLAGS_max_lease).seconds),
                       .audit_rate = absl::GetFlag(FLAGS_audit_rate),
@@ -83,8 +90,15 @@ absl::Status Serve() {
     WINNOW_ASSIGN_OR_RETURN(const std::string bound, metrics.Serve(address));
     spdlog::info("metrics on {}", bound);
   }
+  std::unique_ptr<LaneServer> lanes;
+  if (const std::string address = absl::GetFlag(FLAGS_lane_listen); !address.empty()) {
+    WINNOW_ASSIGN_OR_RETURN(
+        lanes, LaneServer::Start(*engine, {.address = address,
+                                           .region_bytes = absl::GetFlag(FLAGS_lane_size).bytes,
+                                           .max_lanes = absl::GetFlag(FLAGS_max_lanes)}));
+  }
   WINNOW_ASSIGN_OR_RETURN(const auto server,
-                          RpcServer::Start(*engine, absl::GetFlag(FLAGS_listen)));
+                          RpcServer::Start(*engine, lanes.get(), absl::GetFlag(FLAGS_listen)));
   spdlog::info("listening on {}", server->address());
 
   while (engine->health().ok() && sigtimedwait(&stop_signals, nullptr, &kTick) < 0) {
@@ -101,20 +115,9 @@ absl::Status Serve() {
 }  // namespace winnow
 
 int main(int argc, char** argv) {
-  absl::SetProgramUsageMessage("Serves sparse retrieval attention over gRPC.");
-  absl::SetFlagsUsageConfig({
-      .contains_help_flags =
-          [](absl::string_view file) { return absl::EndsWith(file, "server/main.cc"); },
-      .version_string = [] { return "winnow-server " WINNOW_VERSION "\n"; },
-  });
-  const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
-  // Distributions build Abseil with this debugging aid on, and it slows every lock.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  winnow::ParseFlags(argc, argv, "winnow-server", "Serves sparse retrieval attention over gRPC.");
   spdlog::set_default_logger(spdlog::stderr_color_mt("winnow"));
-
-  const absl::Status status = arguments.size() > 1 ? winnow::Invalid("%s is no flag: see --help",
-                                                                     winnow::Quote(arguments[1]))
-                                                   : winnow::Serve();
+  const absl::Status status = winnow::Serve();
   if (status.ok()) return EXIT_SUCCESS;
   spdlog::critical("{}", std::string(status.message()));
   return EXIT_FAILURE;

@@ -1,4 +1,5 @@
-"""Servers for the tests. A test that asks for `device` runs on both back ends."""
+"""Servers for the tests. A test that asks for `device` runs on both back ends, and one that
+asks for `client` over both transports."""
 
 import contextlib
 import functools
@@ -59,10 +60,15 @@ def start_server(pytestconfig, device):
         yield lambda **flags: servers.enter_context(serving(pytestconfig, device, **flags))
 
 
+@pytest.fixture(params=[False, True], ids=["grpc", "lane"])
+def shared_memory(request):
+    return request.param
+
+
 @pytest.fixture
-def client(server):
+def client(server, shared_memory):
     """Every test also shows that its pages all come back."""
-    with winnow.connect(server.address) as connected:
+    with winnow.connect(server.address, shared_memory=shared_memory) as connected:
         yield connected
         for cache in connected.caches():
             connected.delete_cache(cache.name, force=True)

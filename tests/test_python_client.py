@@ -82,11 +82,11 @@ def test_integers_of_any_kind(make_rig):
 
 
 @pytest.fixture
-def frozen():
+def frozen(shared_memory):
     """A client whose server has stopped answering."""
     with (
         winnow.LocalServer(device="cpu") as server,
-        winnow.connect(server.address, timeout=2) as client,
+        winnow.connect(server.address, timeout=2, shared_memory=shared_memory) as client,
     ):
         server.process.send_signal(signal.SIGSTOP)
         os.waitpid(server.process.pid, os.WUNTRACED)

@@ -45,8 +45,8 @@ def test_metrics(server):
         'requests_total{code="OK",method="Attend"}': 1,
         'requests_total{code="INVALID_ARGUMENT",method="TruncateSequences"}': 1,
         'request_seconds_count{method="Append"}': 1,
-        "compute_seconds_count": 2,
-        "launch_requests_sum": 2,
+        "compute_seconds_count": 4,  # The append has three parts.
+        "launch_requests_sum": 4,
         "read_bytes_total": result.bytes_read,
         "dense_bytes_total": result.dense_bytes,
         "pool_bytes": 2**26,
@@ -59,8 +59,8 @@ def test_metrics(server):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
-def test_shutdown_is_clean_with_clients_connected(server, stop):
-    with winnow.connect(server.address, retry_for=0) as client:
+def test_shutdown_is_clean_with_clients_connected(server, stop, shared_memory):
+    with winnow.connect(server.address, retry_for=0, shared_memory=shared_memory) as client:
         Rig(client).sequence(100)
         server.process.send_signal(stop)
         assert server.process.wait(30) == 0
@@ -79,6 +79,8 @@ def test_shutdown_is_clean_with_clients_connected(server, stop):
         ("--lease=0", "lease is 0 seconds"),
         ("--listen={address}", "cannot listen on"),
         ("--metrics_listen={metrics_address}", "cannot serve metrics on"),
+        ("--lane_listen=here", 'lane_listen is "here", and must be auto, unix:PATH or empty'),
+        ("--lane_size=1m", "lane_size, in bytes, is 1048576, and must be from 4194304"),
         ("serve", '"serve" is no flag'),
     ],
 )

@@ -1,5 +1,6 @@
 add_library(client STATIC
-  cache.cc client.cc connection.cc convert.cc operators.cc sequence.cc session.cc tracker.cc)
+  attention.cc bulk.cc cache.cc call.cc client.cc connection.cc convert.cc flight.cc grpc_call.cc
+  grpc_session.cc lane_session.cc operators.cc sequence.cc tracker.cc)
 add_library(winnow::client ALIAS client)
 target_sources(client PUBLIC FILE_SET HEADERS FILES winnow/client.h winnow/types.h)
 target_link_libraries(client PUBLIC common PRIVATE services absl::synchronization absl::time)

@@ -13,6 +13,10 @@ absl::StatusOr<Client> Client::Connect(const std::string& address, ClientOptions
         "timeout is %g seconds and retry_for %g: they must be above 0 and at least 0",
         options.timeout.count(), options.retry_for.count()));
   }
+  if (options.max_in_flight < 1) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("max_in_flight is %d, and must be at least 1", options.max_in_flight));
+  }
   Client client(std::make_shared<client::Core>(address, std::move(options)));
   WINNOW_RETURN_IF_ERROR(client.Status().status());
   return client;
@@ -53,6 +57,7 @@ absl::StatusOr<std::vector<Sequence>> Client::Fork(std::span<const Cut> cuts) co
   v1::ForkSequencesRequest& request = *call.mutable_fork_sequences();
   request.set_idempotency_key(RandomHex(client::kKeyDigits));
   for (const auto& [sequence, length] : cuts) {
+    sequence.tracked_->AwaitFlights();
     auto& item = *request.add_items();
     item.set_sequence(sequence.handle());
     if (length) item.set_length(*length);
@@ -70,6 +75,7 @@ absl::Status Client::Truncate(std::span<const Cut> cuts) const {
   v1::TruncateSequencesRequest& request = *call.mutable_truncate_sequences();
   for (const auto& [sequence, length] : cuts) {
     if (!length) return absl::InvalidArgumentError("length is missing, and truncation needs one");
+    sequence.tracked_->AwaitFlights();
     auto& item = *request.add_items();
     item.set_sequence(sequence.handle());
     item.set_length(*length);
@@ -78,6 +84,7 @@ absl::Status Client::Truncate(std::span<const Cut> cuts) const {
   WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
   for (int i = 0; const Cut& cut : cuts) {
     cut.sequence.tracked_->Update(reply.truncate_sequences().sequences(i++));
+    cut.sequence.tracked_->ForgetFlights();
   }
   return absl::OkStatus();
 }
@@ -86,6 +93,7 @@ absl::Status Client::Release(std::span<const Sequence> sequences) const {
   v1::SessionRequest call;
   v1::ReleaseSequencesRequest& request = *call.mutable_release_sequences();
   for (const Sequence& sequence : sequences) {
+    sequence.tracked_->AwaitFlights();
     request.add_sequences(sequence.handle());
     // Even if the call fails, the lease will now end.
     sequence.core_->tracker.Forget(sequence.handle());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <memory>
 #include <string>
@@ -12,31 +13,39 @@
 
 namespace winnow::client {
 
-// The length of the random keys that make creation safe to retry.
+// The length of random names, such as the keys that make creation safe to retry.
 inline constexpr size_t kKeyDigits = 32;
 
-// Calls to one server, with retries. Each concurrent call has a session to itself.
+// The sessions with one server. Each call in flight has one to itself.
 class Connection {
  public:
   Connection(std::string address, ClientOptions options);
 
-  // Takes the data out of a large request's tensors. A background call ignores `interrupted`.
+  // Takes the data out of a large request's tensors. A background call ignores `interrupted`, and
+  // takes no lane.
   absl::StatusOr<v1::SessionResponse> Call(v1::SessionRequest& request, bool background = false);
 
+  OpenedSession Take(bool background, const Patience& patience) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Return(std::unique_ptr<Session> session) ABSL_LOCKS_EXCLUDED(mutex_);
+  void DropIdleSessions() ABSL_LOCKS_EXCLUDED(mutex_);
   void Close();
 
- private:
-  std::unique_ptr<Session> TakeSession() ABSL_LOCKS_EXCLUDED(mutex_);
-  void DropIdleSessions() ABSL_LOCKS_EXCLUDED(mutex_);
+  const std::string& address() const { return address_; }
+  const ClientOptions& options() const { return options_; }
+  bool closed() const { return closed_; }
+  uint64_t NextId() { return next_id_++; }
 
+ private:
   const std::string address_;
   const ClientOptions options_;
-  const std::unique_ptr<v1::SessionService::Stub> stub_;
+  const std::string name_;
+  const std::shared_ptr<grpc::Channel> channel_;
   std::atomic<uint64_t> next_id_ = 1;
   std::atomic<bool> closed_ = false;
 
   absl::Mutex mutex_;
-  std::vector<std::unique_ptr<Session>> idle_ ABSL_GUARDED_BY(mutex_);
+  // Streams, and lanes.
+  std::array<std::vector<std::unique_ptr<Session>>, 2> idle_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace winnow::client

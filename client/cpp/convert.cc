@@ -1,5 +1,9 @@
 #include "convert.h"
 
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
 #include "absl/strings/str_format.h"
 #include "winnow/status_macros.h"
 #include "winnow/wire.h"
@@ -7,22 +11,49 @@
 namespace winnow::client {
 namespace {
 
-// Appends the elements in row-major order, in runs of `run_bytes` below dimension `depth`.
-void Gather(const TensorView& view, const char* from, size_t dimension, size_t depth,
-            int64_t run_bytes, std::string& out) {
-  if (dimension == depth) {
-    out.append(from, run_bytes);
-    return;
+// Calls `take(data, bytes)` for each contiguous run of the elements, in row-major order.
+template <typename Take>
+void ForEachRun(const TensorView& view, const Take& take) {
+  size_t depth = view.shape.size();
+  int64_t run = 1;
+  while (depth > 0 &&
+         (view.strides.empty() || view.strides[depth - 1] == run || view.shape[depth - 1] == 1)) {
+    run *= view.shape[--depth];
   }
-  const int64_t stride = view.strides[dimension] * SizeOf(view.dtype);
-  for (int64_t i = 0; i < view.shape[dimension]; ++i) {
-    Gather(view, from + i * stride, dimension + 1, depth, run_bytes, out);
-  }
+  const int64_t size = SizeOf(view.dtype);
+  const auto visit = [&](const auto& self, const char* from, size_t dimension) -> void {
+    if (dimension == depth) return take(from, run * size);
+    for (int64_t i = 0; i < view.shape[dimension]; ++i) {
+      self(self, from + i * view.strides[dimension] * size, dimension + 1);
+    }
+  };
+  visit(visit, static_cast<const char*>(view.data), 0);
 }
 
 }  // namespace
 
-absl::Status Encode(const TensorView& view, const std::string& field, v1::Tensor& out) {
+char* Gather(const TensorView& view, char* to) {
+  ForEachRun(view, [&](const char* from, int64_t bytes) { to = std::copy_n(from, bytes, to); });
+  return to;
+}
+
+void Gather(const TensorView& view, int64_t bytes, std::string& to) {
+  to.reserve(bytes);
+  ForEachRun(view, [&](const char* from, int64_t run) { to.append(from, run); });
+}
+
+TensorView SliceRows(TensorView view, int64_t first, int64_t count) {
+  const int64_t stride =
+      view.strides.empty()
+          ? std::reduce(view.shape.begin() + 1, view.shape.end(), int64_t{1}, std::multiplies())
+          : view.strides[0];
+  view.data = static_cast<const char*>(view.data) + first * stride * SizeOf(view.dtype);
+  view.shape[0] = count;
+  return view;
+}
+
+absl::StatusOr<int64_t> Describe(const TensorView& view, const std::string& field,
+                                 v1::Tensor& out) {
   out.set_dtype(static_cast<v1::DType>(view.dtype));
   out.mutable_shape()->Assign(view.shape.begin(), view.shape.end());
   WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, wire::ExpectedBytes(out, field));
@@ -31,19 +62,13 @@ absl::Status Encode(const TensorView& view, const std::string& field, v1::Tensor
                                                       field, view.strides.size(),
                                                       view.shape.size()));
   }
-  if (bytes == 0) return absl::OkStatus();
-  if (view.data == nullptr)
-    return absl::InvalidArgumentError(field + " has elements, but null data");
+  if (bytes == 0 || view.data != nullptr) return bytes;
+  return absl::InvalidArgumentError(field + " has elements, but null data");
+}
 
-  // The last dimensions that are contiguous are copied as one run.
-  size_t depth = view.strides.size();
-  int64_t run = 1;
-  while (depth > 0 && (view.strides[depth - 1] == run || view.shape[depth - 1] == 1)) {
-    run *= view.shape[--depth];
-  }
-  out.mutable_data()->reserve(bytes);
-  Gather(view, static_cast<const char*>(view.data), 0, depth,
-         depth == 0 ? bytes : run * SizeOf(view.dtype), *out.mutable_data());
+absl::Status Encode(const TensorView& view, const std::string& field, v1::Tensor& out) {
+  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, Describe(view, field, out));
+  if (bytes > 0) Gather(view, bytes, *out.mutable_data());
   return absl::OkStatus();
 }
 
@@ -95,6 +120,11 @@ void Encode(const CacheSpec& spec, v1::CacheSpec& out) {
   if (spec.block_size) out.set_block_size(*spec.block_size);
   if (spec.window) out.set_window(*spec.window);
   if (spec.rollback) out.set_rollback(*spec.rollback);
+}
+
+v1::AttentionResult& ResultOf(v1::SessionResponse& response) {
+  return response.has_step() ? *response.mutable_step()->mutable_result()
+                             : *response.mutable_attend()->mutable_result();
 }
 
 Tensor Take(v1::Tensor& tensor) {

@@ -3,19 +3,28 @@
 
 #include <optional>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "winnow/types.h"
-#include "winnow/v1/attention.pb.h"
-#include "winnow/v1/cache.pb.h"
+#include "winnow/v1/session.pb.h"
 
 namespace winnow::client {
 
-// `field` names the tensor in errors.
+// `field` names the tensor in errors. The first leaves the data out, and returns its size.
+absl::StatusOr<int64_t> Describe(const TensorView& view, const std::string& field, v1::Tensor& out);
 absl::Status Encode(const TensorView& view, const std::string& field, v1::Tensor& out);
 absl::Status Encode(const Selection& selection, v1::Selection& out);
 // All but the positions.
 absl::Status Encode(const AttentionOptions& options, v1::AttentionOptions& out);
 void Encode(const CacheSpec& spec, v1::CacheSpec& out);
+
+// For views that Describe() has accepted, and found not empty. The elements are copied in row-major
+// order: to a place, whose end is returned, or into an empty string.
+char* Gather(const TensorView& view, char* to);
+void Gather(const TensorView& view, int64_t bytes, std::string& to);
+TensorView SliceRows(TensorView view, int64_t first, int64_t count);
+
+// Of a Step or an Attend.
+v1::AttentionResult& ResultOf(v1::SessionResponse& response);
 
 // These take the data out of the message.
 Tensor Take(v1::Tensor& tensor);

@@ -11,6 +11,7 @@ namespace winnow {
 const std::string& Sequence::handle() const { return tracked_->handle(); }
 
 absl::StatusOr<SequenceInfo> Sequence::Describe() const {
+  tracked_->AwaitFlights();
   v1::SessionRequest call;
   call.mutable_describe_sequences()->add_sequences(handle());
   WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
@@ -43,6 +44,7 @@ absl::Status Sequence::Release() const { return Client(core_).Release({this, 1})
 
 absl::StatusOr<KeysAndValues> Sequence::Read(int64_t layer, int64_t start,
                                              std::optional<int64_t> stop) const {
+  tracked_->AwaitFlights();
   v1::SessionRequest call;
   v1::ReadSequenceRequest& request = *call.mutable_read_sequence();
   request.set_sequence(handle());
@@ -56,6 +58,7 @@ absl::StatusOr<KeysAndValues> Sequence::Read(int64_t layer, int64_t start,
 }
 
 absl::StatusOr<Representations> Sequence::ReadRepresentations(int64_t layer) const {
+  tracked_->AwaitFlights();
   v1::SessionRequest call;
   call.mutable_read_representations()->set_sequence(handle());
   call.mutable_read_representations()->set_layer(layer);

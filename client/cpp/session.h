@@ -1,44 +1,41 @@
 #pragma once
 
-#include <functional>
 #include <memory>
+#include <span>
+#include <string>
 
-#include "absl/status/status.h"
-#include "grpcpp/grpcpp.h"
-#include "winnow/v1/session.grpc.pb.h"
+#include "absl/status/statusor.h"
+#include "grpcpp/channel.h"
 #include "winnow/wire.h"
 
 namespace winnow::client {
 
-// One stream, used by one call at a time. The calling thread drives gRPC itself, so a call involves
-// no other thread, and yet can be abandoned while it waits.
+using wire::Patience;
+
+// A stream of messages, used by one call at a time. The calling thread drives it, so a call
+// involves no other thread, and yet can be abandoned while it waits.
+//
+// An error is the transport's, and ends the session. UNAVAILABLE means that another may do better.
 class Session {
  public:
-  // Asked now and then during a wait. An error cancels the call, and becomes its result.
-  using Patience = std::function<absl::Status()>;
+  virtual ~Session() = default;
 
-  explicit Session(v1::SessionService::Stub& stub);
-  ~Session();
+  virtual absl::Status Send(const v1::SessionRequest& request, const Patience& patience) = 0;
+  virtual absl::Status Receive(v1::SessionResponse& response, const Patience& patience) = 0;
+  // Whether a reply has begun to arrive, or the session has ended.
+  virtual bool Readable() = 0;
 
-  // An error is the transport's, and ends the session. The server's own errors are in the response.
-  absl::Status Call(const v1::SessionRequest& request, const wire::OutgoingChunks& chunks,
-                    v1::SessionResponse& response, const Patience& patience);
-
- private:
-  // Each of these is false once the stream has ended.
-  bool Await(const Patience& patience);
-  bool Send(const v1::SessionRequest& request, const wire::OutgoingChunks& chunks,
-            const Patience& patience);
-  bool Receive(v1::SessionResponse& response, const Patience& patience);
-  absl::Status End();
-
-  grpc::CompletionQueue queue_;
-  grpc::ClientContext context_;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::SessionRequest, v1::SessionResponse>> stream_;
-  bool started_ = false;
-  bool ended_ = false;
-  std::chrono::steady_clock::time_point next_check_;
-  absl::Status abandoned_;
+  // Memory that the server can reach, if any.
+  virtual std::span<std::byte> region() { return {}; }
+  // Waits until the server needs the region only for the last message that was sent.
+  virtual absl::Status Drain(const Patience& /*patience*/) { return absl::OkStatus(); }
 };
+
+// `client` is the name under which the server gives turns.
+using OpenedSession = absl::StatusOr<std::unique_ptr<Session>>;
+OpenedSession OpenGrpcSession(const std::shared_ptr<grpc::Channel>& channel,
+                              const std::string& client, const Patience& patience);
+OpenedSession OpenLaneSession(const std::shared_ptr<grpc::Channel>& channel,
+                              const std::string& client, const Patience& patience);
 
 }  // namespace winnow::client

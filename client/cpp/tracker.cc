@@ -47,6 +47,29 @@ void Tracked::NoteWritten(const v1::Item& item) {
   confirmed_ = std::max(confirmed_, item.serial());
 }
 
+std::shared_ptr<Flight> Tracked::flight(int64_t layer) const {
+  absl::MutexLock lock(&mutex_);
+  const auto found = flights_.find(layer);
+  return found == flights_.end() ? nullptr : found->second;
+}
+
+void Tracked::SetFlight(int64_t layer, std::shared_ptr<Flight> flight) {
+  absl::MutexLock lock(&mutex_);
+  if (layer >= 0 && layer < std::ssize(lengths_)) flights_[layer] = std::move(flight);
+}
+
+void Tracked::AwaitFlights() const {
+  absl::ReleasableMutexLock lock(&mutex_);
+  const auto flights = flights_;
+  lock.Release();
+  for (const auto& [layer, flight] : flights) flight->Land();
+}
+
+void Tracked::ForgetFlights() {
+  absl::MutexLock lock(&mutex_);
+  flights_.clear();
+}
+
 Tracker::Tracker(Connection& connection)
     : connection_(connection), thread_([this] { KeepRenewing(); }) {}
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "connection.h"
+#include "flight.h"
 
 namespace winnow::client {
 
@@ -27,10 +27,18 @@ class Tracked {
   uint64_t NextSerial();
   void NoteWritten(const v1::Item& item);
 
+  // The latest asynchronous call on a layer, which later calls wait for. It may be null.
+  std::shared_ptr<Flight> flight(int64_t layer) const;
+  void SetFlight(int64_t layer, std::shared_ptr<Flight> flight);
+  // Waits for those of all layers.
+  void AwaitFlights() const;
+  void ForgetFlights();
+
  private:
   const std::string handle_;
   mutable absl::Mutex mutex_;
   std::vector<int64_t> lengths_ ABSL_GUARDED_BY(mutex_);
+  std::map<int64_t, std::shared_ptr<Flight>> flights_ ABSL_GUARDED_BY(mutex_);
   uint64_t issued_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t confirmed_ ABSL_GUARDED_BY(mutex_) = 0;
 };
@@ -68,9 +76,12 @@ class Tracker {
 // What the copies of a Client, and everything made from them, share.
 struct Core {
   Core(std::string address, ClientOptions options)
-      : connection(std::move(address), std::move(options)), tracker(connection) {}
+      : connection(std::move(address), std::move(options)),
+        flights(connection.options().max_in_flight),
+        tracker(connection) {}
 
   Connection connection;
+  Flights flights;
   Tracker tracker;
 };
 

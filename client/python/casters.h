@@ -1,7 +1,7 @@
 // How tensors and statuses cross between Python and C++.
 //
-// Arrays come in through DLPack and go out as NumPy arrays, with no copy either way. NumPy has no
-// bfloat16 of its own, so uint16 stands for it; winnow/_arrays.py does the relabelling.
+// Arrays come in through DLPack and go out as buffers, with no copy either way. NumPy has no
+// bfloat16 of its own, so uint16 may stand for it; winnow/_arrays.py does the relabelling.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -12,27 +12,26 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "winnow/status.h"
-#include "winnow/tensor.h"
+#include "winnow/client.h"
 
 namespace winnow::python {
 
 namespace nb = nanobind;
 
-inline nb::dlpack::dtype ToDLPack(DType dtype) {
+inline bool Matches(nb::dlpack::dtype given, DType dtype) {
   using Code = nb::dlpack::dtype_code;
-  Code code = IsFloat(dtype) ? Code::Float : Code::Int;
-  if (dtype == DType::kBFloat16 || dtype == DType::kUInt8) code = Code::UInt;
-  return {.code = static_cast<uint8_t>(code),
-          .bits = static_cast<uint8_t>(8 * SizeOf(dtype)),
-          .lanes = 1};
+  const auto code = static_cast<Code>(given.code);
+  if (given.bits != 8 * SizeOf(dtype) || given.lanes != 1) return false;
+  if (dtype == DType::kBFloat16) return code == Code::Bfloat || code == Code::UInt;
+  return code == (dtype == DType::kUInt8 ? Code::UInt : IsFloat(dtype) ? Code::Float : Code::Int);
 }
 
-// A view of the tensor, to be returned with reference_internal.
-inline nb::ndarray<nb::numpy> ToArray(Tensor& tensor) {
-  const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
-  return {tensor.bytes.data(), shape.size(), shape.data(), {}, nullptr, ToDLPack(tensor.dtype)};
+inline int ExposeBytes(PyObject* tensor, Py_buffer* view, int flags) {
+  std::string& bytes = nb::inst_ptr<Tensor>(tensor)->bytes;
+  return PyBuffer_FillInfo(view, tensor, bytes.data(), std::ssize(bytes), /*readonly=*/0, flags);
 }
+inline const PyType_Slot kTensorSlots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(ExposeBytes)},
+                                           {0, nullptr}};
 
 inline void Unwrap(const absl::Status& status) {
   // A signal's handler may have raised, such as KeyboardInterrupt, and so cancelled the call.
@@ -46,6 +45,13 @@ inline void Unwrap(const absl::Status& status) {
     PyErr_SetObject(error.type().ptr(), error.ptr());
   }
   throw nb::python_error();
+}
+
+// A future keeps its error for later.
+template <typename T>
+Future<T> Unwrap(Future<T> future) {
+  Unwrap(absl::OkStatus());
+  return future;
 }
 
 template <typename T>
@@ -94,7 +100,7 @@ struct type_caster<winnow::TensorView> {
     if (!try_cast(source, array, /*convert=*/false)) return false;
     for (auto dtype = winnow::DType::kFloat16; dtype <= winnow::DType::kUInt8;
          dtype = static_cast<winnow::DType>(static_cast<int>(dtype) + 1)) {
-      if (array.dtype() != winnow::python::ToDLPack(dtype)) continue;
+      if (!winnow::python::Matches(array.dtype(), dtype)) continue;
       value = {.data = array.data(),
                .dtype = dtype,
                .shape = {array.shape_ptr(), array.shape_ptr() + array.ndim()},

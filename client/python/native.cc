@@ -7,7 +7,7 @@
 namespace winnow::python {
 namespace {
 
-Client Connect(const std::string& address, double timeout, double retry_for) {
+Client Connect(const std::string& address, double timeout, double retry_for, bool shared_memory, int max_in_flight) {
   const auto interrupted = [] {
     const nb::gil_scoped_acquire acquire;
     return PyErr_CheckSignals() != 0;
@@ -15,12 +15,39 @@ Client Connect(const std::string& address, double timeout, double retry_for) {
   return Wait([&] {
     return Client::Connect(address, {.timeout = std::chrono::duration<double>(timeout),
                                      .retry_for = std::chrono::duration<double>(retry_for),
-                                     .interrupted = interrupted});
+                                     .interrupted = interrupted, .shared_memory = shared_memory, .max_in_flight = max_in_flight});
   });
 }
 
 template <typename T>
 using Maybe = std::optional<T>;
+
+// A batch's items, made in one call. An empty list of selections or positions means none for all.
+struct Items {
+  Items(const std::vector<Sequence>& sequences, const std::vector<int64_t>& layers,
+        const std::vector<int64_t>& lengths, const std::vector<Maybe<Selection>>& selections,
+        const std::vector<Maybe<int64_t>>& positions) {
+    list.reserve(sequences.size());
+    for (size_t i = 0; i < sequences.size(); ++i) {
+      list.push_back({sequences[i], layers.at(i), lengths.at(i),
+                      selections.empty() ? std::nullopt : selections.at(i),
+                      positions.empty() ? std::nullopt : positions.at(i)});
+    }
+  }
+  std::vector<Item> list;
+};
+
+template <typename Result, typename... Args>
+auto OnBatch(Result (Cache::*method)(std::span<const Item>, Args...) const) {
+  return [method](const Cache& self, const Items& items, Args... args) {
+    return Wait([&] { return (self.*method)(items.list, args...); });
+  };
+}
+
+template <typename Future>
+void BindFuture(nb::module_& m, const char* name) {
+  nb::class_<Future>(m, name).def("ready", &Future::Ready).def("get", Blocking(&Future::Get));
+}
 
 void BindOptions(nb::module_& m) {
   nb::enum_<DType>(m, "DType")
@@ -52,15 +79,16 @@ void BindOptions(nb::module_& m) {
       .def(
           nb::init<Maybe<Selection>, Maybe<double>, Maybe<double>, Maybe<TensorView>,
                    std::vector<int64_t>, bool, Maybe<TensorView>, Maybe<TensorView>, bool, bool>());
-  nb::class_<Item>(m, "Item").def(
-      nb::init<Sequence, int64_t, int64_t, Maybe<Selection>, Maybe<int64_t>>());
+  nb::class_<Items>(m, "Items")
+      .def(nb::init<std::vector<Sequence>, std::vector<int64_t>, std::vector<int64_t>,
+                    std::vector<Maybe<Selection>>, std::vector<Maybe<int64_t>>>());
   nb::class_<Cut>(m, "Cut").def(nb::init<Sequence, Maybe<int64_t>>());
 }
 
 void BindResults(nb::module_& m) {
-  nb::class_<Tensor>(m, "Tensor")
-      .def("array", ToArray, nb::rv_policy::reference_internal,
-           nb::sig("def array(self) -> object"));
+  nb::class_<Tensor>(m, "Tensor", nb::type_slots(kTensorSlots))
+      .def_prop_ro("dtype", [](const Tensor& tensor) { return NameOf(tensor.dtype); })
+      .def_ro("shape", &Tensor::shape);
   nb::class_<CacheInfo>(m, "CacheInfo")
       .def_ro("name", &CacheInfo::name)
       .def_ro("spec", &CacheInfo::spec)
@@ -123,10 +151,15 @@ void BindClient(nb::module_& m) {
       .def("describe", Blocking(&Cache::Describe))
       .def("create_sequences", Blocking(&Cache::CreateSequences))
       .def("adopt_sequence", Blocking(&Cache::AdoptSequence))
-      .def("append", Blocking(&Cache::Append))
-      .def("attend", Blocking(&Cache::Attend))
-      .def("step", Blocking(&Cache::Step))
-      .def("score", Blocking(&Cache::Score));
+      .def("append", OnBatch(&Cache::Append))
+      .def("attend", OnBatch(&Cache::Attend))
+      .def("step", OnBatch(&Cache::Step))
+      .def("score", OnBatch(&Cache::Score))
+      .def("append_async", OnBatch(&Cache::AppendAsync))
+      .def("attend_async", OnBatch(&Cache::AttendAsync))
+      .def("step_async", OnBatch(&Cache::StepAsync));
+  BindFuture<AppendFuture>(m, "AppendFuture");
+  BindFuture<AttentionFuture>(m, "AttentionFuture");
   nb::class_<Operators>(m, "Operators")
       .def("block_means", Blocking(&Operators::BlockMeans))
       .def("sparse_dot_product", Blocking(&Operators::SparseDotProduct))

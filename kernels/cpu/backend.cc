@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <chrono>
 #include <cstring>
+#include <queue>
 #include <thread>
 #include <utility>
 
@@ -72,19 +73,17 @@ class CpuBackend final : public Backend {
 
   absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) override {
     WINNOW_ASSIGN_OR_RETURN(Buffer host, Allocate(bytes));
-    Buffer alias(host.get(), [](std::byte*) {});
+    WINNOW_ASSIGN_OR_RETURN(Buffer alias, Pin({host.get(), bytes}));
     return MirroredBuffer{.host = std::move(host), .device = std::move(alias)};
   }
 
-  void Upload(const void* host, void* device, size_t bytes) override {
-    if (host != device && bytes > 0) std::memcpy(device, host, bytes);
-  }
-  void Download(const void* device, void* host, size_t bytes) override {
-    if (host != device && bytes > 0) std::memcpy(host, device, bytes);
+  absl::StatusOr<Buffer> Pin(std::span<std::byte> host) override {
+    return Buffer(host.data(), [](std::byte*) {});
   }
 
-  void Run(const StepParams& params) override {
-    Time([&] {
+  absl::Status Start(const StepParams& params) override {
+    for (const auto& [from, to, bytes] : params.uploads) Upload(from, to, bytes);
+    steps_.push(Time([&] {
       cpu::CopyPages(params.copies);
       cpu::Append(params.geometry, params.appends);
       cpu::Represent(params.geometry, params.units);
@@ -95,29 +94,43 @@ class CpuBackend final : public Backend {
       }
       if (!params.queries.empty()) attention_.Run(params);
       cpu::Read(params.geometry, params.reads);
-    });
+    }));
+    for (const auto& [from, to, bytes] : params.downloads) Download(from, to, bytes);
+    return absl::OkStatus();
+  }
+  absl::StatusOr<std::optional<double>> Collect() override {
+    const double seconds = steps_.front();
+    steps_.pop();
+    return seconds;
+  }
+
+  void Upload(const void* host, void* device, size_t bytes) override {
+    if (host != device && bytes > 0) std::memcpy(device, host, bytes);
+  }
+  void Download(const void* device, void* host, size_t bytes) override {
+    if (host != device && bytes > 0) std::memcpy(host, device, bytes);
   }
   void Run(const BlockMeansParams& params) override {
-    Time([&] { cpu::BlockMeans(params); });
+    elapsed_ = Time([&] { cpu::BlockMeans(params); });
   }
   void Run(const SparseDotProductParams& params) override {
-    Time([&] { cpu::SparseDotProduct(params); });
+    elapsed_ = Time([&] { cpu::SparseDotProduct(params); });
   }
   void Run(const TopKParams& params) override {
-    Time([&] { cpu::TopK(params); });
+    elapsed_ = Time([&] { cpu::TopK(params); });
   }
-
-  absl::StatusOr<double> Finish() override { return std::exchange(elapsed_, {}).count(); }
+  absl::StatusOr<double> Finish() override { return std::exchange(elapsed_, 0); }
 
  private:
-  void Time(const std::function<void()>& work) {
+  double Time(const std::function<void()>& work) {
     const auto start = std::chrono::steady_clock::now();
     leader_.Run(work);
-    elapsed_ += std::chrono::steady_clock::now() - start;
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
   cpu::Attention attention_;
-  std::chrono::duration<double> elapsed_{};
+  std::queue<double> steps_;  // The times of those that are yet to be collected.
+  double elapsed_ = 0;
   TeamLeader leader_;
 };
 

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/step_plan.h"
+#include "kernels/cuda/step_queue.h"
 #include "winnow/status_macros.h"
 
 namespace winnow {
@@ -17,19 +17,16 @@ absl::Status Check(cudaError_t error, absl::string_view doing) {
   return absl::InternalError(absl::StrCat(doing, ": ", cudaGetErrorString(error)));
 }
 
-// Everything runs on one stream, so a freed page can be reused at once.
-//
 // The runtime remembers a thread's latest error until it is asked for. The calls that enqueue work
-// rely on that, and Finish() asks.
+// rely on that, and the methods that return a status ask.
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int ordinal) : ordinal_(ordinal) {}
 
   ~CudaBackend() override {
-    if (stream_ == nullptr) return;
+    if (steps_ == nullptr) return;
     cudaEventDestroy(start_);
     cudaEventDestroy(stop_);
-    cudaStreamDestroy(stream_);
   }
 
   absl::Status Open() {
@@ -40,20 +37,14 @@ class CudaBackend final : public Backend {
                                                         properties_.major, ".", properties_.minor,
                                                         ", and Winnow needs 8.0 or later"));
     }
-    cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking);
-    cudaEventCreate(&start_);
-    cudaEventCreate(&stop_);
-    overlap_ = cuda::CanOverlapKernels();
-    WINNOW_RETURN_IF_ERROR(Check(cudaGetLastError(), "cannot create a stream"));
-
     limits_ = {.multiprocessors = properties_.multiProcessorCount,
                .shared_bytes_per_block = static_cast<int>(properties_.sharedMemPerBlockOptin),
                .shared_bytes_per_multiprocessor =
                    static_cast<int>(properties_.sharedMemPerMultiprocessor)};
-    WINNOW_ASSIGN_OR_RETURN(MirroredBuffer lists, AllocateMirrored(cuda::StepPlan::kBufferBytes));
-    WINNOW_ASSIGN_OR_RETURN(Buffer partials, Allocate(cuda::PartialsBytes(limits_)));
-    step_ = std::make_unique<cuda::StepPlan>(limits_, std::move(lists), std::move(partials));
-    return absl::OkStatus();
+    WINNOW_ASSIGN_OR_RETURN(steps_, cuda::StepQueue::Create(*this, limits_));
+    cudaEventCreate(&start_);
+    cudaEventCreate(&stop_);
+    return Health();
   }
 
   std::string device() const override { return absl::StrCat("cuda:", ordinal_); }
@@ -76,59 +67,83 @@ class CudaBackend final : public Backend {
                           .device = std::move(device)};
   }
 
+  absl::StatusOr<Buffer> Pin(std::span<std::byte> host) override {
+    cudaSetDevice(ordinal_);
+    void* device = nullptr;
+    if (cudaHostRegister(host.data(), host.size(), cudaHostRegisterMapped) == cudaSuccess) {
+      cudaHostGetDevicePointer(&device, host.data(), 0);
+    }
+    WINNOW_RETURN_IF_ERROR(
+        Check(cudaGetLastError(), absl::StrCat("cannot pin ", host.size(), " bytes")));
+    return Buffer(static_cast<std::byte*>(device), [host, ordinal = ordinal_](std::byte*) {
+      cudaSetDevice(ordinal);
+      cudaHostUnregister(host.data());
+    });
+  }
+
+  absl::Status Start(const StepParams& params) override {
+    cudaSetDevice(ordinal_);
+    steps_->Start(params);
+    return Health();
+  }
+  absl::StatusOr<std::optional<double>> Collect() override {
+    cudaSetDevice(ordinal_);
+    const std::optional<double> seconds = steps_->Collect();
+    WINNOW_RETURN_IF_ERROR(Health());
+    return seconds;
+  }
+
   void Upload(const void* host, void* device, size_t bytes) override {
     cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream());
   }
   void Download(const void* device, void* host, size_t bytes) override {
     cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream());
   }
-
-  void Run(const StepParams& params) override {
-    step_->Upload(params, stream());
-    Time([&] { step_->Launch({stream_, overlap_}); });
-  }
   void Run(const BlockMeansParams& params) override {
-    Time([&] { cuda::BlockMeans(params, stream_); });
+    Time([&] { cuda::BlockMeans(params, stream()); });
   }
   void Run(const SparseDotProductParams& params) override {
-    Time([&] { cuda::SparseDotProduct(params, stream_); });
+    Time([&] { cuda::SparseDotProduct(params, stream()); });
   }
   void Run(const TopKParams& params) override {
-    Time([&] { cuda::TopK(params, limits_, stream_); });
+    Time([&] { cuda::TopK(params, limits_, stream()); });
   }
-
   absl::StatusOr<double> Finish() override {
     cudaStreamSynchronize(stream());
     float milliseconds = 0;
     if (std::exchange(timed_, false)) cudaEventElapsedTime(&milliseconds, start_, stop_);
-    WINNOW_RETURN_IF_ERROR(Check(cudaGetLastError(), device() + " failed"));
+    WINNOW_RETURN_IF_ERROR(Health());
     return milliseconds / 1e3;
   }
 
  private:
+  absl::Status Health() const {
+    const cudaError_t error = cudaGetLastError();
+    if (error == cudaSuccess || error == cudaErrorNotReady) return absl::OkStatus();
+    return Check(error, device() + " failed");
+  }
+
   // The current device belongs to the calling thread, and callers take turns.
   cudaStream_t stream() const {
     cudaSetDevice(ordinal_);
-    return stream_;
+    return steps_->stream();
   }
 
   template <typename Launch>
   void Time(const Launch& launch) {
     cudaEventRecord(start_, stream());
     launch();
-    cudaEventRecord(stop_, stream_);
+    cudaEventRecord(stop_, stream());
     timed_ = true;
   }
 
   int ordinal_;
   cudaDeviceProp properties_{};
   cuda::DeviceLimits limits_{};
-  cudaStream_t stream_ = nullptr;
   cudaEvent_t start_ = nullptr;
   cudaEvent_t stop_ = nullptr;
-  bool overlap_ = false;
   bool timed_ = false;
-  std::unique_ptr<cuda::StepPlan> step_;
+  std::unique_ptr<cuda::StepQueue> steps_;
 };
 
 }  // namespace

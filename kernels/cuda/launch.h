@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <array>
 #include <span>
 
 #include "kernels/attention_plan.h"
@@ -22,6 +23,8 @@ struct Stream {
 
 // Whether the current device runs code that was compiled for that.
 bool CanOverlapKernels();
+// Readies a kernel for a launch with this much dynamic shared memory.
+void Configure(const void* kernel, int shared_bytes);
 
 struct Queries {
   Geometry geometry;
@@ -62,6 +65,22 @@ struct AttentionWork {
   int merge_count;
   float* partials;  // [partials, kv_heads, shape.tile_columns, shape.partial_floats()]
 };
+
+// Copies between host and device, which also time the step that lies between them. Times are the
+// device's, in nanoseconds.
+struct TransferWork {
+  static constexpr int kMaxBlocks = 32;
+
+  std::array<Copy, kMaxTransfers + 1> copies;
+  int count;
+  uint64_t* ended;  // Raised to the time at which this ends.
+  // Downloads only. As a block ends, it stores how long after `since` it began, which is never 0.
+  const uint64_t* since;
+  uint64_t* reports;  // [kMaxBlocks], in host memory.
+};
+
+// Returns its number of blocks.
+int Transfer(const TransferWork& work, Stream stream);
 
 void CopyPages(std::span<const Copy> copies, Stream stream);
 void Append(const Geometry& geometry, std::span<const TokenRun> runs, Stream stream);

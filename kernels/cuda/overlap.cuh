@@ -45,12 +45,7 @@ struct Grid {
 
 template <typename... Args>
 void Launch(void (*kernel)(Args...), Grid grid, Stream stream, std::type_identity_t<Args>... args) {
-  // Kernels can share a multiprocessor only if they divide its memory in the same way.
-  cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                       cudaSharedmemCarveoutMaxShared);
-  if (grid.shared_bytes > 0) {
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes);
-  }
+  Configure(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {.gridDim = grid.blocks,

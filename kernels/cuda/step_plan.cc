@@ -85,7 +85,7 @@ AttentionWork StepPlan::PlanAttention(const StepParams& params, const Queries& q
           .task_count = static_cast<int>(plan_.tasks.size()),
           .merges = Stage<Tile>(plan_.merges).data(),
           .merge_count = static_cast<int>(plan_.merges.size()),
-          .partials = reinterpret_cast<float*>(partials_.get())};
+          .partials = partials_};
 }
 
 bool StepPlan::ScoresNewUnits(const StepParams& params) {
@@ -101,7 +101,7 @@ bool StepPlan::ScoresNewUnits(const StepParams& params) {
   });
 }
 
-void StepPlan::Upload(const StepParams& params, cudaStream_t stream) {
+Copy StepPlan::Plan(const StepParams& params) {
   used_ = 0;
   staged_ = {.geometry = params.geometry,
              .copies = Stage(params.copies),
@@ -120,13 +120,15 @@ void StepPlan::Upload(const StepParams& params, cudaStream_t stream) {
   attention_ = {PlanAttention(params, queries, {runs_.begin(), wider.begin()}),
                 PlanAttention(params, queries, wider)};
   represents_first_ = runs_.empty() || ScoresNewUnits(params);
-  cudaMemcpyAsync(buffer_.device.get(), buffer_.host.get(), used_, cudaMemcpyHostToDevice, stream);
+  return {buffer_.host.get(), buffer_.device.get(), static_cast<int64_t>(used_)};
 }
 
 void StepPlan::Launch(Stream stream) const {
   const Geometry& g = staged_.geometry;
   if (!staged_.copies.empty()) CopyPages(staged_.copies, stream);
   if (!staged_.appends.empty()) Append(g, staged_.appends, stream);
+  // Kernels read their lists at once, so the first must not overlap the upload.
+  const Stream first = staged_.appends.empty() ? stream.serial() : stream;
 
   // In decoding, no query needs the units that its step completes. They are then represented
   // alongside attention.
@@ -139,17 +141,17 @@ void StepPlan::Launch(Stream stream) const {
 
   if (scoring_.queries.count > 0) {
     const bool scores = scoring_.total_spans > 0;
-    if (g.sketched()) RoundQueries(scoring_.queries, serial ? stream.serial() : stream);
-    if (scores) (g.sketched() ? ScoreSketches : ScoreSummaries)(scoring_, stream);
+    if (g.sketched()) RoundQueries(scoring_.queries, serial ? stream.serial() : first);
+    if (scores) g.sketched() ? ScoreSketches(scoring_, stream) : ScoreSummaries(scoring_, first);
     if (g.representation != Representation::kMean) {
       MeasureFixed(scoring_.queries, scores ? stream : stream.serial());
     }
-    SelectBlocks(selection_, stream);
+    SelectBlocks(selection_, scores ? stream : first);
     if (weighs_) Weigh(scoring_.queries, stream);
   }
   for (const AttentionWork& work : attention_) {
     if (work.task_count == 0) continue;
-    (work.shape.wide() ? AttendWide : AttendNarrow)(work, stream);
+    (work.shape.wide() ? AttendWide : AttendNarrow)(work, scoring_.queries.count > 0 ? stream : first);
     represent(stream);
     if (work.merge_count > 0) MergeSplits(work, stream);
   }

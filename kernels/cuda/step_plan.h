@@ -18,11 +18,11 @@ class StepPlan {
       kMaxStepEntries * (2 * sizeof(Query) + sizeof(ScoreRun) + sizeof(AttentionTask)) +
       kMaxStepColumns * (sizeof(int) + sizeof(AttentionTask) / 8) + (1 << 20);
 
-  StepPlan(const DeviceLimits& limits, MirroredBuffer buffer, Buffer partials)
-      : limits_(limits), buffer_(std::move(buffer)), partials_(std::move(partials)) {}
+  StepPlan(const DeviceLimits& limits, MirroredBuffer buffer, float* partials)
+      : limits_(limits), buffer_(std::move(buffer)), partials_(partials) {}
 
-  // The previous plan's launches must have finished.
-  void Upload(const StepParams& params, cudaStream_t stream);
+  // Returns the upload that must precede Launch(). The previous plan's launches must have finished.
+  Copy Plan(const StepParams& params);
   void Launch(Stream stream) const;
 
  private:
@@ -40,7 +40,7 @@ class StepPlan {
   DeviceLimits limits_;
   MirroredBuffer buffer_;
   size_t used_ = 0;
-  Buffer partials_;
+  float* partials_;
 
   StepParams staged_;
   ScoreWork scoring_{};

@@ -18,7 +18,6 @@ namespace {
 using google::protobuf::FieldDescriptor;
 
 constexpr size_t kChunkBytes = 1 << 20;
-constexpr size_t kLargestWholeMessage = 3 << 20;
 constexpr int kMaxRank = 8;
 constexpr int64_t kMaxTensorBytes = int64_t{1} << 48;
 

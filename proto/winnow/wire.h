@@ -1,7 +1,9 @@
 // The parts of the protocol that both ends implement: errors, and a session's calls and chunks.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -13,6 +15,15 @@
 namespace winnow::wire {
 
 using Message = google::protobuf::Message;
+
+// The metadata by which a client's streams share their turns.
+inline constexpr char kClientKey[] = "winnow-client";
+// Beyond this, a message's tensors travel in chunks or parts.
+inline constexpr size_t kLargestWholeMessage = 3 << 20;
+
+// Asked now and then during a wait. An error ends it, and becomes its result.
+using Patience = std::function<absl::Status()>;
+inline constexpr std::chrono::milliseconds kPatienceEvery(25);
 
 v1::Error ToError(const absl::Status& status);
 absl::Status FromError(const v1::Error& error);

@@ -1,4 +1,4 @@
-// The requests of AttentionService. A job refers to its request and its response until it is done.
+// The requests of AttentionService. A job refers to its arguments until it is done.
 #pragma once
 
 #include <memory>
@@ -8,9 +8,9 @@
 
 namespace winnow {
 
-std::unique_ptr<Job> Append(const v1::AppendRequest&, v1::AppendResponse&);
-std::unique_ptr<Job> Attend(const v1::AttendRequest&, v1::AttendResponse&);
-std::unique_ptr<Job> Step(const v1::StepRequest&, v1::StepResponse&);
-std::unique_ptr<Job> Score(const v1::ScoreRequest&, v1::ScoreResponse&);
+std::unique_ptr<Job> Append(const v1::AppendRequest&, v1::AppendResponse&, const CallOptions&);
+std::unique_ptr<Job> Attend(const v1::AttendRequest&, v1::AttendResponse&, const CallOptions&);
+std::unique_ptr<Job> Step(const v1::StepRequest&, v1::StepResponse&, const CallOptions&);
+std::unique_ptr<Job> Score(const v1::ScoreRequest&, v1::ScoreResponse&, const CallOptions&);
 
 }  // namespace winnow

@@ -13,7 +13,7 @@ namespace {
 class AuditJob final : public Job {
  public:
   AuditJob(const Audit& audit, v1::AttendResponse& response)
-      : audit_(audit), attend_(Attend(audit.dense, response)) {}
+      : audit_(audit), attend_(Attend(audit.dense, response, call_)) {}
 
   absl::Status Start(State& state, const Launch& launch) override {
     const auto sequence = state.handles.Find<Sequence>(audit_.dense.items(0).sequence());
@@ -26,6 +26,7 @@ class AuditJob final : public Job {
 
  private:
   const Audit& audit_;
+  const CallOptions call_{};
   std::unique_ptr<Job> attend_;
 };
 

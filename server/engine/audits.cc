@@ -5,9 +5,8 @@
 namespace winnow {
 namespace {
 
-std::string RowOf(const v1::Tensor& tensor, int64_t row) {
-  const size_t bytes = tensor.data().size() / tensor.shape(0);
-  return tensor.data().substr(row * bytes, bytes);
+std::string RowOf(const std::byte* data, int64_t row_bytes, int64_t row) {
+  return {reinterpret_cast<const char*>(data) + row * row_bytes, static_cast<size_t>(row_bytes)};
 }
 
 v1::AttendRequest DenseTwin(const QueryPlan& plan, const Batch::Item& item, int64_t row,
@@ -21,10 +20,9 @@ v1::AttendRequest DenseTwin(const QueryPlan& plan, const Batch::Item& item, int6
   request.add_positions(view.end - 1);
 
   v1::Tensor& q = *request.mutable_q();
-  q.set_dtype(plan.q->dtype());
-  *q.mutable_shape() = plan.q->shape();
-  q.set_shape(0, 1);
-  q.set_data(RowOf(*plan.q, row));
+  const Geometry& g = plan.batch->geometry();
+  Describe(q, "q", g.dtype, {1, plan.q_heads, g.head_dim}).IgnoreError();
+  q.set_data(RowOf(plan.q, plan.q_bytes(), row));
 
   v1::AttentionOptions& options = *request.mutable_options();
   options.mutable_selection()->set_dense(true);
@@ -36,7 +34,7 @@ v1::AttendRequest DenseTwin(const QueryPlan& plan, const Batch::Item& item, int6
 
 }  // namespace
 
-void Audits::Sample(const QueryPlan& plan, const v1::AttentionResult& result) {
+void Audits::Sample(const QueryPlan& plan, const std::byte* output, const std::byte* lse) {
   if (options_.audit_rate == 0 || plan.named) return;
   for (int i = 0; i < plan.batch->size(); ++i) {
     const Batch::Item& item = plan.batch->items[i];
@@ -53,8 +51,8 @@ void Audits::Sample(const QueryPlan& plan, const v1::AttentionResult& result) {
     }
     waiting_.push_back({.dense = DenseTwin(plan, item, row, view),
                         .truncation_serial = item.sequence->truncation_serial,
-                        .output = RowOf(result.output(), row),
-                        .lse = RowOf(result.lse(), row)});
+                        .output = RowOf(output, plan.output_bytes(), row),
+                        .lse = RowOf(lse, plan.q_heads * int64_t{sizeof(float)}, row)});
   }
 }
 

@@ -2,12 +2,12 @@
 
 namespace winnow {
 
-absl::StatusOr<Batch> Batch::Resolve(const State& state, const std::string& cache,
+absl::StatusOr<Batch> Batch::Resolve(const State& state, Use use, const std::string& cache,
                                      const Items& items) {
   // Sequences come first: after a restart, their loss is the error that a client needs to hear.
   WINNOW_ASSIGN_OR_RETURN(Sequences sequences, UseSequences(state, items));
   WINNOW_RETURN_IF_ERROR(CheckDistinct(sequences));
-  Batch batch;
+  Batch batch = {.use = use};
   WINNOW_ASSIGN_OR_RETURN(batch.cache, state.FindCache(cache));
   batch.items.reserve(items.size());
   WINNOW_RETURN_IF_ERROR(CheckItems(items.size(), [&](int i) {
@@ -18,6 +18,10 @@ absl::StatusOr<Batch> Batch::Resolve(const State& state, const std::string& cach
     }
     WINNOW_RETURN_IF_ERROR(CheckRange("layer", item.layer(), 0, batch.layout().layers - 1));
     WINNOW_RETURN_IF_ERROR(CheckRange("its number of tokens", item.tokens(), 0, Layer::kMaxTokens));
+    if (use == Use::kAppend && item.has_selection()) return Invalid("selection needs queries");
+    if (use == Use::kRead && (item.position() != 0 || item.serial() != 0)) {
+      return Invalid("position and serial are for writes; queries are placed by positions");
+    }
     Layer& layer = sequences[i]->layers[item.layer()];
     batch.items.push_back({.request = &item,
                            .sequence = std::move(sequences[i]),
@@ -29,6 +33,15 @@ absl::StatusOr<Batch> Batch::Resolve(const State& state, const std::string& cach
     return absl::OkStatus();
   }));
   return batch;
+}
+
+void Batch::Finish(Clock::time_point now) const {
+  for (const Item& item : items) {
+    item.sequence->last_use = now;
+    if (use == Use::kRead || item.tokens == 0) continue;
+    // A step may be retried, so what its first query sees has to stay until the next write.
+    item.layer->Slide(layout(), use == Use::kStep ? item.length - item.tokens + 1 : item.length);
+  }
 }
 
 }  // namespace winnow

@@ -22,13 +22,19 @@ struct Batch {
     int length;
   };
 
-  static absl::StatusOr<Batch> Resolve(const State& state, const std::string& cache,
+  enum class Use : uint8_t { kRead, kAppend, kStep };
+
+  static absl::StatusOr<Batch> Resolve(const State& state, Use use, const std::string& cache,
                                        const Items& items);
+
+  // Renews the leases, and frees what a window has left behind.
+  void Finish(Clock::time_point now) const;
 
   int size() const { return static_cast<int>(items.size()); }
   const Layout& layout() const { return cache->layout; }
   const Geometry& geometry() const { return cache->layout.geometry; }
 
+  Use use = Use::kRead;
   std::shared_ptr<Cache> cache;
   std::vector<Item> items;
   int64_t tokens = 0;

@@ -21,14 +21,18 @@ std::string Format(const Shape& shape) {
   return absl::StrCat("[", absl::StrJoin(shape, ", ", dimension), "]");
 }
 
+absl::Status CheckKind(const v1::Tensor& tensor, const std::string& field, bool dtype_fits,
+                       absl::string_view wanted) {
+  WINNOW_RETURN_IF_ERROR(wire::ExpectedBytes(tensor, field).status());
+  if (dtype_fits) return absl::OkStatus();
+  return Invalid("%s has dtype %s, and must be %s", field, NameOf(DTypeOf(tensor)), wanted);
+}
+
 absl::Status CheckData(const v1::Tensor& tensor, const std::string& field, bool dtype_fits,
                        absl::string_view wanted) {
-  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, wire::ExpectedBytes(tensor, field));
-  const char* dtype = NameOf(DTypeOf(tensor));
-  if (!dtype_fits) return Invalid("%s has dtype %s, and must be %s", field, dtype, wanted);
-  if (std::ssize(tensor.data()) == bytes) return absl::OkStatus();
-  return Invalid("%s has %d bytes of data, and %s of shape %s takes %d", field,
-                 tensor.data().size(), dtype, Format(ShapeOf(tensor)), bytes);
+  WINNOW_RETURN_IF_ERROR(CheckKind(tensor, field, dtype_fits, wanted));
+  if (tensor.has_offset()) return Invalid("%s has an offset, and must have data instead", field);
+  return Locate(tensor, field, {}).status();
 }
 
 }  // namespace
@@ -81,6 +85,24 @@ absl::Status CheckTensor(const v1::Tensor& tensor, const std::string& field, DTy
   return CheckData(tensor, field, DTypeOf(tensor) == dtype, NameOf(dtype));
 }
 
+absl::Status CheckDType(const v1::Tensor& tensor, const std::string& field, DType dtype) {
+  return CheckKind(tensor, field, DTypeOf(tensor) == dtype, NameOf(dtype));
+}
+
+absl::StatusOr<const std::byte*> Locate(const v1::Tensor& tensor, const std::string& field,
+                                        const Region& region) {
+  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, wire::ExpectedBytes(tensor, field));
+  if (tensor.has_offset()) {
+    if (tensor.data().empty()) return region.At(tensor.offset(), bytes, field);
+    return Invalid("%s has data and an offset, and must have only one", field);
+  }
+  if (std::ssize(tensor.data()) == bytes) {
+    return reinterpret_cast<const std::byte*>(tensor.data().data());
+  }
+  return Invalid("%s has %d bytes of data, and %s of shape %s takes %d", field,
+                 tensor.data().size(), NameOf(DTypeOf(tensor)), Format(ShapeOf(tensor)), bytes);
+}
+
 absl::Status CheckShape(const v1::Tensor& tensor, const std::string& field, const Shape& shape,
                         absl::string_view meaning) {
   const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAny || size == wanted; };
@@ -95,11 +117,16 @@ std::string Indices::Name(absl::string_view field, int64_t i) const {
   return absl::StrCat(field, position.empty() ? "" : Format(position));
 }
 
-absl::Status Allocate(v1::Tensor& tensor, const std::string& field, DType dtype, const Shape& shape,
-                      int64_t limit_bytes) {
+absl::StatusOr<int64_t> Describe(v1::Tensor& tensor, const std::string& field, DType dtype,
+                                 const Shape& shape) {
   tensor.set_dtype(static_cast<v1::DType>(dtype));
   tensor.mutable_shape()->Assign(shape.begin(), shape.end());
-  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, wire::ExpectedBytes(tensor, field));
+  return wire::ExpectedBytes(tensor, field);
+}
+
+absl::Status Allocate(v1::Tensor& tensor, const std::string& field, DType dtype, const Shape& shape,
+                      int64_t limit_bytes) {
+  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, Describe(tensor, field, dtype, shape));
   if (bytes > limit_bytes) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("%s would take %d bytes, and the limit is %d (--max_request_size)", field,

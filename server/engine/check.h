@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_format.h"
+#include "server/engine/region.h"
 #include "winnow/status_macros.h"
 #include "winnow/tensor.h"
 #include "winnow/v1/tensor.pb.h"
@@ -46,6 +47,10 @@ inline constexpr int64_t kAny = -1;
 absl::Status CheckFloats(const v1::Tensor& tensor, const std::string& field);
 absl::Status CheckIndices(const v1::Tensor& tensor, const std::string& field);
 absl::Status CheckTensor(const v1::Tensor& tensor, const std::string& field, DType dtype);
+// The two halves of that, for a tensor whose data may lie in the region.
+absl::Status CheckDType(const v1::Tensor& tensor, const std::string& field, DType dtype);
+absl::StatusOr<const std::byte*> Locate(const v1::Tensor& tensor, const std::string& field,
+                                        const Region& region);
 // `meaning` names the dimensions: "[tokens, kv_heads, head_dim]".
 absl::Status CheckShape(const v1::Tensor& tensor, const std::string& field, const Shape& shape,
                         absl::string_view meaning);
@@ -73,7 +78,10 @@ class Indices {
   const v1::Tensor* tensor_;
 };
 
-// Sizes a tensor of a reply, unless that takes more than `limit_bytes`.
+// Gives a tensor of a reply its dtype and shape, and returns the size of its data.
+absl::StatusOr<int64_t> Describe(v1::Tensor& tensor, const std::string& field, DType dtype,
+                                 const Shape& shape);
+// Also sizes its data, unless that takes more than `limit_bytes`.
 absl::Status Allocate(v1::Tensor& tensor, const std::string& field, DType dtype, const Shape& shape,
                       int64_t limit_bytes);
 

@@ -43,7 +43,7 @@ std::pair<const Descriptor*, Method> Register(MakeJob make_job) {
   const auto run = [=](Scheduler& scheduler, const Message& in, Message& out,
                        const CallOptions& call) {
     const auto& request = static_cast<const Request&>(in);
-    return scheduler.Run(make_job(request, static_cast<Response&>(out)), SequencesOf(request),
+    return scheduler.Run(make_job(request, static_cast<Response&>(out), call), SequencesOf(request),
                          call);
   };
   const std::string name(absl::StripSuffix(Request::descriptor()->name(), "Request"));
@@ -51,13 +51,13 @@ std::pair<const Descriptor*, Method> Register(MakeJob make_job) {
 }
 
 template <typename Request, typename Response>
-auto Staged(std::unique_ptr<Job> (*make_job)(const Request&, Response&)) {
+auto Staged(std::unique_ptr<Job> (*make_job)(const Request&, Response&, const CallOptions&)) {
   return Register<Request, Response>(make_job);
 }
 
 template <typename Request, typename Response>
 auto Immediate(absl::Status (*handle)(State&, const Request&, Response&)) {
-  return Register<Request, Response>([=](const Request& request, Response& response) {
+  return Register<Request, Response>([=](const Request& request, Response& response, const CallOptions&) {
     return std::make_unique<ImmediateJob>(
         [handle, &request, &response](State& state) { return handle(state, request, response); });
   });
@@ -100,6 +100,9 @@ absl::Status CheckOptions(const EngineOptions& options) {
       CheckRange("max_request_size, in bytes,", options.max_request_bytes, 4 * kMiB, kMost));
   WINNOW_RETURN_IF_ERROR(CheckRange("max_batch", options.max_batch, 1, kMiB));
   WINNOW_RETURN_IF_ERROR(CheckRange("max_queue", options.max_queue, 1, kMiB));
+  WINNOW_RETURN_IF_ERROR(
+      CheckRange("max_queue_size, in bytes,", options.max_queue_bytes, kMiB, kMost));
+  WINNOW_RETURN_IF_ERROR(CheckRange("slice, in bytes,", options.slice_bytes, kMiB, kMost));
   if (!(options.audit_rate >= 0 && options.audit_rate <= 1)) {
     return Invalid("audit_rate is %g, and must be from 0 to 1", options.audit_rate);
   }
@@ -115,18 +118,18 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> 
   WINNOW_RETURN_IF_ERROR(CheckOptions(options));
   static Observer nobody;
   if (options.observer == nullptr) options.observer = &nobody;
-  WINNOW_ASSIGN_OR_RETURN(Launch launch, Launch::Create(*backend, options.workspace_bytes));
+  WINNOW_ASSIGN_OR_RETURN(auto launches, Pipeline::CreateLaunches(*backend, options.workspace_bytes));
   WINNOW_ASSIGN_OR_RETURN(Buffer memory, backend->Allocate(options.memory_bytes));
   return std::unique_ptr<Engine>(
-      new Engine(std::move(backend), std::move(memory), std::move(launch), std::move(options)));
+      new Engine(std::move(backend), std::move(memory), std::move(launches), std::move(options)));
 }
 
-Engine::Engine(std::unique_ptr<Backend> backend, Buffer memory, Launch launch,
+Engine::Engine(std::unique_ptr<Backend> backend, Buffer memory, Pipeline::Launches launches,
                EngineOptions options)
     : backend_(std::move(backend)),
       memory_(std::move(memory)),
       state_(std::move(options), *backend_, memory_.get()),
-      scheduler_(state_, std::move(launch)) {
+      scheduler_(state_, std::move(launches)) {
   state_.options.observer->OnUsage(state_.usage());
 }
 
@@ -136,9 +139,24 @@ absl::Status Engine::Execute(const Message& request, Message& response, const Ca
     return absl::UnimplementedError(absl::StrFormat("no call takes %s and returns %s",
                                                     request.GetTypeName(), response.GetTypeName()));
   }
+  return Admit(method->name, request, call,
+               [&] { return method->run(scheduler_, request, response, call); });
+}
+
+absl::Status Engine::Append(const v1::AppendRequest& request, NextPart next_part,
+                            const CallOptions& call) {
+  return Admit("Append", request, call,
+               [&] { return AppendInParts(scheduler_, request, next_part, call); });
+}
+
+absl::Status Engine::Admit(const std::string& method, const Message& request,
+                           const CallOptions& call, absl::FunctionRef<absl::Status()> run) {
   const Clock::time_point start = options().now();
-  absl::Status status = method->run(scheduler_, request, response, call);
-  options().observer->OnRequest(method->name, status.code(), options().now() - start);
+  Quota::Hold own(quota_);
+  Quota::Hold& hold = call.hold == nullptr ? own : *call.hold;
+  absl::Status status = hold.GrowTo(static_cast<int64_t>(request.ByteSizeLong()));
+  if (status.ok()) status = run();
+  options().observer->OnRequest(method, status.code(), options().now() - start);
   return status;
 }
 

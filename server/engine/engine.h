@@ -6,6 +6,7 @@
 #include "google/protobuf/message.h"
 #include "kernels/backend.h"
 #include "server/engine/auditor.h"
+#include "server/engine/draft.h"
 #include "server/engine/options.h"
 #include "server/engine/scheduler.h"
 
@@ -21,6 +22,12 @@ class Engine {
   // call's, and empty; after an error its contents are unspecified.
   absl::Status Execute(const google::protobuf::Message& request,
                        google::protobuf::Message& response, const CallOptions& call = {});
+  // The same for an Append whose tokens are still arriving. It takes no part after an error.
+  absl::Status Append(const v1::AppendRequest& request, NextPart next_part, const CallOptions& call);
+
+  // As in Backend, for a call's Region.
+  absl::StatusOr<Buffer> Pin(std::span<std::byte> host) { return backend_->Pin(host); }
+  Quota& quota() { return quota_; }
 
   // Releases what has outlived its lease, and returns how much that was. The owner of the engine
   // calls this from time to time.
@@ -33,11 +40,17 @@ class Engine {
   const EngineOptions& options() const { return state_.options; }
 
  private:
-  Engine(std::unique_ptr<Backend> backend, Buffer memory, Launch launch, EngineOptions options);
+  Engine(std::unique_ptr<Backend> backend, Buffer memory, Pipeline::Launches launches,
+         EngineOptions options);
+
+  // Runs it unless the queue is full, and tells the observer.
+  absl::Status Admit(const std::string& method, const google::protobuf::Message& request,
+                     const CallOptions& call, absl::FunctionRef<absl::Status()> run);
 
   std::unique_ptr<Backend> backend_;
   Buffer memory_;
   State state_;
+  Quota quota_{state_.options.max_queue_bytes};
   Scheduler scheduler_;
   Auditor auditor_{state_, scheduler_};
 };

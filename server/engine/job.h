@@ -12,11 +12,13 @@ class Job {
  public:
   virtual ~Job() = default;
 
+  // Whether it runs in slices, between the launches of those that are not.
+  virtual bool lengthy() const { return false; }
   // Validates the request, and takes all that it needs. On an error nothing has changed; after
   // success nothing can fail but the device, which is what INTERNAL means here.
   virtual absl::Status Start(State& state, const Launch& launch) = 0;
-  // Adds as much as fits, which in an empty launch is always something. Returns whether that was
-  // all.
+  // Adds as much as fits and is allowed, which in an empty launch is always something. Returns
+  // whether that was all. Its previous launch may still be running.
   virtual bool Stage(Launch& /*launch*/) { return true; }
   // `compute` is the device's time in the launches that it had a part in.
   virtual void Finish(State& /*state*/, Seconds /*compute*/) {}

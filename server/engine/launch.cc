@@ -1,5 +1,6 @@
 #include "server/engine/launch.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -8,8 +9,8 @@
 namespace winnow {
 
 absl::StatusOr<Launch> Launch::Create(Backend& backend, int64_t workspace_bytes) {
-  const int64_t side_bytes = RoundUp(workspace_bytes / 8, Region::kAlignment);
-  const int64_t scratch_bytes = workspace_bytes - 2 * side_bytes;
+  const int64_t side_bytes = RoundUp(workspace_bytes / 8, kAlignment);
+  const int64_t scratch_bytes = RoundUp(workspace_bytes, kAlignment) - 2 * side_bytes;
   WINNOW_ASSIGN_OR_RETURN(MirroredBuffer mirror, backend.AllocateMirrored(2 * side_bytes));
   WINNOW_ASSIGN_OR_RETURN(Buffer scratch, backend.Allocate(scratch_bytes));
   return Launch(backend, std::move(mirror), std::move(scratch), side_bytes, scratch_bytes);
@@ -24,8 +25,13 @@ Launch::Launch(Backend& backend, MirroredBuffer mirror, Buffer scratch, int64_t 
       outputs_{.begin = side_bytes, .capacity = side_bytes},
       scratch_{.begin = 0, .capacity = scratch_bytes} {}
 
-int64_t Launch::Region::Take(int64_t bytes) {
-  return begin + std::exchange(used, RoundUp(used + bytes, kAlignment));
+int64_t Launch::Area::TakeFirst(int64_t bytes) {
+  return begin + std::exchange(first, first + RoundUp(bytes, kAlignment));
+}
+
+int64_t Launch::Area::TakeLast(int64_t bytes) {
+  last += RoundUp(bytes, kAlignment);
+  return begin + capacity - last;
 }
 
 bool Launch::Join(const Geometry& geometry, int q_heads) {
@@ -37,55 +43,79 @@ bool Launch::Join(const Geometry& geometry, int q_heads) {
 }
 
 bool Launch::Fits(const Need& need) const {
-  return entries() < kMaxStepEntries && (queries.size() + 1) * q_heads_ <= kMaxStepColumns &&
+  return entries() + need.entries <= kMaxStepEntries &&
+         (std::ssize(queries) + need.entries) * q_heads_ <= kMaxStepColumns &&
          need.inputs <= inputs_.room() && need.outputs <= outputs_.room() &&
          need.scratch <= scratch_.room();
 }
 
 bool Launch::CouldFit(const Need& need) const {
-  return need.inputs <= inputs_.empty_room() && need.outputs <= outputs_.empty_room() &&
-         need.scratch <= scratch_.empty_room();
+  return need.inputs <= inputs_.capacity && need.outputs <= outputs_.capacity &&
+         need.scratch <= scratch_.capacity;
 }
 
-Address Launch::Input(const void* data, int64_t bytes) {
+int64_t Launch::Room(const Area& area, int64_t row_bytes) const {
+  if (allowance <= 0) return 0;
+  return std::min(area.room() / row_bytes, CeilDiv(allowance, kTransferCost * row_bytes));
+}
+
+int64_t Launch::Take(Area& area, int64_t bytes, bool staged) {
+  allowance -= kTransferCost * bytes;
+  return staged ? area.TakeFirst(bytes) : area.TakeLast(bytes);
+}
+
+// In both of these, one transfer is kept for what is staged.
+Address Launch::Input(const void* data, int64_t bytes, const Region& region) {
+  if (Address pinned = region.OnDevice(data); pinned && uploads_.size() + 1 < kMaxTransfers) {
+    uploads_.push_back({pinned, mirror_.device.get() + Take(inputs_, bytes, false), bytes});
+    return uploads_.back().to;
+  }
   const Staged<std::byte> staged = Input<std::byte>(bytes);
   std::memcpy(staged.host.data(), data, bytes);
   return staged.device;
 }
 
-Address Launch::Output(const Destination& destination) {
-  const int64_t offset = outputs_.Take(destination.rows * destination.row_bytes);
-  deliveries_.push_back({offset, destination});
+Address Launch::Output(const Destination& destination, const Region& region) {
+  const int64_t bytes = destination.rows * destination.row_bytes;
+  Address pinned = region.OnDevice(destination.to);
+  const bool staged = pinned == nullptr || downloads_.size() + 1 == kMaxTransfers;
+  const int64_t offset = Take(outputs_, bytes, staged);
+  if (staged) {
+    deliveries_.push_back({offset, destination});
+  } else {
+    downloads_.push_back({mirror_.device.get() + offset, pinned, bytes});
+  }
   return mirror_.device.get() + offset;
 }
 
-size_t Launch::entries() const {
-  return copies.size() + appends.size() + units.size() + queries.size() + reads.size();
+int64_t Launch::entries() const {
+  return std::ssize(copies) + std::ssize(appends) + std::ssize(units) + std::ssize(queries) +
+         std::ssize(reads);
 }
 
-absl::StatusOr<Seconds> Launch::Run() {
+absl::Status Launch::Start() {
   std::byte* host = mirror_.host.get();
   Address device = mirror_.device.get();
-  backend_->Upload(host + inputs_.begin, device + inputs_.begin, inputs_.used);
-  backend_->Run(StepParams{geometry_, q_heads_, copies, appends, units, queries, reads});
-  backend_->Download(device + outputs_.begin, host + outputs_.begin, outputs_.used);
-  WINNOW_ASSIGN_OR_RETURN(const double seconds, backend_->Finish());
+  uploads_.push_back({host + inputs_.begin, device + inputs_.begin, inputs_.first});
+  downloads_.push_back({device + outputs_.begin, host + outputs_.begin, outputs_.first});
+  return backend_->Start(
+      {geometry_, q_heads_, uploads_, copies, appends, units, queries, reads, downloads_});
+}
 
+absl::StatusOr<std::optional<Seconds>> Launch::Collect() {
+  WINNOW_ASSIGN_OR_RETURN(const std::optional<double> seconds, backend_->Collect());
+  if (!seconds) return std::nullopt;
   for (const auto& [offset, destination] : deliveries_) {
     const auto [to, row_bytes, rows, stride_bytes] = destination;
     for (int64_t row = 0; row < rows; ++row) {
-      std::memcpy(static_cast<std::byte*>(to) + row * stride_bytes, host + offset + row * row_bytes,
-                  row_bytes);
+      std::memcpy(static_cast<std::byte*>(to) + row * stride_bytes,
+                  mirror_.host.get() + offset + row * row_bytes, row_bytes);
     }
   }
-  deliveries_.clear();
-  copies.clear();
-  appends.clear();
-  units.clear();
-  queries.clear();
-  reads.clear();
-  inputs_.used = outputs_.used = scratch_.used = 0;
-  return Seconds(seconds);
+  [](auto&... lists) { (lists.clear(), ...); }(uploads_, copies, appends, units, queries, reads,
+                                               downloads_, deliveries_);
+  for (Area* area : {&inputs_, &outputs_, &scratch_}) area->first = area->last = 0;
+  return Seconds(*seconds);
 }
 
 }  // namespace winnow

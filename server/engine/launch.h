@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -8,17 +9,27 @@
 
 namespace winnow {
 
-// The device's next piece of work, which any number of requests fill together. Their inputs go up
-// in one copy and their outputs come down in one, through a workspace that is allocated once.
+// A piece of work for the device, which any number of requests fill together. Their inputs and
+// outputs pass through a workspace that is allocated once.
 class Launch {
  public:
-  // What a piece of work takes of the workspace, in bytes, in up to kMaxPieces pieces of each kind.
+  static constexpr int64_t kAlignment = 16;
+  // A byte that crosses from or to the host takes as long as this many of the device's own.
+  static constexpr int64_t kTransferCost = 256;
+
+  // What some work takes: entries in the lists, and bytes of the workspace. Each piece of those
+  // must be counted with kAlignment more.
   struct Need {
+    int64_t entries = 1;
     int64_t inputs = 0;
     int64_t outputs = 0;
     int64_t scratch = 0;
+
+    Need operator+(const Need& other) const {
+      return {entries + other.entries, inputs + other.inputs, outputs + other.outputs,
+              scratch + other.scratch};
+    }
   };
-  static constexpr int kMaxPieces = 8;
 
   template <typename T>
   struct Staged {
@@ -31,37 +42,44 @@ class Launch {
   // A launch serves one geometry and one number of query heads, 0 meaning no queries. Returns false
   // if it is already taken by others.
   bool Join(const Geometry& geometry, int q_heads);
-  // Whether there is room for one more entry in a list, with what it needs.
   bool Fits(const Need& need) const;
   // The same for an empty launch.
   bool CouldFit(const Need& need) const;
-  // How many pieces of this size fit, at most.
-  int64_t input_room(int64_t bytes) const { return inputs_.room() / bytes; }
-  int64_t output_room(int64_t bytes) const { return outputs_.room() / bytes; }
+  // How many more rows of this size fit, in the workspace and in the allowance.
+  int64_t input_room(int64_t row_bytes) const { return Room(inputs_, row_bytes); }
+  int64_t output_room(int64_t row_bytes) const { return Room(outputs_, row_bytes); }
 
-  template <typename T>
-  Staged<T> Input(int64_t count) {
-    const int64_t offset = inputs_.Take(count * int64_t{sizeof(T)});
-    return {{reinterpret_cast<T*>(mirror_.host.get() + offset), static_cast<size_t>(count)},
-            reinterpret_cast<T*>(mirror_.device.get() + offset)};
-  }
-  Address Input(const void* data, int64_t bytes);
-  Address Scratch(int64_t bytes) { return scratch_memory_.get() + scratch_.Take(bytes); }
-
-  // Rows that lie together on the device, and reach `to` at the end of Run().
+  // These two also spend the allowance. What lies in `region` is transferred in place.
+  Address Input(const void* data, int64_t bytes, const Region& region = {});
+  // Rows that lie together on the device, and have reached `to` once the launch is collected.
   struct Destination {
     void* to;
     int64_t row_bytes;
     int64_t rows = 1;
     int64_t stride_bytes = 0;
   };
-  Address Output(const Destination& destination);
+  Address Output(const Destination& destination, const Region& region = {});
+
+  // An input for the caller to fill.
+  template <typename T>
+  Staged<T> Input(int64_t count) {
+    const int64_t offset = Take(inputs_, count * int64_t{sizeof(T)});
+    return {{reinterpret_cast<T*>(mirror_.host.get() + offset), static_cast<size_t>(count)},
+            reinterpret_cast<T*>(mirror_.device.get() + offset)};
+  }
+  Address Scratch(int64_t bytes) { return scratch_memory_.get() + scratch_.TakeFirst(bytes); }
 
   bool empty() const { return entries() == 0; }
-  size_t entries() const;
+  int64_t entries() const;
 
-  // Runs it, waits, and leaves it empty. Returns the device's time.
-  absl::StatusOr<Seconds> Run();
+  absl::Status Start();
+  // Once the device is done, returns its time and leaves the launch empty. Launches are collected
+  // in the order in which they were started.
+  absl::StatusOr<std::optional<Seconds>> Collect();
+
+  // How much more the launch should take on, as bytes that the device could read in that time.
+  // Work is added for as long as this is above zero.
+  int64_t allowance = 0;
 
   std::vector<Copy> copies;
   std::vector<TokenRun> appends;
@@ -70,16 +88,16 @@ class Launch {
   std::vector<TokenRun> reads;
 
  private:
-  struct Region {
-    static constexpr int64_t kAlignment = 16;
-
+  // Part of the workspace. What is staged comes first in it, and so crosses in one piece.
+  struct Area {
     int64_t begin;
     int64_t capacity;
-    int64_t used = 0;
+    int64_t first = 0;
+    int64_t last = 0;
 
-    int64_t empty_room() const { return capacity - kMaxPieces * kAlignment; }
-    int64_t room() const { return empty_room() - used; }
-    int64_t Take(int64_t bytes);
+    int64_t room() const { return capacity - first - last; }
+    int64_t TakeFirst(int64_t bytes);
+    int64_t TakeLast(int64_t bytes);
   };
 
   struct Delivery {
@@ -90,12 +108,17 @@ class Launch {
   Launch(Backend& backend, MirroredBuffer mirror, Buffer scratch, int64_t side_bytes,
          int64_t scratch_bytes);
 
+  int64_t Room(const Area& area, int64_t row_bytes) const;
+  int64_t Take(Area& area, int64_t bytes, bool staged = true);
+
   Backend* backend_;
   MirroredBuffer mirror_;
   Buffer scratch_memory_;
-  Region inputs_;
-  Region outputs_;
-  Region scratch_;
+  Area inputs_;
+  Area outputs_;
+  Area scratch_;
+  std::vector<Copy> uploads_;
+  std::vector<Copy> downloads_;
   std::vector<Delivery> deliveries_;
   Geometry geometry_;
   int q_heads_ = 0;

@@ -3,10 +3,13 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "absl/status/status.h"
+#include "server/engine/quota.h"
+#include "server/engine/region.h"
 
 namespace winnow {
 
@@ -32,18 +35,25 @@ class Observer {
   virtual void OnAudit(std::span<const float> /*kept_mass*/, double /*output_error*/) {}
   virtual void OnAuditDropped() {}
   virtual void OnUsage(const Usage&) {}
+  virtual void OnLanes(int /*open*/) {}
 };
 
 struct EngineOptions {
   // The pool that caches and operators share.
   int64_t memory_bytes = int64_t{8} << 30;
-  // Beside the pool: one launch's inputs, outputs and scratch. Larger requests take more launches.
+  // Beside the pool, for each of the two launches in flight: its inputs, outputs and scratch.
+  // Larger requests take more launches.
   int64_t workspace_bytes = 256 << 20;
   // The limit on the tensors of one request, and on those of its reply.
   int64_t max_request_bytes = int64_t{16} << 30;
   int max_batch = 4096;
   // Requests beyond this many, waiting or running, are refused.
   int max_queue = 1024;
+  // And those that would bring the queue beyond this much host memory.
+  int64_t max_queue_bytes = int64_t{32} << 30;
+  // While others decode, a launch of long appends, prefills or reads may take as long as the device
+  // takes to read this much.
+  int64_t slice_bytes = 1 << 30;
   Seconds lease{60};
   Seconds max_lease{24 * 3600};
   // The share of sparse steps to repeat densely while the device is idle.
@@ -59,6 +69,12 @@ struct CallOptions {
   Clock::time_point deadline = Clock::time_point::max();
   // May be null. It is called from other threads while the caller waits.
   std::function<bool()> cancelled;
+  // Calls with the same number share their turns.
+  uint64_t client = 0;
+  Region region;
+  std::optional<uint64_t> output_offset;  // In the region.
+  // What the request has taken of Engine::quota() while it arrived. May be null.
+  Quota::Hold* hold = nullptr;
 };
 
 }  // namespace winnow

@@ -9,6 +9,11 @@ namespace winnow {
 namespace {
 
 constexpr int64_t kWord = 4;  // A float or an int.
+// A query token takes at most this many pieces of each part of the workspace.
+constexpr int64_t kPadding = 8 * Launch::kAlignment;
+// Dense queries of one item read the keys once for this many heads, and then take twice as long
+// over them as reading does.
+constexpr int kColumnsPerPass = 128;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 absl::Status CheckScoreOptions(const QueryPlan& plan) {
@@ -26,7 +31,8 @@ absl::Status CheckScoreOptions(const QueryPlan& plan) {
 
 }  // namespace
 
-Querier::Querier(QueryPlan plan, Reply reply) : plan_(std::move(plan)) {
+Querier::Querier(QueryPlan plan, Reply reply, const CallOptions& call)
+    : plan_(std::move(plan)), call_(&call) {
   if (auto* const* result = std::get_if<v1::AttentionResult*>(&reply)) {
     result_ = *result;
   } else {
@@ -34,9 +40,9 @@ Querier::Querier(QueryPlan plan, Reply reply) : plan_(std::move(plan)) {
   }
 }
 
-absl::StatusOr<Querier> Querier::Create(QueryPlan plan, Reply reply, const Launch& launch,
+absl::StatusOr<Querier> Querier::Create(QueryPlan plan, Reply reply, const CallOptions& call, const Launch& launch,
                                         int64_t reply_limit_bytes) {
-  Querier querier(std::move(plan), reply);
+  Querier querier(std::move(plan), reply, call);
   const QueryPlan& p = querier.plan_;
   if (querier.scores_ != nullptr) WINNOW_RETURN_IF_ERROR(CheckScoreOptions(p));
   int widest = 0;
@@ -67,14 +73,14 @@ bool Querier::IsScored(const Pick& pick) const {
 
 Launch::Need Querier::NeedOf(const Pick& pick) const {
   const Geometry& g = geometry();
-  Launch::Need need = {.inputs = plan_.q_heads * (g.key_bytes() + kWord),
-                       .outputs = plan_.q_heads * (g.value_bytes() + kWord)};
+  Launch::Need need = {.inputs = plan_.q_bytes() + plan_.q_heads * kWord + kPadding,
+                       .outputs = plan_.output_bytes() + plan_.q_heads * kWord + kPadding};
   if (plan_.named) need.inputs += plan_.named->input_bytes();
   if (IsScored(pick)) {
     const int64_t list_entries = int64_t{g.kv_heads} * pick.count;
     const int64_t score_bytes = kWord * g.kv_heads * pick.blocks.size();
     const Scoring scoring = {.blocks = pick.blocks};
-    need.scratch = plan_.q_heads * kWord * (scoring.padded_blocks() + 1) +
+    need.scratch = kPadding + plan_.q_heads * kWord * (scoring.padded_blocks() + 1) +
                    scoring.notes_bytes(g.kv_heads, plan_.q_heads / g.kv_heads) + score_bytes +
                    list_entries * (kWord + int64_t{sizeof(Address)});
     need.outputs +=
@@ -83,11 +89,26 @@ Launch::Need Querier::NeedOf(const Pick& pick) const {
   return need;
 }
 
+int64_t Querier::BytesRead(const Pick& pick) const {
+  const Geometry& g = geometry();
+  const int64_t scored = pick.exact() ? 0 : int64_t{pick.candidates.size()} * g.block_size;
+  return int64_t{g.kv_heads} * pick.tokens * g.token_bytes() +
+         g.kv_heads * scored * g.span_bytes() / kSpanTokens;
+}
+
 absl::Status Querier::AllocateResult(int widest, int64_t limit_bytes) {
   const Geometry& g = geometry();
   const int64_t tokens = plan_.batch->tokens;
-  WINNOW_RETURN_IF_ERROR(Allocate(*result_->mutable_output(), "output", g.dtype,
-                                  {tokens, plan_.q_heads, g.value_dim}, limit_bytes));
+  v1::Tensor& output = *result_->mutable_output();
+  const Shape shape = {tokens, plan_.q_heads, g.value_dim};
+  if (const std::optional<uint64_t> offset = call_->output_offset) {
+    WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, Describe(output, "output", g.dtype, shape));
+    WINNOW_ASSIGN_OR_RETURN(output_, call_->region.At(*offset, bytes, "output"));
+    output.set_offset(*offset);
+  } else {
+    WINNOW_RETURN_IF_ERROR(Allocate(output, "output", g.dtype, shape, limit_bytes));
+    output_ = Elements(output).data();
+  }
   WINNOW_RETURN_IF_ERROR(Allocate(*result_->mutable_lse(), "lse", DType::kFloat32,
                                   {tokens, plan_.q_heads}, limit_bytes));
   if (plan_.options->return_mass()) {
@@ -110,35 +131,69 @@ absl::Status Querier::AllocateScores(int longest, int64_t limit_bytes) {
   return Allocate(*scores_->mutable_counts(), "counts", DType::kInt32, {tokens}, limit_bytes);
 }
 
-bool Querier::Stage(Launch& launch) {
-  const int64_t q_bytes = int64_t{plan_.q_heads} * geometry().key_bytes();
-  const std::string& sinks = plan_.options->sink_logits().data();
-  Address staged_sinks = nullptr;
-  for (; item_ < plan_.batch->size(); ++item_, token_ = 0) {
-    const Batch::Item& item = plan_.batch->items[item_];
-    const auto id = static_cast<int>(launch.queries.size());
-    for (; token_ < item.tokens; ++token_) {
-      const Range view = plan_.View(item, token_);
-      const Pick pick = plan_.selectors[item_].PickFor(view);
-      if (!launch.Fits(NeedOf(pick))) return false;
-      if (!sinks.empty() && staged_sinks == nullptr) {
-        staged_sinks = launch.Input(sinks.data(), std::ssize(sinks));
-      }
-      const int64_t row = item.first_row + token_;
-      Query query = {.q = launch.Input(plan_.q->data().data() + row * q_bytes, q_bytes),
-                     .pages = item.layer->kv().array(),
-                     .representation_pages = item.layer->representations().array(),
-                     .sink_logits = reinterpret_cast<const float*>(staged_sinks),
-                     .scale = plan_.scale,
-                     .soft_cap = static_cast<float>(plan_.options->soft_cap()),
-                     .view = view,
-                     .item = id};
-      if (IsScored(pick)) query.scoring = StageScoring(pick, row, launch);
-      if (result_ != nullptr) StageAttention(pick, row, query, launch);
-      launch.queries.push_back(query);
-    }
+const Batch::Item* Querier::Seek(Cursor& cursor) const {
+  for (; cursor.item < plan_.batch->size(); cursor = {cursor.item + 1, 0}) {
+    const Batch::Item& item = plan_.batch->items[cursor.item];
+    if (cursor.token < item.tokens) return &item;
   }
-  return true;
+  return nullptr;
+}
+
+int64_t Querier::Admit(Launch& launch) const {
+  const int tokens_per_pass = CeilDiv(kColumnsPerPass, plan_.q_heads / geometry().kv_heads);
+  Launch::Need need = {.entries = 0};
+  for (Cursor at = next_; const Batch::Item* item = Seek(at); ++at.token) {
+    const Pick pick = plan_.selectors[at.item].PickFor(plan_.View(*item, at.token));
+    const bool dense = pick.exact() && !plan_.named;
+    const bool rides = dense && need.entries > 0 && at.token % tokens_per_pass > 0;
+    const bool allowed = launch.allowance > Launch::kTransferCost * (need.inputs + need.outputs);
+    const Launch::Need more = need + NeedOf(pick);
+    if (!(allowed || rides) || !launch.Fits(more)) break;
+    need = more;
+    if (!rides) launch.allowance -= (dense ? 2 : 1) * BytesRead(pick);
+  }
+  return need.entries;
+}
+
+bool Querier::Stage(Launch& launch) {
+  const int64_t count = Admit(launch);
+  if (count == 0) return Seek(next_) == nullptr;
+  const int64_t first = Seek(next_)->first_row + next_.token;
+  const int64_t q_bytes = plan_.q_bytes();
+  const int64_t output_bytes = plan_.output_bytes();
+  const int64_t heads = plan_.q_heads;
+
+  Query common = {.q = launch.Input(plan_.q + first * q_bytes, count * q_bytes, call_->region),
+                  .scale = plan_.scale,
+                  .soft_cap = static_cast<float>(plan_.options->soft_cap())};
+  if (const std::string& sinks = plan_.options->sink_logits().data(); !sinks.empty()) {
+    common.sink_logits = reinterpret_cast<float*>(launch.Input(sinks.data(), std::ssize(sinks)));
+  }
+  if (result_ != nullptr) {
+    common.output =
+        launch.Output({output_ + first * output_bytes, count * output_bytes}, call_->region);
+    common.lse = reinterpret_cast<float*>(launch.Output(
+        {&Elements<float>(*result_->mutable_lse())[first * heads], count * heads * kWord}));
+  }
+
+  for (int64_t i = 0; i < count; ++i, ++next_.token) {
+    const Batch::Item& item = *Seek(next_);
+    if (i == 0 || next_.token == 0) common.item = static_cast<int>(launch.queries.size());
+    Query query = common;
+    query.q += i * q_bytes;
+    query.pages = item.layer->kv().array();
+    query.representation_pages = item.layer->representations().array();
+    query.view = plan_.View(item, next_.token);
+    const Pick pick = plan_.selectors[next_.item].PickFor(query.view);
+    if (IsScored(pick)) query.scoring = StageScoring(pick, first + i, launch);
+    if (result_ != nullptr) {
+      query.output += i * output_bytes;
+      query.lse += i * heads;
+      StageReads(pick, first + i, query, launch);
+    }
+    launch.queries.push_back(query);
+  }
+  return Seek(next_) == nullptr;
 }
 
 Scoring Querier::StageScoring(const Pick& pick, int64_t row, Launch& launch) {
@@ -156,29 +211,23 @@ Scoring Querier::StageScoring(const Pick& pick, int64_t row, Launch& launch) {
   Scoring scoring = {.scores = reinterpret_cast<float*>(scores),
                      .blocks = pick.blocks,
                      .candidates = pick.candidates,
-                     .shared = plan_.selectors[item_].shared()};
+                     .shared = plan_.selectors[next_.item].shared()};
   scoring.masses =
       reinterpret_cast<float*>(launch.Scratch(plan_.q_heads * kWord * scoring.padded_blocks()));
   scoring.notes = launch.Scratch(scoring.notes_bytes(kv_heads, plan_.q_heads / kv_heads));
   return scoring;
 }
 
-void Querier::StageAttention(const Pick& pick, int64_t row, Query& query, Launch& launch) {
+void Querier::StageReads(const Pick& pick, int64_t row, Query& query, Launch& launch) {
   const Geometry& g = geometry();
-  const auto output_row = [&](v1::Tensor& tensor, int64_t bytes) {
-    return launch.Output({&Elements(tensor)[row * bytes], bytes});
-  };
-  query.output = output_row(*result_->mutable_output(), int64_t{plan_.q_heads} * g.value_bytes());
-  query.lse = reinterpret_cast<float*>(output_row(*result_->mutable_lse(), plan_.q_heads * kWord));
-
   const int64_t kv_heads = g.kv_heads;
   dense_bytes_ += kv_heads * query.view.size() * g.token_bytes();
   if (plan_.named) {
-    const Layer& layer = *plan_.batch->items[item_].layer;
+    const Layer& layer = *plan_.batch->items[next_.item].layer;
     query.list = plan_.named->Stage(layer, row, query.view, launch, bytes_read_);
     return;
   }
-  bytes_read_ += kv_heads * pick.tokens * g.token_bytes();
+  bytes_read_ += BytesRead(pick);
 
   const int64_t stride = result_->has_blocks() ? result_->blocks().shape(2) : 0;
   int* reported =
@@ -189,7 +238,6 @@ void Querier::StageAttention(const Pick& pick, int64_t row, Query& query, Launch
     }
     return;
   }
-  bytes_read_ += kv_heads * pick.candidates.size() * g.block_size * g.span_bytes() / kSpanTokens;
   Address indices = reported == nullptr
                         ? launch.Scratch(kv_heads * pick.count * kWord)
                         : launch.Output({reported, pick.count * kWord, kv_heads, stride * kWord});
@@ -202,7 +250,7 @@ void Querier::StageAttention(const Pick& pick, int64_t row, Query& query, Launch
 Weighing Querier::StageWeighing(int64_t row, Launch& launch) {
   const int kv_heads = geometry().kv_heads;
   const int64_t bytes = kWord * plan_.q_heads;
-  Weighing weighing = {.enough = plan_.selectors[item_].mass()};
+  Weighing weighing = {.enough = plan_.selectors[next_.item].mass()};
   if (weighing.enough > 0) {
     weighing.dropped =
         reinterpret_cast<int*>(launch.Output({&dropped_[row * kv_heads], kWord * kv_heads}));
@@ -232,7 +280,7 @@ void Querier::Finish(State& state, Seconds compute) {
   result_->set_dense_bytes(dense_bytes_);
   result_->set_compute_seconds(compute.count());
   state.options.observer->OnAttention(bytes_read_, dense_bytes_);
-  state.audits.Sample(plan_, *result_);
+  state.audits.Sample(plan_, output_, Elements(*result_->mutable_lse()).data());
 }
 
 }  // namespace winnow

@@ -9,7 +9,7 @@ namespace {
 
 absl::Status CheckQ(const Batch& batch, const v1::Tensor& q) {
   const Geometry& g = batch.geometry();
-  WINNOW_RETURN_IF_ERROR(CheckTensor(q, "q", g.dtype));
+  WINNOW_RETURN_IF_ERROR(CheckDType(q, "q", g.dtype));
   WINNOW_RETURN_IF_ERROR(
       CheckShape(q, "q", {batch.tokens, kAny, g.head_dim}, "[tokens, q_heads, head_dim]"));
   const int64_t heads = q.shape(1);
@@ -57,7 +57,7 @@ absl::Status CheckViews(const QueryPlan& plan, const Batch::Item& item) {
 
 absl::StatusOr<QueryPlan> QueryPlan::Create(const Batch& batch, const v1::Tensor& q,
                                             const v1::AttentionOptions& options,
-                                            const Positions& positions) {
+                                            const Positions& positions, const Region& region) {
   const Geometry& g = batch.geometry();
   WINNOW_RETURN_IF_ERROR(CheckQ(batch, q));
   WINNOW_RETURN_IF_ERROR(CheckOptions(g, options, q.shape(1)));
@@ -71,12 +71,12 @@ absl::StatusOr<QueryPlan> QueryPlan::Create(const Batch& batch, const v1::Tensor
   }
 
   QueryPlan plan = {.batch = &batch,
-                    .q = &q,
                     .options = &options,
                     .positions = &positions,
                     .q_heads = static_cast<int>(q.shape(1)),
                     .scale = static_cast<float>(options.has_scale() ? options.scale()
                                                                     : 1 / std::sqrt(g.head_dim))};
+  WINNOW_ASSIGN_OR_RETURN(plan.q, Locate(q, "q", region));
   if (options.named_case() != v1::AttentionOptions::NAMED_NOT_SET) {
     WINNOW_ASSIGN_OR_RETURN(plan.named, NamedReads::Create(batch, options));
   }

@@ -16,13 +16,17 @@ struct QueryPlan {
   // `positions` may be empty.
   static absl::StatusOr<QueryPlan> Create(const Batch& batch, const v1::Tensor& q,
                                           const v1::AttentionOptions& options,
-                                          const Positions& positions);
+                                          const Positions& positions, const Region& region);
 
   // For the `token`-th query of an item.
   Range View(const Batch::Item& item, int token) const;
 
+  // Of a token.
+  int64_t q_bytes() const { return int64_t{q_heads} * batch->geometry().key_bytes(); }
+  int64_t output_bytes() const { return int64_t{q_heads} * batch->geometry().value_bytes(); }
+
   const Batch* batch;
-  const v1::Tensor* q;
+  const std::byte* q;
   const v1::AttentionOptions* options;
   const Positions* positions;
   int q_heads;

@@ -12,6 +12,7 @@ class LayerJob : public Job {
  public:
   LayerJob(const Request& request, Response& response) : request_(request), response_(response) {}
 
+  bool lengthy() const final { return true; }
   absl::Status Start(State& state, const Launch& /*launch*/) final {
     WINNOW_ASSIGN_OR_RETURN(sequence_, state.UseSequence(request_.sequence()));
     WINNOW_RETURN_IF_ERROR(
@@ -41,8 +42,8 @@ class TokensJob final : public LayerJob<v1::ReadSequenceRequest, v1::ReadSequenc
     const int64_t k_bytes = int64_t{g.kv_heads} * g.key_bytes();
     const int64_t v_bytes = int64_t{g.kv_heads} * g.separate_value_bytes();
     while (left_.size() > 0) {
-      if (!launch.Join(g, 0) || !launch.Fits({.outputs = k_bytes + v_bytes})) return false;
       const Range run = g.FirstRun(left_, launch.output_room(k_bytes + v_bytes));
+      if (run.size() == 0 || !launch.Join(g, 0) || !launch.Fits({})) return false;
       const auto output = [&](v1::Tensor& tensor, int64_t bytes) {
         return launch.Output(
             {&Elements(tensor)[(run.begin - request_.start()) * bytes], run.size() * bytes});
@@ -87,7 +88,9 @@ class RepresentationsJob final
   bool Stage(Launch& launch) override {
     const Geometry& g = geometry();
     for (; fetched_ < std::ssize(pages_); fetched_ += g.span_bytes()) {
-      if (!launch.Join(g, 0) || !launch.Fits({.outputs = g.span_bytes()})) return false;
+      if (launch.output_room(g.span_bytes()) == 0 || !launch.Join(g, 0) || !launch.Fits({})) {
+        return false;
+      }
       const auto [page, offset] = std::div(fetched_, int64_t{g.representation_page_bytes()});
       launch.copies.push_back(
           {layer().representations()[spans_.begin + static_cast<int>(page)] + offset,
@@ -183,12 +186,12 @@ class RepresentationsJob final
 }  // namespace
 
 std::unique_ptr<Job> ReadSequence(const v1::ReadSequenceRequest& request,
-                                  v1::ReadSequenceResponse& response) {
+                                  v1::ReadSequenceResponse& response, const CallOptions& /*call*/) {
   return std::make_unique<TokensJob>(request, response);
 }
 
 std::unique_ptr<Job> ReadRepresentations(const v1::ReadRepresentationsRequest& request,
-                                         v1::ReadRepresentationsResponse& response) {
+                                         v1::ReadRepresentationsResponse& response, const CallOptions& /*call*/) {
   return std::make_unique<RepresentationsJob>(request, response);
 }
 

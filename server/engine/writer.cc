@@ -9,7 +9,7 @@ namespace {
 
 absl::Status CheckTensors(const Batch& batch, const v1::Tensor& k, const v1::Tensor* v) {
   const Geometry& g = batch.geometry();
-  WINNOW_RETURN_IF_ERROR(CheckTensor(k, "k", g.dtype));
+  WINNOW_RETURN_IF_ERROR(CheckDType(k, "k", g.dtype));
   WINNOW_RETURN_IF_ERROR(
       CheckShape(k, "k", {batch.tokens, g.kv_heads, g.head_dim}, "[tokens, kv_heads, head_dim]"));
   if (g.value_in_key) {
@@ -17,7 +17,7 @@ absl::Status CheckTensors(const Batch& batch, const v1::Tensor& k, const v1::Ten
                         : Invalid("v is given, and must not be: this cache has value_in_key");
   }
   if (v == nullptr) return Invalid("v is missing, and is needed without value_in_key");
-  WINNOW_RETURN_IF_ERROR(CheckTensor(*v, "v", g.dtype));
+  WINNOW_RETURN_IF_ERROR(CheckDType(*v, "v", g.dtype));
   return CheckShape(*v, "v", {batch.tokens, g.kv_heads, g.value_dim},
                     "[tokens, kv_heads, value_dim]");
 }
@@ -48,7 +48,7 @@ absl::StatusOr<bool> IsNewWrite(const Batch::Item& item) {
 
 absl::StatusOr<Writer> Writer::Create(Batch& batch, const v1::Tensor& k, const v1::Tensor* v) {
   WINNOW_RETURN_IF_ERROR(CheckTensors(batch, k, v));
-  Writer writer(batch, k, v);
+  Writer writer(batch);
   WINNOW_RETURN_IF_ERROR(CheckItems(batch.size(), [&](int i) -> absl::Status {
     Batch::Item& item = batch.items[i];
     if (item.tokens == 0) return absl::OkStatus();
@@ -63,7 +63,7 @@ absl::StatusOr<Writer> Writer::Create(Batch& batch, const v1::Tensor& k, const v
   return writer;
 }
 
-absl::Status Writer::Commit(Arena& arena) {
+absl::Status Writer::TakePages(Arena& arena) {
   const int64_t free_bytes = arena.free_bytes();
   std::vector<Layer::Reservation> reservations;
   reservations.reserve(writes_.size());
@@ -81,59 +81,77 @@ absl::Status Writer::Commit(Arena& arena) {
     reservations.push_back(*std::move(reservation));
   }
   for (size_t i = 0; i < writes_.size(); ++i) {
-    const Batch::Item& item = batch_->items[writes_[i].item];
-    item.layer->Commit(std::move(reservations[i]), copies_);
-    const uint64_t serial = item.request->serial();
-    item.sequence->changes[item.request->layer()] = {serial, writes_[i].tokens};
-    item.sequence->serial = std::max(item.sequence->serial, serial);
+    batch_->items[writes_[i].item].layer->Commit(std::move(reservations[i]), copies_);
   }
   return absl::OkStatus();
 }
 
-bool Writer::Stage(Launch& launch) {
+void Writer::Record() const {
+  for (const Write& write : writes_) {
+    const Batch::Item& item = batch_->items[write.item];
+    const uint64_t serial = item.request->serial();
+    item.sequence->changes[item.request->layer()] = {serial,
+                                                     {item.length - item.tokens, item.length}};
+    item.sequence->serial = std::max(item.sequence->serial, serial);
+  }
+}
+
+bool Writer::Stage(Launch& launch, const Rows& rows, const Region& region) {
   for (; staged_copies_ < copies_.size(); ++staged_copies_) {
     if (!launch.Fits({})) return false;
     const PendingCopy& copy = copies_[staged_copies_];
     launch.copies.push_back({copy.from.address(), copy.to, copy.bytes});
   }
-  for (; staged_writes_ < writes_.size(); ++staged_writes_) {
-    if (!StageWrite(writes_[staged_writes_], launch)) return false;
+
+  Rows uploaded;
+  while (staged_writes_ < writes_.size()) {
+    Write& write = writes_[staged_writes_];
+    if (!StageUnits(write, launch)) return false;
+    if (write.tokens.size() == 0) {
+      ++staged_writes_;
+      continue;
+    }
+    const Batch::Item& item = batch_->items[write.item];
+    const int64_t row = item.first_row + item.tokens - write.tokens.size();
+    if (row >= rows.end) break;
+    if (!launch.Fits({})) return false;
+    if (row >= uploaded.end) uploaded = Upload(launch, rows, row, region);
+    if (row >= uploaded.end) return false;
+
+    const Range run = g().FirstRun(write.tokens, uploaded.end - row);
+    const int block = run.begin / g().block_size;
+    const int64_t skipped = row - uploaded.begin;
+    launch.appends.push_back({.page = item.layer->kv()[block],
+                              .table_entry = item.layer->kv().array() + block,
+                              .k = const_cast<Address>(uploaded.k) + skipped * k_bytes(),
+                              .v = const_cast<Address>(uploaded.v) + skipped * v_bytes(),
+                              .tokens = run});
+    write.tokens.begin = run.end;
   }
   return true;
 }
 
-bool Writer::StageWrite(Write& write, Launch& launch) const {
-  const Geometry& g = batch_->geometry();
-  const Batch::Item& item = batch_->items[write.item];
-  const PageTable& kv = item.layer->kv();
-  const PageTable& representations = item.layer->representations();
-  const int64_t k_bytes = int64_t{g.kv_heads} * g.key_bytes();
-  const int64_t v_bytes = int64_t{g.kv_heads} * g.separate_value_bytes();
-
-  while (true) {
-    // A unit follows its last token at once, while its keys are still in the device's cache.
-    for (int& unit = write.units.begin; (unit + 1) * g.unit_tokens() <= write.tokens.begin;
-         ++unit) {
-      if (!launch.Fits({})) return false;
-      const int span = unit / g.span_units();
-      launch.units.push_back(
-          {kv.array(), representations[span], representations.array() + span, unit});
-    }
-    if (write.tokens.size() == 0) return true;
-    if (!launch.Fits({.inputs = k_bytes + v_bytes})) return false;
-
-    const Range run = g.FirstRun(write.tokens, launch.input_room(k_bytes + v_bytes));
-    const int block = run.begin / g.block_size;
-    const int64_t row = item.first_row + item.tokens - write.tokens.size();
-    launch.appends.push_back(
-        {.page = kv[block],
-         .table_entry = kv.array() + block,
-         .k = launch.Input(k_->data().data() + row * k_bytes, run.size() * k_bytes),
-         .v = v_ == nullptr ? nullptr
-                            : launch.Input(v_->data().data() + row * v_bytes, run.size() * v_bytes),
-         .tokens = run});
-    write.tokens.begin = run.end;
+// A unit follows its last token at once, while its keys are still in the device's cache.
+bool Writer::StageUnits(Write& write, Launch& launch) const {
+  const Layer& layer = *batch_->items[write.item].layer;
+  const PageTable& pages = layer.representations();
+  for (int& unit = write.units.begin; (unit + 1) * g().unit_tokens() <= write.tokens.begin; ++unit) {
+    if (!launch.Fits({})) return false;
+    const int span = unit / g().span_units();
+    launch.units.push_back({layer.kv().array(), pages[span], pages.array() + span, unit});
   }
+  return true;
+}
+
+Writer::Rows Writer::Upload(Launch& launch, const Rows& rows, int64_t first,
+                            const Region& region) const {
+  const int64_t count = std::min(rows.end - first, launch.input_room(k_bytes() + v_bytes()));
+  const auto upload = [&](const std::byte* data, int64_t row_bytes) {
+    const int64_t bytes = count * row_bytes;
+    return bytes == 0 ? nullptr
+                      : launch.Input(data + (first - rows.begin) * row_bytes, bytes, region);
+  };
+  return {first, first + count, upload(rows.k, k_bytes()), upload(rows.v, v_bytes())};
 }
 
 }  // namespace winnow

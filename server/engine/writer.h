@@ -10,14 +10,28 @@ namespace winnow {
 // The half of a request that stores keys and values.
 class Writer {
  public:
-  // Validates the writes, and sets each item's length to what it will be. Changes no sequence.
+  // Some consecutive rows of the request's k and v.
+  struct Rows {
+    int64_t begin = 0;
+    int64_t end = 0;
+    const std::byte* k = nullptr;
+    const std::byte* v = nullptr;
+  };
+
+  // Validates all but the tensors' data, and sets each item's length to what it will be. Changes no
+  // sequence.
   static absl::StatusOr<Writer> Create(Batch& batch, const v1::Tensor& k, const v1::Tensor* v);
 
-  // Takes the pages for all the items, or for none.
-  absl::Status Commit(Arena& arena);
+  // Lengthens the items' layers: all of them, or none.
+  absl::Status TakePages(Arena& arena);
+  // Tells the sequences of the writes, so that they know a repeat.
+  void Record() const;
 
-  // As Job::Stage.
-  bool Stage(Launch& launch);
+  // As Job::Stage, for these rows. All the earlier ones must have been staged.
+  bool Stage(Launch& launch, const Rows& rows, const Region& region);
+
+  int64_t k_bytes() const { return int64_t{g().kv_heads} * g().key_bytes(); }  // Of a row.
+  int64_t v_bytes() const { return int64_t{g().kv_heads} * g().separate_value_bytes(); }
 
  private:
   // What is left to stage of an item that is not a repeat.
@@ -27,14 +41,15 @@ class Writer {
     Range units;
   };
 
-  Writer(const Batch& batch, const v1::Tensor& k, const v1::Tensor* v)
-      : batch_(&batch), k_(&k), v_(v) {}
+  explicit Writer(const Batch& batch) : batch_(&batch) {}
 
-  bool StageWrite(Write& write, Launch& launch) const;
+  const Geometry& g() const { return batch_->geometry(); }
+  // Stages the units whose tokens all are.
+  bool StageUnits(Write& write, Launch& launch) const;
+  // Returns where the device will find as many of the rows from `first` on as there is room for.
+  Rows Upload(Launch& launch, const Rows& rows, int64_t first, const Region& region) const;
 
   const Batch* batch_;
-  const v1::Tensor* k_;
-  const v1::Tensor* v_;
   std::vector<Write> writes_;
   std::vector<PendingCopy> copies_;
   size_t staged_writes_ = 0;

@@ -62,7 +62,8 @@ Metrics::Metrics()
           Family(BuildGauge(), *registry_, "pool_free_bytes", "What is free of the pool.").Add({})),
       pages_(Family(BuildGauge(), *registry_, "pages", "Pages in use.").Add({})),
       caches_(Family(BuildGauge(), *registry_, "caches", "Caches declared.").Add({})),
-      sequences_(Family(BuildGauge(), *registry_, "sequences", "Live sequences.").Add({})) {}
+      sequences_(Family(BuildGauge(), *registry_, "sequences", "Live sequences.").Add({})),
+      lanes_(Family(BuildGauge(), *registry_, "lanes", "Open shared-memory lanes.").Add({})) {}
 
 absl::StatusOr<std::string> Metrics::Serve(const std::string& address) {
   try {
@@ -77,8 +78,14 @@ absl::StatusOr<std::string> Metrics::Serve(const std::string& address) {
 }
 
 void Metrics::OnRequest(const std::string& method, absl::StatusCode code, Seconds elapsed) {
-  requests_.Add({{"method", method}, {"code", absl::StatusCodeToString(code)}}).Increment();
-  request_seconds_.Add({{"method", method}}, TimeBuckets()).Observe(elapsed.count());
+  absl::MutexLock lock(&mutex_);
+  RequestSeries& series = series_[{method, code}];
+  if (series.count == nullptr) {
+    series = {&requests_.Add({{"method", method}, {"code", absl::StatusCodeToString(code)}}),
+              &request_seconds_.Add({{"method", method}}, TimeBuckets())};
+  }
+  series.count->Increment();
+  series.seconds->Observe(elapsed.count());
 }
 
 void Metrics::OnLaunch(int requests, Seconds compute) {

@@ -3,7 +3,9 @@
 #include <memory>
 #include <string>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 #include "prometheus/counter.h"
 #include "prometheus/exposer.h"
 #include "prometheus/gauge.h"
@@ -27,8 +29,14 @@ class Metrics final : public Observer {
   void OnAudit(std::span<const float> kept_mass, double output_error) override;
   void OnAuditDropped() override;
   void OnUsage(const Usage& usage) override;
+  void OnLanes(int open) override { lanes_.Set(open); }
 
  private:
+  struct RequestSeries {
+    prometheus::Counter* count = nullptr;
+    prometheus::Histogram* seconds = nullptr;
+  };
+
   std::shared_ptr<prometheus::Registry> registry_;
   prometheus::Family<prometheus::Counter>& requests_;
   prometheus::Family<prometheus::Histogram>& request_seconds_;
@@ -44,6 +52,11 @@ class Metrics final : public Observer {
   prometheus::Gauge& pages_;
   prometheus::Gauge& caches_;
   prometheus::Gauge& sequences_;
+  prometheus::Gauge& lanes_;
+  // Finding a series by its labels takes microseconds.
+  absl::Mutex mutex_;
+  absl::flat_hash_map<std::pair<std::string, absl::StatusCode>, RequestSeries> series_
+      ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<prometheus::Exposer> exposer_;
 };
 

@@ -7,7 +7,6 @@
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "server/engine/check.h"
-#include "server/rpc/services.h"
 
 namespace winnow {
 namespace {
@@ -17,11 +16,11 @@ constexpr std::chrono::milliseconds kShutdownGrace(500);
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Engine& engine,
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Engine& engine, LaneServer* lanes,
                                                             const std::string& address) {
   auto rpc = std::unique_ptr<RpcServer>(new RpcServer(engine));
-  rpc->services_ = CreateUnaryServices(engine);
-  rpc->services_.push_back(CreateSessionService(engine));
+  AddUnaryServices(engine, rpc->services_);
+  AddStreamServices(engine, lanes, rpc->services_);
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();

@@ -2,20 +2,18 @@
 
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "grpcpp/grpcpp.h"
-#include "grpcpp/impl/service_type.h"
-#include "server/engine/engine.h"
+#include "server/rpc/services.h"
 
 namespace winnow {
 
 // Serves an engine over gRPC, with standard health and reflection.
 class RpcServer {
  public:
-  // `address` is HOST:PORT, where port 0 picks a free one, or unix:PATH.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Engine& engine,
+  // `address` is HOST:PORT, where port 0 picks a free one, or unix:PATH. `lanes` may be null.
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Engine& engine, LaneServer* lanes,
                                                           const std::string& address);
 
   // With the port that was picked.
@@ -29,7 +27,7 @@ class RpcServer {
 
   Engine& engine_;
   std::string address_;
-  std::vector<std::unique_ptr<grpc::Service>> services_;
+  Services services_;
   std::unique_ptr<grpc::Server> server_;
 };
 

@@ -9,23 +9,13 @@
 namespace winnow {
 namespace {
 
-// Clients refuse more than 8 KiB of metadata by default.
-constexpr int kMostItemsInTrailer = 1024;
-
 grpc::Status Forward(Engine& engine, grpc::ServerContext& context, const wire::Message& request,
                      wire::Message& response) {
-  // gRPC itself cancels a call whose deadline has passed.
-  absl::Status status =
-      engine.Execute(request, response, {.cancelled = [&] { return context.IsCancelled(); }});
+  absl::Status status = engine.Execute(request, response, Caller(context));
   if (status.ok() && response.ByteSizeLong() > std::numeric_limits<int>::max()) {
     status = absl::ResourceExhaustedError("the reply is over 2 GiB: repeat the call on a session");
   }
-  if (status.ok()) return grpc::Status::OK;
-
-  v1::Error error = wire::ToError(status);
-  error.mutable_items()->Truncate(std::min(error.items_size(), kMostItemsInTrailer));
-  context.AddTrailingMetadata("winnow-error-bin", error.SerializeAsString());
-  return {static_cast<grpc::StatusCode>(error.code()), error.message()};
+  return status.ok() ? grpc::Status::OK : Refuse(context, status);
 }
 
 template <typename Generated>
@@ -83,13 +73,11 @@ struct Admin final : Forwarder<v1::AdminService> {
 
 }  // namespace
 
-std::vector<std::unique_ptr<grpc::Service>> CreateUnaryServices(Engine& engine) {
-  std::vector<std::unique_ptr<grpc::Service>> services;
+void AddUnaryServices(Engine& engine, Services& services) {
   services.push_back(std::make_unique<Attention>(engine));
   services.push_back(std::make_unique<Caches>(engine));
   services.push_back(std::make_unique<Operators>(engine));
   services.push_back(std::make_unique<Admin>(engine));
-  return services;
 }
 
 }  // namespace winnow

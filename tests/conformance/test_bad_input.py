@@ -184,8 +184,10 @@ def test_requests_over_the_limits(start_server):
     with winnow.connect(server.address) as client:
         rig = Rig(client)
         sequence = rig.sequence(100)
-        with pytest.raises(winnow.ResourceExhaustedError, match=r"append\.v takes 2560000 bytes"):
+        with pytest.raises(winnow.ResourceExhaustedError, match="k and v take 5120000 bytes"):
             rig.append(sequence, *rig.kv(5000))
+        with pytest.raises(winnow.ResourceExhaustedError, match=r"step\.k takes 1536000 bytes"):
+            rig.cache.step(sequence, 0, rig.q(3000), *rig.kv(3000), lengths=3000)
         wide = Rig(client, kv_heads=1, group=1024, head_dim=576, value_dim=8)
         with pytest.raises(winnow.ResourceExhaustedError, match="--workspace"):
             wide.step([wide.sequence()])

@@ -37,6 +37,11 @@ def pb(tmp_path_factory):
     return types.SimpleNamespace(**names)
 
 
+@pytest.fixture
+def shared_memory():
+    return False
+
+
 class Wire:
     """A cache of two layers, and one sequence in it."""
 
@@ -231,6 +236,32 @@ def test_a_chunked_transfer_is_all_or_nothing(pb, wire):
     _, reply, *pieces = wire.session(iter([head, *chunks, read]))
     assert reply.chunks == len(pieces)
     assert b"".join(p.chunk.data for p in pieces if p.chunk.field == "read_sequence.v") == data
+
+
+def test_an_append_in_parts(pb, wire):
+    x = tokens(30)
+    step = wire.step(x, 0, 1)
+    append = pb.AppendRequest(cache="raw", items=step.items, k=step.k, v=step.v)
+    append.k.data = append.v.data = b""
+    head = pb.SessionRequest(append=append, parts=2)
+    parts = [
+        pb.SessionRequest(part={"tokens": len(rows), "data": rows.tobytes() + (-rows).tobytes()})
+        for rows in (x[:7], x[7:])
+    ]
+    read = pb.SessionRequest(read_sequence={"sequence": wire.handle})
+
+    for wrong, message in [
+        ([head, parts[0]], "ended after 1 of 2 parts"),
+        ([head, pb.SessionRequest(part={"tokens": 7}), parts[1]], "part.data has 0 bytes"),
+        ([head, pb.SessionRequest(part={"tokens": 7, "offset": 0}), parts[1]], "only a lane"),
+        ([pb.SessionRequest(step=step, parts=2), *parts], "except for an Append"),
+        ([pb.SessionRequest(step=step, output_offset=0)], "only a lane"),
+    ]:
+        (reply,) = wire.session(iter(wrong))
+        assert message in reply.error.message
+        assert wire.lengths() == [0, 0]
+    _, reply = wire.session(iter([head, *parts, read]))
+    assert (reply.read_sequence.k, reply.read_sequence.v) == (wire.tensor(x), wire.tensor(-x))
 
 
 def test_the_client_reads_what_stubs_wrote(wire, client):

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <atomic>
+#include <cctype>
 #include <future>
 #include <thread>
 
@@ -14,18 +15,21 @@ namespace {
 
 using testing::ElementsAre;
 
-// Adds one entry to each of several launches, and logs its name when it does.
+// Adds one entry to each of several launches, and logs its name when it does. With a name in upper
+// case it is lengthy, and takes a whole slice each time.
 class LoggingJob final : public Job {
  public:
   LoggingJob(char name, int launches, std::string& log)
       : name_(name), launches_(launches), log_(log) {}
 
+  bool lengthy() const override { return std::isupper(name_) != 0; }
   absl::Status Start(State& /*state*/, const Launch& /*launch*/) override {
     return absl::OkStatus();
   }
   bool Stage(Launch& launch) override {
     launch.copies.push_back({launch.Scratch(8), launch.Scratch(8), 8});
     log_ += name_;
+    if (lengthy()) log_ += std::to_string(std::exchange(launch.allowance, 0));
     return --launches_ == 0;
   }
 
@@ -35,8 +39,42 @@ class LoggingJob final : public Job {
   std::string& log_;
 };
 
+// The CPU, but that a step is done only when nothing more can be started.
+class SlowBackend final : public Backend {
+ public:
+  std::string device() const override { return "slow"; }
+  std::string device_name() const override { return device(); }
+  absl::StatusOr<Buffer> Allocate(size_t bytes) override { return cpu_->Allocate(bytes); }
+  absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) override {
+    return cpu_->AllocateMirrored(bytes);
+  }
+  absl::StatusOr<Buffer> Pin(std::span<std::byte> host) override { return cpu_->Pin(host); }
+  absl::Status Start(const StepParams& params) override {
+    polls_ = 0;
+    return cpu_->Start(params);
+  }
+  absl::StatusOr<std::optional<double>> Collect() override {
+    if (++polls_ < 10) return std::nullopt;
+    polls_ = 0;
+    return cpu_->Collect();
+  }
+  void Upload(const void* /*host*/, void* /*device*/, size_t /*bytes*/) override {}
+  void Download(const void* /*device*/, void* /*host*/, size_t /*bytes*/) override {}
+  void Run(const BlockMeansParams& /*params*/) override {}
+  void Run(const SparseDotProductParams& /*params*/) override {}
+  void Run(const TopKParams& /*params*/) override {}
+  absl::StatusOr<double> Finish() override { return 0; }
+
+ private:
+  std::unique_ptr<Backend> cpu_ = CreateCpuBackend();
+  int polls_ = 0;
+};
+
 class SchedulerTest : public testing::Test, public Observer {
  protected:
+  explicit SchedulerTest(std::unique_ptr<Backend> backend = CreateCpuBackend())
+      : backend_(std::move(backend)) {}
+
   void OnLaunch(int /*requests*/, Seconds /*compute*/) override { log_ += '|'; }
 
   // Returns once the job is in line.
@@ -54,10 +92,13 @@ class SchedulerTest : public testing::Test, public Observer {
 
   // Keeps the scheduler busy until Resume(), so that jobs pile up.
   void SetUp() override {
-    Submit(std::make_unique<ImmediateJob>([this](State&) {
+    absl::Notification busy;
+    Submit(std::make_unique<ImmediateJob>([&](State&) {
+      busy.Notify();
       resume_.WaitForNotification();
       return absl::OkStatus();
     }));
+    busy.WaitForNotification();
   }
 
   // Returns the codes of the test's jobs.
@@ -71,12 +112,12 @@ class SchedulerTest : public testing::Test, public Observer {
 
   std::string log_;
   std::atomic<Clock::time_point> now_;
-  std::unique_ptr<Backend> backend_ = CreateCpuBackend();
+  std::unique_ptr<Backend> backend_;
   State state_{
-      {.memory_bytes = 0, .max_queue = 6, .now = [this] { return now_.load(); }, .observer = this},
+      {.memory_bytes = 0, .max_queue = 6, .slice_bytes = 1, .now = [this] { return now_.load(); }, .observer = this},
       *backend_,
       nullptr};
-  Scheduler scheduler_{state_, *Launch::Create(*backend_, 1 << 20)};
+  Scheduler scheduler_{state_, *Pipeline::CreateLaunches(*backend_, 1 << 20)};
   absl::Notification resume_;
   std::vector<std::future<absl::StatusCode>> results_;
 };
@@ -93,9 +134,70 @@ TEST_F(SchedulerTest, OrderHoldsPerSequenceAndOthersOvertake) {
   Submit('a', 3, {"x"});
   Submit('b', 1, {"x", "y"});
   Submit('c', 1, {"y"});
-  Submit('d', 1, {"z"});
+  Submit('d', 1, {"z"}, {.client = 1});
   Resume();
-  EXPECT_EQ(log_, "ad|a|a|b|c|");
+  EXPECT_EQ(log_, "a|da|a|b|c|");
+}
+
+TEST_F(SchedulerTest, SlicesAlternateWithDecodingAndNeverShareItsLaunch) {
+  Submit('A', 3);
+  for (const char name : {'b', 'c', 'd'}) Submit(name, 1, {"x"});
+  Resume();
+  EXPECT_EQ(log_, "A16|b|A1|c|A1|d|");
+}
+
+TEST_F(SchedulerTest, SlicesGrowOnceDecodingHasStopped) {
+  Submit('a', 1);
+  Resume();
+  for (const int milliseconds : {99, 2}) {
+    now_ = now_.load() + std::chrono::milliseconds(milliseconds);
+    EXPECT_TRUE(scheduler_.Run(std::make_unique<LoggingJob>('B', 1, log_), {}, {}).ok());
+  }
+  EXPECT_EQ(log_, "a|B1|B16|");
+}
+
+TEST_F(SchedulerTest, ClientsTakeTurnsHoweverManyJobsTheyHave) {
+  for (const char name : {'A', 'B', 'C'}) Submit(name, 1, {}, {.client = 1});
+  Submit('X', 2, {}, {.client = 2});
+  Resume();
+  EXPECT_EQ(log_, "A16|X16|B16|X16|C16|");
+}
+
+TEST_F(SchedulerTest, AJobThatExpiresBehindAFullLaunchIsDropped) {
+  Submit('A', 1, {"x"});
+  Submit('B', 1, {}, {.deadline = now_.load() + std::chrono::seconds(1)});
+  Submit(std::make_unique<ImmediateJob>([this](State&) {
+           now_ = now_.load() + std::chrono::seconds(2);
+           return absl::OkStatus();
+         }),
+         {"x"});
+  EXPECT_THAT(Resume(), ElementsAre(kOk, kDeadlineExceeded, kOk));
+  EXPECT_EQ(log_, "A16|");
+}
+
+class OverlapTest : public SchedulerTest {
+ protected:
+  OverlapTest() : SchedulerTest(std::make_unique<SlowBackend>()) {}
+};
+
+TEST_F(OverlapTest, TheNextSliceIsStagedWhileOneRuns) {
+  Submit('A', 3);
+  Resume();
+  EXPECT_EQ(log_, "A16A16|A16||");
+}
+
+TEST_F(OverlapTest, WhileOthersDecodeOneSliceIsInFlight) {
+  Submit('a', 1, {"x"});
+  Submit('B', 3, {"x"});
+  Resume();
+  EXPECT_EQ(log_, "a|B1|B1|B1|");
+}
+
+TEST_F(OverlapTest, ASequenceWaitsForItsLaunchInFlight) {
+  Submit('a', 1, {"x"});
+  Submit('b', 1, {"x"});
+  Resume();
+  EXPECT_EQ(log_, "a|b|");
 }
 
 TEST_F(SchedulerTest, ExpiredAndCancelledJobsNeverStart) {

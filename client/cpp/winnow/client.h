@@ -20,6 +20,7 @@ namespace winnow {
 
 namespace client {
 struct Core;
+class Flight;
 class Tracked;
 }  // namespace client
 
@@ -70,6 +71,27 @@ struct Cut {
   std::optional<int64_t> length;
 };
 
+// A call that is in flight. It lands whether or not anyone asks for its result.
+template <typename Result>
+class [[nodiscard]] Future {
+ public:
+  // Whether the server has answered.
+  bool Ready() const;
+  // Waits for the result, which can be taken once.
+  Result Get() const;
+
+ private:
+  friend class Cache;
+  Future(std::shared_ptr<client::Core> core, std::shared_ptr<client::Flight> flight)
+      : core_(std::move(core)), flight_(std::move(flight)) {}
+
+  std::shared_ptr<client::Core> core_;
+  std::shared_ptr<client::Flight> flight_;
+};
+
+using AppendFuture = Future<absl::Status>;
+using AttentionFuture = Future<absl::StatusOr<AttentionResult>>;
+
 // q is [tokens, q_heads, head_dim], k [tokens, kv_heads, head_dim] and v [tokens, kv_heads,
 // value_dim], all in the cache's dtype and of any size. With value_in_key there is no v.
 class Cache {
@@ -96,15 +118,30 @@ class Cache {
   absl::StatusOr<Scores> Score(std::span<const Item> items, const TensorView& q,
                                const AttentionOptions& options = {}) const;
 
+  // These return once the tensors are sent, and keep no reference to them. Calls on the same layer
+  // of a sequence run in order, each waiting for the one before, and all other calls on a sequence
+  // wait for its layers. After a write has failed, its layer refuses calls until the error has been
+  // reported, or the sequence truncated.
+  AppendFuture AppendAsync(std::span<const Item> items, const TensorView& k,
+                           const std::optional<TensorView>& v) const;
+  AttentionFuture AttendAsync(std::span<const Item> items, const TensorView& q,
+                              const AttentionOptions& options = {}) const;
+  AttentionFuture StepAsync(std::span<const Item> items, const TensorView& q, const TensorView& k,
+                            const std::optional<TensorView>& v,
+                            const AttentionOptions& options = {}) const;
+
  private:
   friend class Client;
+  // What a call on a batch may take.
+  struct Arguments;
+
   Cache(std::shared_ptr<client::Core> core, CacheInfo info)
       : core_(std::move(core)), name_(std::move(info.name)), spec_(info.spec) {}
 
   template <typename Request>
-  absl::Status AddItems(std::span<const Item> items, bool writing, Request& request) const;
+  std::shared_ptr<client::Flight> Send(const Arguments& arguments, bool async) const;
   template <typename Request>
-  static void NoteWritten(std::span<const Item> items, const Request& request);
+  absl::Status Prepare(const Arguments& arguments, bool async, client::Flight& flight) const;
 
   std::shared_ptr<client::Core> core_;
   std::string name_;

@@ -19,6 +19,10 @@ struct ClientOptions {
   std::chrono::duration<double> retry_for = std::chrono::seconds(5);
   // If set, a thread that waits for a reply calls this now and then. True cancels its call.
   std::function<bool()> interrupted;
+  // Calls go through memory that is shared with the server, which must be on this host.
+  bool shared_memory = false;
+  // An asynchronous call first waits for the oldest if this many are in flight.
+  int max_in_flight = 4;
 };
 
 struct CacheSpec {

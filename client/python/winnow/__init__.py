@@ -19,6 +19,7 @@ from winnow.errors import (
     UnavailableError,
     WinnowError,
 )
+from winnow.future import Future
 from winnow.local import LocalServer
 from winnow.operators import Operators
 from winnow.results import (
@@ -43,6 +44,7 @@ __all__ = [
     "Client",
     "DeadlineExceededError",
     "FailedPreconditionError",
+    "Future",
     "InvalidArgumentError",
     "LocalServer",
     "NotFoundError",

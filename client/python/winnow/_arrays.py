@@ -1,15 +1,14 @@
 """Between the arrays that users hold and those that the extension takes and returns."""
 
+import functools
 import operator
 import sys
-from dataclasses import dataclass
 from typing import Any, TypeAlias, overload
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from winnow import _native
 from winnow.errors import InvalidArgumentError
 
 Array: TypeAlias = Any
@@ -17,7 +16,10 @@ Array: TypeAlias = Any
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 _FLOATS = (np.dtype("float16"), np.dtype("float32"), np.dtype("float64"))
-_INT64 = np.iinfo(np.int64)
+_NUMPY_DTYPES = {
+    dtype.name: dtype for dtype in (BFLOAT16, *_FLOATS, *map(np.dtype, ("int32", "int64", "uint8")))
+}
+_UINT16 = np.dtype(np.uint16)
 
 
 def is_torch(array: object) -> bool:
@@ -45,11 +47,22 @@ def to_numpy(array: Array, name: str) -> NDArray[Any]:
         raise InvalidArgumentError(f"{name} cannot be read as an array: {error}") from error
 
 
-def floats(array: Array, name: str) -> NDArray[Any]:
-    """A floating-point array, as the extension takes it."""
+def floats(array: Array, name: str) -> object:
+    """A floating-point array, as the extension takes it, for one call.
+
+    The usual kinds come first, since a microsecond here is paid three times in every layer.
+    """
+    if type(array) is np.ndarray and array.dtype is BFLOAT16 and array.flags.aligned:
+        return array.view(_UINT16)
+    if is_torch(array) and array.is_cpu and not array.is_neg():
+        torch = sys.modules["torch"]
+        if array.dtype in (torch.bfloat16, torch.float16) and array.layout is torch.strided:
+            return torch.to_dlpack(array)
     values = to_numpy(array, name)
+    if values.dtype in _FLOATS and values.flags.aligned:
+        return values
     if values.dtype == BFLOAT16:
-        return np.require(values.view(np.uint16), requirements="A")
+        return np.require(values.view(_UINT16), requirements="A")
     if (native := values.dtype.newbyteorder("=")) not in _FLOATS:
         raise InvalidArgumentError(
             f"{name} has dtype {values.dtype}, and must be float16, bfloat16, float32 or float64"
@@ -79,7 +92,7 @@ def integer(value: Any, name: str) -> int | None:
         number = operator.index(value)
     except TypeError:
         raise InvalidArgumentError(f"{name} is {value!r}, and must be an integer") from None
-    if not _INT64.min <= number <= _INT64.max:
+    if not -(2**63) <= number < 2**63:
         raise InvalidArgumentError(f"{name} is {number}, and must fit in 64 bits")
     return number
 
@@ -105,23 +118,30 @@ def per_item(values: Array, name: str, count: int) -> list[int]:
     return list(np.broadcast_to(array, count).tolist())
 
 
-@dataclass(frozen=True)
 class Kind:
     """The library and the device in which results are returned."""
 
-    torch_device: Any = None
+    def __init__(self, torch_device: Any = None) -> None:
+        self._device = torch_device
 
     @staticmethod
     def of(array: Array) -> "Kind":
-        return Kind(array.device if is_torch(array) else None)
+        return _kind(array.device) if is_torch(array) else _NUMPY
 
-    def __call__(self, tensor: _native.Tensor | None) -> Array:
+    def __call__(self, tensor: Any) -> Array:
+        """From the extension's Tensor, or None."""
         if tensor is None:
             return None
-        array = np.asarray(tensor.array())
-        is_bfloat16 = array.dtype == np.uint16
-        if self.torch_device is None:
-            return array.view(BFLOAT16) if is_bfloat16 else array
+        name, shape = tensor.dtype, tensor.shape
+        if self._device is None:
+            return np.ndarray(shape, _NUMPY_DTYPES[name], tensor)
         torch = sys.modules["torch"]
-        result = torch.from_numpy(array)
-        return (result.view(torch.bfloat16) if is_bfloat16 else result).to(self.torch_device)
+        if name == "bfloat16":
+            result = torch.from_numpy(np.ndarray(shape, _UINT16, tensor)).view(torch.bfloat16)
+        else:
+            result = torch.from_numpy(np.ndarray(shape, _NUMPY_DTYPES[name], tensor))
+        return result if self._device == result.device else result.to(self._device)
+
+
+_NUMPY = Kind()
+_kind = functools.cache(Kind)

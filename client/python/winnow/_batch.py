@@ -9,6 +9,7 @@ import numpy as np
 from winnow import _native
 from winnow._arrays import Array, Kind, dtype_name, integers, is_torch, per_item, real, to_numpy
 from winnow.errors import InvalidArgumentError
+from winnow.results import CacheSpec
 from winnow.selection import Selection
 from winnow.sequence import Sequence
 
@@ -19,9 +20,8 @@ Integers: TypeAlias = int | Iterable[int] | Array
 
 def listed(values: Any, kind: type, name: str, *, optional: bool = False) -> list[Any]:
     """One value or several, as a list."""
-    items = (
-        list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    )
+    several = type(values) is list or (isinstance(values, Iterable) and not isinstance(values, str))
+    items = list(values) if several else [values]
     for index, item in enumerate(items):
         if not isinstance(item, kind) and not (optional and item is None):
             raise InvalidArgumentError(
@@ -45,12 +45,12 @@ class Batch:
         self._sequences: list[Sequence] = listed(sequences, Sequence, "sequences")
         count = len(self._sequences)
         self._layers = per_item(layer, "layer", count)
-        self._lengths = per_item(1 if lengths is None else lengths, "lengths", count)
+        self._lengths = [1] * count if lengths is None else per_item(lengths, "lengths", count)
         # The extension only views the options' arrays, so they are kept here.
         self._viewed: list[Array] = []
 
         self._selection = selection._to_native() if isinstance(selection, Selection) else None
-        self._selections: list[_native.Selection | None] = [None] * count
+        self._selections: list[_native.Selection | None] = []
         if selection is not None and self._selection is None:
             each = listed(selection, Selection, "selection", optional=True)
             if len(each) != count:
@@ -60,22 +60,20 @@ class Batch:
                 )
             self._selections = [one and one._to_native() for one in each]
 
-    def items(self, positions: Integers | None = None) -> list[_native.Item]:
+    def items(self, positions: Integers | None = None) -> _native.Items:
         """`positions` are those of a write."""
-        starts: list[Any] = [None] * len(self._sequences)
+        starts: list[int | None] = []
         if positions is not None:
             each = self.token_positions(positions)
-            for item, row in enumerate(accumulate([0, *self._lengths[:-1]])):
+            for item, row in enumerate(list(accumulate(self._lengths, initial=0))[:-1]):
                 run = each[row : row + self._lengths[item]]
-                starts[item] = run[0] if run else None
+                starts.append(run[0] if run else None)
                 if run and run != list(range(run[0], run[0] + len(run))):
                     raise InvalidArgumentError(
                         f"item {item}: the positions of a write must be consecutive", [item]
                     )
         natives = [sequence._native for sequence in self._sequences]
-        return list(
-            map(_native.Item, natives, self._layers, self._lengths, self._selections, starts)
-        )
+        return _native.Items(natives, self._layers, self._lengths, self._selections, starts)
 
     def token_positions(self, positions: Integers | None) -> list[int]:
         """A position per token, from that or from the first position of each item."""
@@ -133,8 +131,10 @@ class Batch:
             sequence._kind = kind
 
 
-def check_out(out: Array, shape: tuple[int, ...], dtype: str) -> None:
+def check_out(out: Array, q: Array, spec: CacheSpec) -> None:
     """That an output will fit in `out`: afterwards would be too late for a step."""
+    given = q if is_torch(q) else to_numpy(q, "q")
+    shape, dtype = (*given.shape[:2], spec.value_dim), spec.dtype
     writable = is_torch(out) or (isinstance(out, np.ndarray) and out.flags.writeable)
     if not writable:
         raise InvalidArgumentError("out must be a writable NumPy array or a PyTorch tensor")

@@ -99,7 +99,12 @@ class Client:
 
 
 def connect(
-    address: str = DEFAULT_ADDRESS, *, timeout: float = 600, retry_for: float = 5
+    address: str = DEFAULT_ADDRESS,
+    *,
+    timeout: float = 600,
+    retry_for: float = 5,
+    shared_memory: bool = False,
+    max_in_flight: int = 4,
 ) -> Client:
     """Connects to a server, or raises `UnavailableError`.
 
@@ -107,8 +112,15 @@ def connect(
         address: HOST:PORT or unix:PATH.
         timeout: The longest that a call may take, in seconds.
         retry_for: How long a call keeps trying while the server cannot be reached, in seconds.
+        shared_memory: Call through memory shared with the server, which must be on this host.
+        max_in_flight: `Cache.submit` first waits for the oldest call if this many are in flight.
     """
-    return Client(_native.connect(address.strip(), float(timeout), float(retry_for)))
+    most = min(integer(max_in_flight, "max_in_flight"), 2**20)
+    return Client(
+        _native.connect(
+            address.strip(), float(timeout), float(retry_for), bool(shared_memory), most
+        )
+    )
 
 
 _Member = TypeVar("_Member", bound=Enum)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from winnow import _native
-from winnow._arrays import Array, Kind
+from winnow._arrays import Array, Kind, is_torch
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,23 @@ class Status:
     pages_in_use: int
     caches: int
     sequences: int
+
+
+def to_result(native: _native.AttentionResult, kind: Kind, out: Array | None) -> Result:
+    """As `from_native`, which is too slow for every step."""
+    if out is None:
+        out = kind(native.output)
+    else:
+        (out.detach() if is_torch(out) else out)[...] = Kind.of(out)(native.output)
+    return Result(
+        out,
+        kind(native.lse),
+        kind(native.blocks),
+        native.bytes_read,
+        native.dense_bytes,
+        native.compute_seconds,
+        kind(native.mass),
+    )
 
 
 _Record = TypeVar("_Record")

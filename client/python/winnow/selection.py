@@ -1,6 +1,8 @@
 """Which blocks a query reads."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from winnow import _native
 from winnow._arrays import integer, real
@@ -31,7 +33,11 @@ class Selection:
     mass: float | None = None
 
     def _to_native(self) -> _native.Selection:
-        return _native.Selection(
+        return _native.Selection(*self._checked)
+
+    @cached_property
+    def _checked(self) -> tuple[Any, ...]:
+        return (
             integer(self.budget, "budget"),
             real(self.ratio, "ratio"),
             integer(self.sinks, "sinks"),

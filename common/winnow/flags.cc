@@ -1,12 +1,20 @@
-#include "server/flag_types.h"
+#include "winnow/flags.h"
 
 #include <cmath>
+#include <cstdlib>
+#include <iostream>
 
+#include "absl/flags/parse.h"
+#include "absl/flags/usage.h"
+#include "absl/flags/usage_config.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 
 namespace winnow {
@@ -17,6 +25,21 @@ std::string Tidy(absl::string_view text) {
 }
 
 }  // namespace
+
+void ParseFlags(int argc, char** argv, const std::string& program, const char* purpose) {
+  absl::SetProgramUsageMessage(purpose);
+  absl::SetFlagsUsageConfig({
+      .contains_help_flags =
+          [](absl::string_view file) { return !absl::StrContains(file, "absl/"); },
+      .version_string = [=] { return program + " " WINNOW_VERSION "\n"; },
+  });
+  if (const std::vector<char*> rest = absl::ParseCommandLine(argc, argv); rest.size() > 1) {
+    std::cerr << program << ": \"" << absl::Utf8SafeCEscape(rest[1]) << "\" is no flag: see --help\n";
+    std::quick_exit(EXIT_FAILURE);
+  }
+  // Distributions build Abseil with this debugging aid on, and it slows every lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+}
 
 bool AbslParseFlag(absl::string_view text, ByteSize* size, std::string* error) {
   const std::string tidy = Tidy(text);
@@ -43,6 +66,17 @@ std::string AbslUnparseFlag(ByteSize size) {
   if (size.bytes % (1 << 20) == 0) return absl::StrCat(size.bytes >> 20, "MiB");
   return absl::StrCat(size.bytes);
 }
+
+bool AbslParseFlag(absl::string_view text, Count* count, std::string* error) {
+  if (ByteSize size; !absl::EndsWith(Tidy(text), "b") && AbslParseFlag(text, &size, error)) {
+    count->value = size.bytes;
+    return true;
+  }
+  *error = "it must be a number such as 4096, 128K or 1M";
+  return false;
+}
+
+std::string AbslUnparseFlag(Count count) { return absl::StrCat(count.value); }
 
 bool AbslParseFlag(absl::string_view text, TimeSpan* span, std::string* error) {
   const std::string tidy = Tidy(text);

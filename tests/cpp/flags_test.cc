@@ -1,4 +1,4 @@
-#include "server/flag_types.h"
+#include "winnow/flags.h"
 
 #include <gtest/gtest.h>
 
@@ -16,7 +16,7 @@ std::optional<std::string> Parsed(const char* text) {
   return AbslUnparseFlag(value);
 }
 
-TEST(FlagTypesTest, SizesAsPeopleWriteThem) {
+TEST(FlagsTest, SizesAsPeopleWriteThem) {
   for (const char* text :
        {"8GiB", "8 GiB", "8g", "8G", "8Gi", " 8gib\r\n", "8192m", "8589934592"}) {
     EXPECT_EQ(Parsed<ByteSize>(text), "8GiB") << text;
@@ -29,13 +29,18 @@ TEST(FlagTypesTest, SizesAsPeopleWriteThem) {
   }
 }
 
-TEST(FlagTypesTest, Times) {
+TEST(FlagsTest, Counts) {
+  for (const char* text : {"131072", "128K", "128 k"}) EXPECT_EQ(Parsed<Count>(text), "131072");
+  for (const char* text : {"", "-1", "1GB"}) EXPECT_EQ(Parsed<Count>(text), std::nullopt) << text;
+}
+
+TEST(FlagsTest, Times) {
   for (const char* text : {"90", "90s", "1.5m", "1m 30s"})
     EXPECT_EQ(Parsed<TimeSpan>(text), "1m30s") << text;
   EXPECT_EQ(Parsed<TimeSpan>("soon"), std::nullopt);
 }
 
-TEST(FlagTypesTest, Devices) {
+TEST(FlagsTest, Devices) {
   EXPECT_EQ(Parsed<Device>("CPU"), "cpu");
   EXPECT_EQ(Parsed<Device>("cuda"), "cuda:0");
   EXPECT_EQ(Parsed<Device>("cuda:3"), "cuda:3");

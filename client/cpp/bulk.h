@@ -1,0 +1,41 @@
+// The tensors that make up most of a call. They are copied once, to wherever its session wants
+// them: into the message, into a lane's region, or part by part.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "session.h"
+#include "winnow/tensor.h"
+
+namespace winnow::client {
+
+struct Bulk {
+  // The message's tensor has its dtype and shape, and no data yet.
+  struct Entry {
+    const TensorView* view = nullptr;
+    v1::Tensor* tensor = nullptr;
+    int64_t bytes = 0;
+  };
+
+  Entry k;
+  Entry v;
+  Entry q;
+  int64_t output_bytes = 0;
+
+  std::array<Entry, 3> entries() const { return {k, v, q}; }
+
+  // In the region, with room for the output, if all that fits. Otherwise in the message.
+  void Place(std::span<std::byte> region, v1::SessionRequest& request) const;
+  // Moves what was put in the region into the message.
+  void Reclaim(std::span<std::byte> region, v1::SessionRequest& request) const;
+
+  // 0 unless this is a long append. Its views are then needed until the call is over.
+  int64_t parts() const;
+  absl::Status SendParts(Session& session, const Patience& patience) const;
+};
+
+// Moves the data of a reply's output from the region into the message, if it is there.
+absl::Status TakeOutput(std::span<std::byte> region, v1::SessionResponse& response);
+
+}  // namespace winnow::client

@@ -1,0 +1,73 @@
+#include <limits>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "grpc_call.h"
+#include "winnow/lane_end.h"
+#include "winnow/status_macros.h"
+#include "winnow/v1/lane.grpc.pb.h"
+
+namespace winnow::client {
+namespace {
+
+class LaneSession final : public Session {
+ public:
+  LaneSession(wire::Descriptor socket, std::unique_ptr<wire::LaneEnd> end)
+      : socket_(std::move(socket)), end_(std::move(end)) {}
+
+  absl::Status Send(const v1::SessionRequest& request, const Patience& patience) override {
+    absl::Status status = end_->Send(request, patience);
+    // A server that refuses a message says why before it closes the lane.
+    if (v1::SessionResponse reason; absl::IsUnavailable(status) && Receive(reason, patience).ok()) {
+      return wire::FromError(reason.error());
+    }
+    return status;
+  }
+  absl::Status Receive(v1::SessionResponse& response, const Patience& patience) override {
+    return end_->Receive(response, std::numeric_limits<int>::max(), patience);
+  }
+  bool Readable() override { return end_->readable() || end_->abandoned(); }
+
+  std::span<std::byte> region() override { return end_->region(); }
+  absl::Status Drain(const Patience& patience) override { return end_->Drain(patience); }
+
+ private:
+  wire::Descriptor socket_;
+  std::unique_ptr<wire::LaneEnd> end_;
+};
+
+absl::StatusOr<v1::OpenLaneResponse> GetTicket(const std::shared_ptr<grpc::Channel>& channel,
+                                               const std::string& client,
+                                               const Patience& patience) {
+  GrpcCall call(client);
+  v1::OpenLaneResponse response;
+  grpc::Status status;
+  const auto reader = v1::LaneService::Stub(channel).AsyncOpenLane(&call.context, {}, &call.queue);
+  reader->Finish(&response, &status, &call);
+  if (!call.Await(patience) || !status.ok()) return call.Explain(status);
+  if (response.ticket().size() == lane::kTicketBytes) return response;
+  return absl::DataLossError("the server's ticket is malformed");
+}
+
+}  // namespace
+
+OpenedSession OpenLaneSession(const std::shared_ptr<grpc::Channel>& channel,
+                              const std::string& client, const Patience& patience) {
+  WINNOW_ASSIGN_OR_RETURN(const v1::OpenLaneResponse ticket, GetTicket(channel, client, patience));
+  absl::StatusOr<wire::Descriptor> socket = wire::ConnectTo(ticket.socket());
+  if (!socket.ok()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("shared memory needs a server on this host whose --lane_listen can be reached: ",
+                     socket.status().message()));
+  }
+  wire::SendNote(socket->get(), ticket.ticket());
+  const wire::Note answer = wire::ReceiveNote(socket->get());
+  if (answer.file.get() < 0) {
+    return absl::UnavailableError("the server opened no lane: " + absl::CEscape(answer.text));
+  }
+  WINNOW_ASSIGN_OR_RETURN(
+      auto end, wire::LaneEnd::Map(wire::LaneEnd::Side::kClient, socket->get(), answer.file.get()));
+  return std::make_unique<LaneSession>(*std::move(socket), std::move(end));
+}
+
+}  // namespace winnow::client

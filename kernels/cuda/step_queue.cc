@@ -1,0 +1,87 @@
+#include "kernels/cuda/step_queue.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "winnow/status_macros.h"
+
+namespace winnow::cuda {
+namespace {
+
+// A step that fails never reports, so the driver is asked now and then.
+constexpr std::chrono::milliseconds kQueryEvery(2);
+
+void Add(std::span<const Copy> copies, TransferWork& work) {
+  for (const Copy& copy : copies) work.copies[work.count++] = copy;
+}
+
+}  // namespace
+
+StepQueue::StepQueue() {
+  for (cudaStream_t& stream : streams_) cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  cudaEventCreateWithFlags(&previous_, cudaEventDisableTiming);
+}
+
+StepQueue::~StepQueue() {
+  cudaEventDestroy(previous_);
+  for (cudaStream_t stream : streams_) cudaStreamDestroy(stream);
+}
+
+absl::StatusOr<std::unique_ptr<StepQueue>> StepQueue::Create(Backend& backend,
+                                                             const DeviceLimits& limits) {
+  auto queue = std::unique_ptr<StepQueue>(new StepQueue);
+  WINNOW_ASSIGN_OR_RETURN(queue->partials_, backend.Allocate(PartialsBytes(limits)));
+  for (int slot = 0; slot < kSlots; ++slot) {
+    WINNOW_ASSIGN_OR_RETURN(MirroredBuffer lists, backend.AllocateMirrored(StepPlan::kBufferBytes));
+    queue->plans_.emplace_back(limits, std::move(lists),
+                               reinterpret_cast<float*>(queue->partials_.get()));
+  }
+  WINNOW_ASSIGN_OR_RETURN(queue->reports_, backend.AllocateMirrored(kSlots * sizeof(Reports)));
+  WINNOW_ASSIGN_OR_RETURN(queue->clocks_, backend.Allocate(kSlots * sizeof(uint64_t)));
+  cudaMemsetAsync(queue->clocks_.get(), 0, kSlots * sizeof(uint64_t), queue->stream());
+  return queue;
+}
+
+std::span<uint64_t> StepQueue::reports(int slot) const {
+  return reinterpret_cast<Reports*>(reports_.host.get())[slot];
+}
+
+void StepQueue::Start(const StepParams& params) {
+  const bool follows = in_flight_ > 0;
+  const int slot = (oldest_ + in_flight_++) % kSlots;
+  if (follows) std::swap(streams_[0], streams_[1]);
+  const Stream on = {stream(), overlap_};
+
+  TransferWork up = {.copies = {plans_[slot].Plan(params)}, .count = 1, .ended = clock(slot)};
+  Add(params.uploads, up);
+  Transfer(up, on.serial());
+  if (follows) {
+    cudaEventRecord(previous_, streams_[1]);
+    cudaStreamWaitEvent(stream(), previous_);
+  }
+  plans_[slot].Launch(on);
+
+  std::ranges::fill(reports(slot), 0);
+  TransferWork down = {
+      .ended = clock((slot + 1) % kSlots), .since = clock(slot), .reports = reports(slot).data()};
+  Add(params.downloads, down);
+  report_counts_[slot] = Transfer(down, on);
+  next_query_ = std::chrono::steady_clock::now() + kQueryEvery;
+}
+
+std::optional<double> StepQueue::Collect() {
+  const std::span<uint64_t> own = reports(oldest_).first(report_counts_[oldest_]);
+  const auto arrived = [](uint64_t& report) { return std::atomic_ref(report).load() != 0; };
+  if (std::ranges::all_of(own, arrived)) {
+    oldest_ = (oldest_ + 1) % kSlots;
+    --in_flight_;
+    return static_cast<double>(std::ranges::min(own)) / 1e9;
+  }
+  if (const auto now = std::chrono::steady_clock::now(); now > next_query_) {
+    next_query_ = now + kQueryEvery;
+    cudaStreamQuery(stream());
+  }
+  return std::nullopt;
+}
+
+}  // namespace winnow::cuda

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/strings/string_view.h"
+#include "absl/synchronization/notification.h"
+#include "server/engine/job.h"
+
+namespace winnow {
+
+// A job, and the thread that waits for it.
+struct Ticket {
+  std::unique_ptr<Job> job;
+  std::vector<absl::string_view> sequences;  // Those that it must have to itself.
+  const CallOptions& call;
+  bool lengthy;
+  Clock::time_point arrival;
+
+  bool started = false;
+  bool staged = false;
+  int launches = 0;  // In flight.
+  Seconds compute{};
+
+  bool done = false;
+  absl::Status status;
+  // Wakes its thread: the job is done, or else the thread is to lead.
+  absl::Notification wake;
+};
+
+// The jobs that are not done, and whose turn it is.
+class Line {
+ public:
+  void Add(Ticket& ticket);
+  // Takes out the tickets that are done.
+  std::vector<Ticket*> Sweep();
+
+  // In order of arrival.
+  const std::vector<Ticket*>& tickets() const { return tickets_; }
+
+  // Lists those that have more to stage, and share no sequence with an earlier one. The client that
+  // has waited longest comes first.
+  const std::vector<Ticket*>& Ready();
+  // Sends its client to the back.
+  void NoteServed(const Ticket& ticket) { clients_[ticket.call.client].turn = ++turns_; }
+
+ private:
+  struct Client {
+    int tickets = 0;
+    uint64_t turn = 0;
+  };
+
+  std::vector<Ticket*> tickets_;
+  absl::flat_hash_map<uint64_t, Client> clients_;
+  uint64_t turns_ = 0;
+
+  // Kept for their memory.
+  std::vector<Ticket*> ready_;
+  absl::flat_hash_set<absl::string_view> claimed_;
+};
+
+}  // namespace winnow

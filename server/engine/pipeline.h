@@ -1,0 +1,57 @@
+#pragma once
+
+#include <vector>
+
+#include "server/engine/line.h"
+
+namespace winnow {
+
+// Takes the jobs in line through the device, for one thread at a time. One launch is filled and
+// uploaded while the one before it computes.
+//
+// A launch holds either decode steps, as many as fit, or one slice of lengthy jobs. While both
+// kinds wait, they alternate.
+class Pipeline {
+ public:
+  using Launches = std::vector<Launch>;
+  static absl::StatusOr<Launches> CreateLaunches(Backend& backend, int64_t workspace_bytes);
+
+  Pipeline(State& state, Launches launches);
+
+  Line& line() { return line_; }
+
+  // Finishes the oldest launch if the device is done with it. Returns whether it was.
+  bool Collect();
+  // Starts what it can, without waiting for the device. Returns whether it got anywhere.
+  bool Dispatch();
+
+  // The device's error, once it has had one. All jobs fail with it from then on.
+  const absl::Status& health() const { return health_; }
+
+ private:
+  struct Slot {
+    Launch launch;
+    bool lengthy = false;
+    std::vector<Ticket*> tickets;
+  };
+
+  Slot& slot(int age) { return slots_[(oldest_ + age) % slots_.size()]; }
+  // Ends the jobs that are no longer wanted, and have not started.
+  bool Drop(Clock::time_point now);
+  // Returns whether any job got anywhere.
+  bool Fill(Slot& slot, const std::vector<Ticket*>& ready);
+  // Finishes the job if nothing of it is left to stage or to run.
+  void TryFinish(Ticket& ticket);
+  void Fail(const absl::Status& error);
+
+  State& state_;
+  Line line_;
+  std::vector<Slot> slots_;
+  int oldest_ = 0;
+  int in_flight_ = 0;
+  bool decoded_last_ = false;
+  Clock::time_point decoding_until_ = Clock::time_point::min();
+  absl::Status health_;
+};
+
+}  // namespace winnow

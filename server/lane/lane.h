@@ -1,0 +1,11 @@
+#pragma once
+
+#include "server/engine/engine.h"
+
+namespace winnow {
+
+// Makes a lane's memory, hands it over on the socket, and serves a session through it until either
+// end closes that. An error means that it could not begin.
+absl::Status ServeLane(Engine& engine, int socket, int64_t region_bytes, uint64_t client);
+
+}  // namespace winnow

@@ -1,0 +1,132 @@
+#include "server/session.h"
+
+#include "server/engine/check.h"
+#include "winnow/wire.h"
+
+namespace winnow {
+namespace {
+
+constexpr uint64_t kLongestTimeoutMicros = uint64_t{1} << 50;
+
+class Session {
+ public:
+  Session(Engine& engine, SessionStream& stream, CallOptions caller)
+      : engine_(engine), stream_(stream), call_(std::move(caller)) {}
+
+  bool ServeCall() {
+    v1::SessionRequest request;
+    if (!stream_.Read(request)) return false;
+    announced_ = std::max(request.chunks(), request.parts());
+    received_ = 0;
+    v1::SessionResponse response;
+    response.set_id(request.id());
+    if (const absl::Status status = Run(request, response); !status.ok()) {
+      *response.mutable_error() = wire::ToError(status);
+    }
+    // What was announced is read even after an error, so that the stream stays in step.
+    while (received_ < announced_ && stream_.Read(next_)) ++received_;
+    next_.Clear();
+    return Send(response);
+  }
+
+ private:
+  absl::Status Run(v1::SessionRequest& request, v1::SessionResponse& response) {
+    WINNOW_RETURN_IF_ERROR(Check(request));
+    Quota::Hold hold(engine_.quota());
+    call_.hold = &hold;
+    call_.deadline = Clock::time_point::max();
+    if (const uint64_t micros = request.timeout_micros(); micros > 0) {
+      call_.deadline = engine_.options().now() +
+                       std::chrono::microseconds(std::min(micros, kLongestTimeoutMicros));
+    }
+    call_.output_offset.reset();
+    if (request.has_output_offset()) call_.output_offset = request.output_offset();
+
+    if (request.parts() > 0) {
+      response.mutable_append();
+      return engine_.Append(request.append(), [this] { return NextPart(); }, call_);
+    }
+    WINNOW_RETURN_IF_ERROR(ReceiveChunks(request, hold));
+    const auto* field = wire::BodyField(request);
+    const auto* reply_field = v1::SessionResponse::descriptor()->FindFieldByNumber(field->number());
+    return engine_.Execute(
+        v1::SessionRequest::GetReflection()->GetMessage(request, field),
+        *v1::SessionResponse::GetReflection()->MutableMessage(&response, reply_field), call_);
+  }
+
+  static absl::Status Check(const v1::SessionRequest& request) {
+    if (request.body_case() == v1::SessionRequest::BODY_NOT_SET) {
+      return absl::UnimplementedError("the message has no call that this server knows");
+    }
+    if (request.has_chunk() || request.has_part()) {
+      return Invalid("a chunk or a part arrived that no call announced");
+    }
+    if (request.parts() > 0 && (!request.has_append() || request.chunks() > 0)) {
+      return Invalid("parts is %d, and must be 0 except for an Append without chunks",
+                     request.parts());
+    }
+    if (request.has_output_offset() && !request.has_step() && !request.has_attend()) {
+      return Invalid("output_offset is only for Attend and Step");
+    }
+    return absl::OkStatus();
+  }
+
+  // Reads the next of the announced messages.
+  absl::Status Receive(v1::SessionRequest::BodyCase wanted, const char* name) {
+    if (!stream_.Read(next_)) {
+      return Invalid("the stream ended after %d of %d %ss", received_,
+                     std::exchange(announced_, 0), name);
+    }
+    ++received_;
+    if (next_.body_case() == wanted) return absl::OkStatus();
+    return Invalid("message %d of %d announced %ss is no %s", received_ - 1, announced_, name, name);
+  }
+
+  absl::StatusOr<const v1::Part*> NextPart() {
+    if (received_ == announced_) return nullptr;
+    WINNOW_RETURN_IF_ERROR(Receive(v1::SessionRequest::kPart, "part"));
+    return &next_.part();
+  }
+
+  absl::Status ReceiveChunks(v1::SessionRequest& request, Quota::Hold& hold) {
+    while (received_ < announced_) {
+      WINNOW_RETURN_IF_ERROR(Receive(v1::SessionRequest::kChunk, "chunk"));
+      const int64_t room_bytes = engine_.options().max_request_bytes - hold.bytes();
+      WINNOW_ASSIGN_OR_RETURN(const int64_t growth,
+                              wire::AttachChunk(next_.chunk(), request, room_bytes));
+      WINNOW_RETURN_IF_ERROR(hold.GrowTo(hold.bytes() + growth));
+    }
+    return absl::OkStatus();
+  }
+
+  bool Send(v1::SessionResponse& response) {
+    const wire::OutgoingChunks chunks(response);
+    response.set_chunks(chunks.size());
+    bool open = stream_.Write(response);
+    v1::SessionResponse next;
+    next.set_id(response.id());
+    for (size_t i = 0; open && i < chunks.size(); ++i) {
+      chunks.Fill(i, *next.mutable_chunk());
+      open = stream_.Write(next);
+    }
+    return open;
+  }
+
+  Engine& engine_;
+  SessionStream& stream_;
+  CallOptions call_;
+  // The messages that follow the current call.
+  uint64_t announced_ = 0;
+  uint64_t received_ = 0;
+  v1::SessionRequest next_;
+};
+
+}  // namespace
+
+void ServeSession(Engine& engine, SessionStream& stream, CallOptions caller) {
+  Session session(engine, stream, std::move(caller));
+  while (session.ServeCall()) {
+  }
+}
+
+}  // namespace winnow

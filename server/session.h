@@ -1,0 +1,20 @@
+#pragma once
+
+#include "server/engine/engine.h"
+#include "winnow/v1/session.pb.h"
+
+namespace winnow {
+
+// A session's messages, from whichever transport. Both are false once it has ended.
+class SessionStream {
+ public:
+  virtual ~SessionStream() = default;
+  virtual bool Read(v1::SessionRequest& request) = 0;
+  virtual bool Write(const v1::SessionResponse& response) = 0;
+};
+
+// Until the stream ends, the calling thread reads a call, runs it and writes its reply, with no
+// hand-offs. `caller` is what all the calls have in common.
+void ServeSession(Engine& engine, SessionStream& stream, CallOptions caller);
+
+}  // namespace winnow
