@@ -20,7 +20,7 @@ target_include_directories(messages PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOU
 target_include_directories(messages SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(messages PUBLIC common protobuf::libprotobuf)
 
-add_library(services STATIC ${service_sources})
+add_library(services STATIC ${service_sources} winnow/framing.cc)
 target_link_libraries(services PUBLIC messages gRPC::grpc++)
 
 # Generated code compiles several times faster as one unit.

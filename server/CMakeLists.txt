@@ -14,7 +14,7 @@ target_link_libraries(engine PUBLIC
   kernels messages absl::btree absl::flat_hash_map absl::flat_hash_set absl::synchronization)
 
 add_library(transports STATIC
-  lane/lane.cc lane/server.cc lane/tickets.cc rpc/context.cc rpc/server.cc rpc/streams.cc
+  lane/lane.cc lane/server.cc lane/tickets.cc rpc/poller.cc rpc/server.cc rpc/stream.cc
   rpc/unary.cc session.cc)
 target_link_libraries(transports PUBLIC engine services PRIVATE gRPC::grpc++_reflection)
 

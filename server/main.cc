@@ -1,4 +1,5 @@
 // winnow-server
+#include <malloc.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -97,7 +98,7 @@ absl::Status Serve() {
                                            .region_bytes = absl::GetFlag(FLAGS_lane_size).bytes,
                                            .max_lanes = absl::GetFlag(FLAGS_max_lanes)}));
   }
-  WINNOW_ASSIGN_OR_RETURN(const auto server,
+  WINNOW_ASSIGN_OR_RETURN(auto server,
                           RpcServer::Start(*engine, lanes.get(), absl::GetFlag(FLAGS_listen)));
   spdlog::info("listening on {}", server->address());
 
@@ -107,7 +108,7 @@ absl::Status Serve() {
     }
   }
   spdlog::info("shutting down");
-  server->Shutdown();
+  server.reset();
   return engine->health();
 }
 
@@ -116,6 +117,10 @@ absl::Status Serve() {
 
 int main(int argc, char** argv) {
   winnow::ParseFlags(argc, argv, "winnow-server", "Serves sparse retrieval attention over gRPC.");
+  // gRPC's buffers come and go with every call. Returning them to the system would cost page faults
+  // that take longer than a step.
+  mallopt(M_MMAP_THRESHOLD, 16 << 20);  // NOLINT(concurrency-mt-unsafe)
+  mallopt(M_TRIM_THRESHOLD, 32 << 20);  // NOLINT(concurrency-mt-unsafe)
   spdlog::set_default_logger(spdlog::stderr_color_mt("winnow"));
   const absl::Status status = winnow::Serve();
   if (status.ok()) return EXIT_SUCCESS;

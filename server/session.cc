@@ -32,6 +32,7 @@ class Session {
  private:
   absl::Status Run(v1::SessionRequest& request, v1::SessionResponse& response) {
     WINNOW_RETURN_IF_ERROR(Check(request));
+    WINNOW_RETURN_IF_ERROR(TakeRegion(request));
     Quota::Hold hold(engine_.quota());
     call_.hold = &hold;
     call_.deadline = Clock::time_point::max();
@@ -71,6 +72,14 @@ class Session {
     return absl::OkStatus();
   }
 
+  // A transport has already moved any payload that it could.
+  absl::Status TakeRegion(const v1::SessionRequest& message) {
+    call_.region = stream_.region();
+    if (message.payload().empty()) return absl::OkStatus();
+    return Invalid("payload has %d bytes, and must have at most 3 MiB, or none on a lane",
+                   message.payload().size());
+  }
+
   // Reads the next of the announced messages.
   absl::Status Receive(v1::SessionRequest::BodyCase wanted, const char* name) {
     if (!stream_.Read(next_)) {
@@ -78,7 +87,7 @@ class Session {
                      std::exchange(announced_, 0), name);
     }
     ++received_;
-    if (next_.body_case() == wanted) return absl::OkStatus();
+    if (next_.body_case() == wanted) return TakeRegion(next_);
     return Invalid("message %d of %d announced %ss is no %s", received_ - 1, announced_, name, name);
   }
 

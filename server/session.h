@@ -5,12 +5,14 @@
 
 namespace winnow {
 
-// A session's messages, from whichever transport. Both are false once it has ended.
+// A session's messages, from whichever transport. Read() and Write() are false once it has ended.
 class SessionStream {
  public:
   virtual ~SessionStream() = default;
   virtual bool Read(v1::SessionRequest& request) = 0;
-  virtual bool Write(const v1::SessionResponse& response) = 0;
+  virtual bool Write(v1::SessionResponse& response) = 0;
+  // As of the last message read.
+  virtual Region region() = 0;
 };
 
 // Until the stream ends, the calling thread reads a call, runs it and writes its reply, with no

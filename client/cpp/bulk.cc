@@ -8,9 +8,6 @@
 namespace winnow::client {
 namespace {
 
-// Small enough to stay in the processor's cache, and for two to fit in any lane.
-constexpr int64_t kPartBytes = 2 << 20;
-
 int64_t Padded(int64_t bytes) { return (bytes + 127) / 128 * 128; }
 
 char* At(std::span<std::byte> region, uint64_t offset) {
@@ -38,21 +35,22 @@ int64_t RowsPerPart(const Bulk& bulk) {
 
 }  // namespace
 
-void Bulk::Place(std::span<std::byte> region, v1::SessionRequest& request) const {
+size_t Bulk::Place(std::span<std::byte> region, v1::SessionRequest& request) const {
   int64_t total = output_bytes;
   for (const Entry& entry : entries()) total += Padded(entry.bytes);
-  const bool shared = total <= std::ssize(region);
+  const bool fits = total <= std::ssize(region);
   int64_t offset = 0;
   for (const auto& [view, tensor, bytes] : entries()) {
     if (bytes == 0) continue;
-    if (shared) {
+    if (fits) {
       Gather(*view, At(region, offset));
       tensor->set_offset(std::exchange(offset, offset + Padded(bytes)));
     } else {
       Gather(*view, bytes, *tensor->mutable_data());
     }
   }
-  if (shared && output_bytes > 0) request.set_output_offset(offset);
+  if (fits && output_bytes > 0) request.set_output_offset(offset);
+  return offset;
 }
 
 void Bulk::Reclaim(std::span<std::byte> region, v1::SessionRequest& request) const {
@@ -74,31 +72,28 @@ int64_t Bulk::parts() const {
 
 absl::Status Bulk::SendParts(Session& session, const Patience& patience) const {
   const int64_t rows = RowsOf(k);
-  const bool shared = std::ssize(session.region()) >= 2 * kPartBytes;
   v1::SessionRequest message;
   v1::Part& part = *message.mutable_part();
   for (int64_t first = 0; first < rows; first += part.tokens()) {
     WINNOW_RETURN_IF_ERROR(patience());
     part.set_tokens(std::min(RowsPerPart(*this), rows - first));
-    if (shared) {
-      // One half of the region is filled while the device reads the other.
-      WINNOW_RETURN_IF_ERROR(session.Drain(patience));
-      part.set_offset(kPartBytes - part.offset());
-    } else {
-      part.mutable_data()->resize((k.bytes + v.bytes) / rows * part.tokens());
-    }
-    char* to = shared ? At(session.region(), part.offset()) : part.mutable_data()->data();
+    WINNOW_ASSIGN_OR_RETURN(const size_t offset, session.PlacePart(patience));
+    part.set_offset(offset);
+    char* to = At(session.region(), offset);
     for (const Entry& entry : {k, v}) {
       if (entry.view != nullptr) to = Gather(SliceRows(*entry.view, first, part.tokens()), to);
     }
-    WINNOW_RETURN_IF_ERROR(session.Send(message, patience));
+    WINNOW_RETURN_IF_ERROR(session.Send(message, to - At(session.region(), 0), patience));
   }
   return absl::OkStatus();
 }
 
 absl::Status TakeOutput(std::span<std::byte> region, v1::SessionResponse& response) {
-  if (!response.has_step() && !response.has_attend()) return absl::OkStatus();
-  return MoveIn(region, *ResultOf(response).mutable_output());
+  v1::Tensor* output = wire::OutputOf(response);
+  if (output == nullptr) return absl::OkStatus();
+  if (response.payload().empty()) return MoveIn(region, *output);
+  output->set_data(std::move(*response.mutable_payload()));
+  return absl::OkStatus();
 }
 
 }  // namespace winnow::client

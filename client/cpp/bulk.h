@@ -1,5 +1,5 @@
-// The tensors that make up most of a call. They are copied once, to wherever its session wants
-// them: into the message, into a lane's region, or part by part.
+// The tensors that make up most of a call. They are copied into its session's region, whole or part
+// by part, and otherwise into the message.
 #pragma once
 
 #include <array>
@@ -25,8 +25,9 @@ struct Bulk {
 
   std::array<Entry, 3> entries() const { return {k, v, q}; }
 
-  // In the region, with room for the output, if all that fits. Otherwise in the message.
-  void Place(std::span<std::byte> region, v1::SessionRequest& request) const;
+  // In the region, with room for the output, if all that fits. Otherwise in the message. Returns
+  // how much of the region was written.
+  size_t Place(std::span<std::byte> region, v1::SessionRequest& request) const;
   // Moves what was put in the region into the message.
   void Reclaim(std::span<std::byte> region, v1::SessionRequest& request) const;
 
@@ -35,7 +36,7 @@ struct Bulk {
   absl::Status SendParts(Session& session, const Patience& patience) const;
 };
 
-// Moves the data of a reply's output from the region into the message, if it is there.
+// Moves the data of a reply's output from the region, or the payload, into the message, if it is there.
 absl::Status TakeOutput(std::span<std::byte> region, v1::SessionResponse& response);
 
 }  // namespace winnow::client

@@ -25,7 +25,7 @@ void Call::Start(const Bulk& bulk) {
   sent_ = Open();
   request_.set_parts(bulk.parts());
   if (request_.parts() == 0) {
-    bulk.Place(sent_.ok() ? session_->region() : std::span<std::byte>(), request_);
+    used_ = bulk.Place(sent_.ok() ? session_->region() : std::span<std::byte>(), request_);
   }
   if (sent_.ok()) sent_ = Send();
 }
@@ -41,6 +41,7 @@ absl::StatusOr<v1::SessionResponse> Call::Finish() {
     }
     if (!absl::IsUnavailable(status)) return status;
     if (session_ != nullptr) bulk_.Reclaim(std::exchange(session_, {})->region(), request_);
+    used_ = 0;
 
     // The other sessions have broken too. The first retry is free, since this one may have been
     // dead for a long time.
@@ -82,13 +83,13 @@ absl::Status Call::Open() {
 absl::Status Call::Send() {
   if (!chunks_ || chunks_->size() == 0) chunks_.emplace(request_);
   request_.set_chunks(chunks_->size());
-  WINNOW_RETURN_IF_ERROR(session_->Send(request_, patience_));
+  WINNOW_RETURN_IF_ERROR(session_->Send(request_, used_, patience_));
   if (request_.parts() > 0) return bulk_.SendParts(*session_, patience_);
   v1::SessionRequest next;
   for (size_t i = 0; i < chunks_->size(); ++i) {
     WINNOW_RETURN_IF_ERROR(CheckPatience());
     chunks_->Fill(i, *next.mutable_chunk());
-    WINNOW_RETURN_IF_ERROR(session_->Send(next, patience_));
+    WINNOW_RETURN_IF_ERROR(session_->Send(next, 0, patience_));
   }
   return absl::OkStatus();
 }

@@ -39,6 +39,7 @@ class Call {
   const Patience patience_ = [this] { return CheckPatience(); };
 
   Bulk bulk_;
+  size_t used_ = 0;  // Of the session's region.
   std::optional<wire::OutgoingChunks> chunks_;
   std::unique_ptr<Session> session_;
   absl::Status sent_;

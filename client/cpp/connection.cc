@@ -46,7 +46,7 @@ OpenedSession Connection::Take(bool background, const Patience& patience) {
 
 void Connection::Return(std::unique_ptr<Session> session) {
   absl::MutexLock lock(&mutex_);
-  if (!closed_) idle_[!session->region().empty()].push_back(std::move(session));
+  if (!closed_) idle_[session->shared()].push_back(std::move(session));
 }
 
 void Connection::DropIdleSessions() {

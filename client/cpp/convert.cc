@@ -122,11 +122,6 @@ void Encode(const CacheSpec& spec, v1::CacheSpec& out) {
   if (spec.rollback) out.set_rollback(*spec.rollback);
 }
 
-v1::AttentionResult& ResultOf(v1::SessionResponse& response) {
-  return response.has_step() ? *response.mutable_step()->mutable_result()
-                             : *response.mutable_attend()->mutable_result();
-}
-
 Tensor Take(v1::Tensor& tensor) {
   return {.dtype = static_cast<DType>(tensor.dtype()),
           .shape = {tensor.shape().begin(), tensor.shape().end()},

@@ -5,7 +5,8 @@
 
 #include "absl/status/statusor.h"
 #include "winnow/types.h"
-#include "winnow/v1/session.pb.h"
+#include "winnow/v1/attention.pb.h"
+#include "winnow/v1/cache.pb.h"
 
 namespace winnow::client {
 
@@ -22,9 +23,6 @@ void Encode(const CacheSpec& spec, v1::CacheSpec& out);
 char* Gather(const TensorView& view, char* to);
 void Gather(const TensorView& view, int64_t bytes, std::string& to);
 TensorView SliceRows(TensorView view, int64_t first, int64_t count);
-
-// Of a Step or an Attend.
-v1::AttentionResult& ResultOf(v1::SessionResponse& response);
 
 // These take the data out of the message.
 Tensor Take(v1::Tensor& tensor);

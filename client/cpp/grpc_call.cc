@@ -1,5 +1,7 @@
 #include "grpc_call.h"
 
+#include "winnow/spin.h"
+
 namespace winnow::client {
 
 GrpcCall::~GrpcCall() {
@@ -19,6 +21,7 @@ bool GrpcCall::Next(std::chrono::system_clock::time_point deadline) {
 bool GrpcCall::Poll() { return succeeded_ || Next({}); }
 
 bool GrpcCall::Await(const Patience& patience) {
+  SpinUntil([this] { return Poll(); });
   while (!succeeded_ && !Next(std::chrono::system_clock::now() + wire::kPatienceEvery)) {
     if (!abandoned_.ok() || !patience) continue;
     abandoned_ = patience();

@@ -1,16 +1,21 @@
 #include "grpc_call.h"
+#include "grpcpp/generic/generic_stub.h"
+#include "winnow/framing.h"
 #include "winnow/status_macros.h"
 #include "winnow/v1/session.grpc.pb.h"
 
 namespace winnow::client {
 namespace {
 
+constexpr char kMethod[] = "/winnow.v1.SessionService/Session";
+
 class GrpcSession final : public Session {
  public:
   GrpcSession(const std::shared_ptr<grpc::Channel>& channel, const std::string& client)
       : call_(client),
-        stream_(v1::SessionService::Stub(channel).AsyncSession(&call_.context, &call_.queue,
-                                                               &call_)) {}
+        stream_(Stub(channel).PrepareCall(&call_.context, kMethod, &call_.queue)) {
+    stream_->StartCall(&call_);
+  }
   ~GrpcSession() override {
     if (!ended_) End().IgnoreError();
   }
@@ -19,8 +24,12 @@ class GrpcSession final : public Session {
     return call_.Await(patience) ? absl::OkStatus() : End();
   }
 
-  absl::Status Send(const v1::SessionRequest& request, const Patience& patience) override {
-    stream_->Write(request, &call_);
+  absl::Status Send(const v1::SessionRequest& request, size_t used, const Patience& patience) override {
+    const auto release = [](void* held) { delete static_cast<std::shared_ptr<Memory>*>(held); };
+    const grpc::Slice payload =
+        used == 0 ? grpc::Slice()
+                  : grpc::Slice(memory_->data(), used, release, new std::shared_ptr(memory_));
+    stream_->Write(wire::Frame(request, payload), &call_);
     return Await(patience);
   }
 
@@ -36,7 +45,18 @@ class GrpcSession final : public Session {
     return call_.Poll();
   }
 
+  std::span<std::byte> region() override { return *memory_; }
+  // gRPC lets go of a payload once it has sent it, which is usually by now.
+  absl::StatusOr<size_t> PlacePart(const Patience& /*patience*/) override {
+    if (memory_.use_count() > 1) memory_ = std::make_unique_for_overwrite<Memory>();
+    return 0;
+  }
+  bool shared() const override { return false; }
+
  private:
+  using Stub = grpc::TemplatedGenericStub<grpc::ByteBuffer, v1::SessionResponse>;
+  using Memory = std::array<std::byte, wire::kStreamRegionBytes>;
+
   absl::Status End() {
     ended_ = true;
     // This changes nothing for a stream that has already failed, which keeps its own status.
@@ -49,7 +69,8 @@ class GrpcSession final : public Session {
   }
 
   GrpcCall call_;
-  std::unique_ptr<grpc::ClientAsyncReaderWriter<v1::SessionRequest, v1::SessionResponse>> stream_;
+  std::unique_ptr<grpc::ClientAsyncReaderWriter<grpc::ByteBuffer, v1::SessionResponse>> stream_;
+  std::shared_ptr<Memory> memory_ = std::make_unique_for_overwrite<Memory>();
   v1::SessionResponse incoming_;
   bool reading_ = false;
   bool ended_ = false;

@@ -15,7 +15,7 @@ class LaneSession final : public Session {
   LaneSession(wire::Descriptor socket, std::unique_ptr<wire::LaneEnd> end)
       : socket_(std::move(socket)), end_(std::move(end)) {}
 
-  absl::Status Send(const v1::SessionRequest& request, const Patience& patience) override {
+  absl::Status Send(const v1::SessionRequest& request, size_t /*used*/, const Patience& patience) override {
     absl::Status status = end_->Send(request, patience);
     // A server that refuses a message says why before it closes the lane.
     if (v1::SessionResponse reason; absl::IsUnavailable(status) && Receive(reason, patience).ok()) {
@@ -29,11 +29,17 @@ class LaneSession final : public Session {
   bool Readable() override { return end_->readable() || end_->abandoned(); }
 
   std::span<std::byte> region() override { return end_->region(); }
-  absl::Status Drain(const Patience& patience) override { return end_->Drain(patience); }
+  // Once the server has taken the last part, it is done with the one before.
+  absl::StatusOr<size_t> PlacePart(const Patience& patience) override {
+    WINNOW_RETURN_IF_ERROR(end_->Drain(patience));
+    return part_offset_ = kPartBytes - part_offset_;
+  }
+  bool shared() const override { return true; }
 
  private:
   wire::Descriptor socket_;
   std::unique_ptr<wire::LaneEnd> end_;
+  size_t part_offset_ = 0;
 };
 
 absl::StatusOr<v1::OpenLaneResponse> GetTicket(const std::shared_ptr<grpc::Channel>& channel,
@@ -67,6 +73,7 @@ OpenedSession OpenLaneSession(const std::shared_ptr<grpc::Channel>& channel,
   }
   WINNOW_ASSIGN_OR_RETURN(
       auto end, wire::LaneEnd::Map(wire::LaneEnd::Side::kClient, socket->get(), answer.file.get()));
+  if (end->region().size() < 2 * kPartBytes) return absl::DataLossError("the lane is too small");
   return std::make_unique<LaneSession>(*std::move(socket), std::move(end));
 }
 

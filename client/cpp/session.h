@@ -12,6 +12,9 @@ namespace winnow::client {
 
 using wire::Patience;
 
+// Small enough to stay in the processor's cache, and for two to fit in any lane.
+inline constexpr int64_t kPartBytes = 2 << 20;
+
 // A stream of messages, used by one call at a time. The calling thread drives it, so a call
 // involves no other thread, and yet can be abandoned while it waits.
 //
@@ -20,15 +23,17 @@ class Session {
  public:
   virtual ~Session() = default;
 
-  virtual absl::Status Send(const v1::SessionRequest& request, const Patience& patience) = 0;
+  // The server is to see the first `used` bytes of the region.
+  virtual absl::Status Send(const v1::SessionRequest& request, size_t used, const Patience& patience) = 0;
   virtual absl::Status Receive(v1::SessionResponse& response, const Patience& patience) = 0;
   // Whether a reply has begun to arrive, or the session has ended.
   virtual bool Readable() = 0;
 
-  // Memory that the server can reach, if any.
-  virtual std::span<std::byte> region() { return {}; }
-  // Waits until the server needs the region only for the last message that was sent.
-  virtual absl::Status Drain(const Patience& /*patience*/) { return absl::OkStatus(); }
+  // Where the protocol's offsets point.
+  virtual std::span<std::byte> region() = 0;
+  // Returns an offset in that, where a part can be written while the one before it is on its way.
+  virtual absl::StatusOr<size_t> PlacePart(const Patience& patience) = 0;
+  virtual bool shared() const = 0;
 };
 
 // `client` is the name under which the server gives turns.

@@ -24,12 +24,12 @@ using Maybe = std::optional<T>;
 
 // A batch's items, made in one call. An empty list of selections or positions means none for all.
 struct Items {
-  Items(const std::vector<Sequence>& sequences, const std::vector<int64_t>& layers,
+  Items(const std::vector<const Sequence*>& sequences, const std::vector<int64_t>& layers,
         const std::vector<int64_t>& lengths, const std::vector<Maybe<Selection>>& selections,
         const std::vector<Maybe<int64_t>>& positions) {
     list.reserve(sequences.size());
     for (size_t i = 0; i < sequences.size(); ++i) {
-      list.push_back({sequences[i], layers.at(i), lengths.at(i),
+      list.push_back({*sequences[i], layers.at(i), lengths.at(i),
                       selections.empty() ? std::nullopt : selections.at(i),
                       positions.empty() ? std::nullopt : positions.at(i)});
     }
@@ -80,7 +80,7 @@ void BindOptions(nb::module_& m) {
           nb::init<Maybe<Selection>, Maybe<double>, Maybe<double>, Maybe<TensorView>,
                    std::vector<int64_t>, bool, Maybe<TensorView>, Maybe<TensorView>, bool, bool>());
   nb::class_<Items>(m, "Items")
-      .def(nb::init<std::vector<Sequence>, std::vector<int64_t>, std::vector<int64_t>,
+      .def(nb::init<std::vector<const Sequence*>, std::vector<int64_t>, std::vector<int64_t>,
                     std::vector<Maybe<Selection>>, std::vector<Maybe<int64_t>>>());
   nb::class_<Cut>(m, "Cut").def(nb::init<Sequence, Maybe<int64_t>>());
 }

@@ -66,6 +66,12 @@ const FieldDescriptor* BodyField(const Message& envelope) {
                                                            envelope.GetDescriptor()->oneof_decl(0));
 }
 
+v1::Tensor* OutputOf(v1::SessionResponse& response) {
+  if (response.has_step()) return response.mutable_step()->mutable_result()->mutable_output();
+  if (response.has_attend()) return response.mutable_attend()->mutable_result()->mutable_output();
+  return nullptr;
+}
+
 absl::StatusOr<int64_t> ExpectedBytes(const v1::Tensor& tensor, const std::string& field) {
   if (tensor.dtype() <= v1::D_TYPE_UNSPECIFIED || tensor.dtype() > v1::DType_MAX) {
     return absl::InvalidArgumentError(

@@ -31,6 +31,9 @@ absl::Status FromError(const v1::Error& error);
 // The field of `envelope`'s body that is set, or null.
 const google::protobuf::FieldDescriptor* BodyField(const Message& envelope);
 
+// The output in the reply to an Attend or a Step, or null.
+v1::Tensor* OutputOf(v1::SessionResponse& response);
+
 // The size that a tensor's dtype and shape call for. `field` names it in errors.
 absl::StatusOr<int64_t> ExpectedBytes(const v1::Tensor& tensor, const std::string& field);
 

@@ -93,7 +93,7 @@ absl::StatusOr<const std::byte*> Locate(const v1::Tensor& tensor, const std::str
                                         const Region& region) {
   WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, wire::ExpectedBytes(tensor, field));
   if (tensor.has_offset()) {
-    if (tensor.data().empty()) return region.At(tensor.offset(), bytes, field);
+    if (tensor.data().empty()) return region.Input(tensor.offset(), bytes, field);
     return Invalid("%s has data and an offset, and must have only one", field);
   }
   if (std::ssize(tensor.data()) == bytes) {

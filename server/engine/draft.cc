@@ -38,13 +38,7 @@ class Draft {
   absl::Status Accept(const v1::Part& part) {
     WINNOW_RETURN_IF_ERROR(CheckRange("part.tokens", part.tokens(), 0, batch_.tokens - rows_.end));
     const int64_t bytes = part.tokens() * row_bytes();
-    if (const int64_t wanted = part.has_offset() ? 0 : bytes; std::ssize(part.data()) != wanted) {
-      return Invalid("part.data has %d bytes, and must have %d", part.data().size(), wanted);
-    }
-    const auto* k = reinterpret_cast<const std::byte*>(part.data().data());
-    if (part.has_offset()) {
-      WINNOW_ASSIGN_OR_RETURN(k, region_.At(part.offset(), bytes, "part"));
-    }
+    WINNOW_ASSIGN_OR_RETURN(const std::byte* k, region_.Input(part.offset(), bytes, "part"));
     rows_ = {rows_.end, rows_.end + part.tokens(), k, k + part.tokens() * writer_->k_bytes()};
     return absl::OkStatus();
   }

@@ -103,7 +103,7 @@ absl::Status Querier::AllocateResult(int widest, int64_t limit_bytes) {
   const Shape shape = {tokens, plan_.q_heads, g.value_dim};
   if (const std::optional<uint64_t> offset = call_->output_offset) {
     WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, Describe(output, "output", g.dtype, shape));
-    WINNOW_ASSIGN_OR_RETURN(output_, call_->region.At(*offset, bytes, "output"));
+    WINNOW_ASSIGN_OR_RETURN(output_, call_->region.Output(*offset, bytes));
     output.set_offset(*offset);
   } else {
     WINNOW_RETURN_IF_ERROR(Allocate(output, "output", g.dtype, shape, limit_bytes));

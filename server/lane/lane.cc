@@ -25,8 +25,8 @@ absl::StatusOr<wire::Descriptor> CreateMemory(int64_t bytes) {
 
 class Stream final : public SessionStream {
  public:
-  Stream(wire::LaneEnd& end, int64_t limit_bytes)
-      : end_(end), limit_bytes_(std::min<int64_t>(limit_bytes, std::numeric_limits<int>::max())) {}
+  Stream(wire::LaneEnd& end, Address pinned, int64_t limit_bytes)
+      : end_(end), pinned_(pinned), limit_bytes_(std::min<int64_t>(limit_bytes, std::numeric_limits<int>::max())) {}
 
   bool Read(v1::SessionRequest& request) override {
     if (!open_) return false;
@@ -38,12 +38,14 @@ class Stream final : public SessionStream {
     }
     return open_ = status.ok();
   }
-  bool Write(const v1::SessionResponse& response) override {
+  bool Write(v1::SessionResponse& response) override {
     return open_ = open_ && end_.Send(response, nullptr).ok();
   }
+  Region region() override { return {end_.region(), pinned_, end_.region().size()}; }
 
  private:
   wire::LaneEnd& end_;
+  Address pinned_;
   int64_t limit_bytes_;
   bool open_ = true;
 };
@@ -58,11 +60,10 @@ absl::Status ServeLane(Engine& engine, int socket, int64_t region_bytes, uint64_
   WINNOW_ASSIGN_OR_RETURN(const Buffer pinned, engine.Pin(end->region()));
   wire::SendNote(socket, "lane", memory.get());
 
-  Stream stream(*end, engine.options().max_request_bytes);
+  Stream stream(*end, pinned.get(), engine.options().max_request_bytes);
   ServeSession(engine, stream,
                {.cancelled = [&] { return end->abandoned(); },
-                .client = client,
-                .region = {end->region(), pinned.get()}});
+                .client = client});
   return absl::OkStatus();
 }
 

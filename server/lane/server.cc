@@ -1,24 +1,18 @@
 #include "server/lane/server.h"
 
 #include <filesystem>
-#include <list>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/strip.h"
 #include "server/engine/check.h"
 #include "server/lane/lane.h"
+#include "server/threads.h"
 #include "winnow/random.h"
 
 namespace winnow {
 namespace {
 
 constexpr int64_t kMiB = 1 << 20;
-
-struct Connection {
-  wire::Descriptor socket;
-  std::atomic<bool> over = false;
-  std::jthread thread;
-};
 
 absl::StatusOr<std::string> SocketName(absl::string_view address) {
   if (address == "auto") return "@winnow-" + RandomHex(16);
@@ -61,28 +55,22 @@ LaneServer::~LaneServer() {
 }
 
 void LaneServer::Accept(const std::stop_token& stop) {
-  std::list<Connection> connections;
+  Threads threads;
   while (!stop.stop_requested()) {
     wire::Descriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-    connections.remove_if([](const Connection& connection) { return connection.over.load(); });
     // Out of descriptors, this would otherwise spin.
     if (socket.get() < 0) std::this_thread::sleep_for(std::chrono::milliseconds(10));
     // Those who have yet to show a ticket are bounded too.
-    if (socket.get() < 0 || std::ssize(connections) > 2 * options_.max_lanes) continue;
+    if (socket.get() < 0 || std::cmp_greater(threads.Reap(), 2 * options_.max_lanes)) continue;
 
-    Connection& connection = connections.emplace_back();
-    connection.socket = std::move(socket);
-    connection.thread = std::jthread([this, &connection] {
-      const int own = connection.socket.get();
-      if (const absl::Status status = Serve(own); !status.ok()) {
-        wire::SendNote(own, std::string(status.message()));
+    threads.Start([this, socket = std::move(socket)](const std::stop_token& closing) {
+      // This ends every wait, but lets a reply through.
+      const std::stop_callback close(closing, [&] { shutdown(socket.get(), SHUT_RD); });
+      if (const absl::Status status = Serve(socket.get()); !status.ok()) {
+        wire::SendNote(socket.get(), std::string(status.message()));
       }
-      shutdown(own, SHUT_RDWR);
-      connection.over = true;
     });
   }
-  // This ends every wait, but lets a reply through.
-  for (const Connection& connection : connections) shutdown(connection.socket.get(), SHUT_RD);
 }
 
 absl::Status LaneServer::Serve(int socket) {

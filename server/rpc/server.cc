@@ -7,6 +7,7 @@
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/health_check_service_interface.h"
 #include "server/engine/check.h"
+#include "server/threads.h"
 
 namespace winnow {
 namespace {
@@ -19,8 +20,7 @@ constexpr std::chrono::milliseconds kShutdownGrace(500);
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Engine& engine, LaneServer* lanes,
                                                             const std::string& address) {
   auto rpc = std::unique_ptr<RpcServer>(new RpcServer(engine));
-  AddUnaryServices(engine, rpc->services_);
-  AddStreamServices(engine, lanes, rpc->services_);
+  rpc->services_ = CreateUnaryServices(engine, lanes);
 
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
@@ -32,6 +32,8 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Engine& engine, Lane
   builder.SetMaxReceiveMessageSize(static_cast<int>(
       std::min<int64_t>(engine.options().max_request_bytes, std::numeric_limits<int>::max())));
   for (const auto& service : rpc->services_) builder.RegisterService(service.get());
+  builder.RegisterService(&rpc->sessions_);
+  rpc->poller_ = std::make_unique<Poller>(builder);
   rpc->server_ = builder.BuildAndStart();
   if (rpc->server_ == nullptr) {
     return absl::UnavailableError(absl::StrCat("cannot listen on ", Quote(address),
@@ -40,10 +42,26 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Engine& engine, Lane
   rpc->address_ = absl::StartsWith(address, "unix:")
                       ? address
                       : absl::StrCat(address.substr(0, address.rfind(':')), ":", port);
+  rpc->acceptor_ = std::jthread(&RpcServer::AcceptSessions, rpc.get());
   return rpc;
 }
 
-void RpcServer::Shutdown() {
+void RpcServer::AcceptSessions() {
+  Threads threads;
+  while (true) {
+    auto stream = std::make_unique<GrpcStream>(engine_, sessions_, *poller_);
+    if (!poller_->Next()) break;
+    threads.Start([own = std::move(stream)](const std::stop_token&) { own->Serve(); });
+  }
+  // Sessions still need their sockets read, until the last has ended.
+  while (threads.Reap() > 0) {
+    poller_->Poll();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+RpcServer::~RpcServer() {
+  if (server_ == nullptr) return;
   server_->GetHealthCheckService()->Shutdown();
   engine_.Stop();
   server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);

@@ -2,10 +2,12 @@
 
 #include <memory>
 #include <string>
+#include <thread>
 
 #include "absl/status/statusor.h"
 #include "grpcpp/grpcpp.h"
 #include "server/rpc/services.h"
+#include "server/rpc/stream.h"
 
 namespace winnow {
 
@@ -16,19 +18,25 @@ class RpcServer {
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Engine& engine, LaneServer* lanes,
                                                           const std::string& address);
 
+  // Reports NOT_SERVING, finishes the requests that were accepted, and closes all streams.
+  ~RpcServer();
+
   // With the port that was picked.
   const std::string& address() const { return address_; }
-
-  // Reports NOT_SERVING, finishes the requests that were accepted, and closes all streams.
-  void Shutdown();
 
  private:
   explicit RpcServer(Engine& engine) : engine_(engine) {}
 
+  // Gives each new session a thread, until the server has shut down.
+  void AcceptSessions();
+
   Engine& engine_;
   std::string address_;
   Services services_;
+  GrpcStream::Service sessions_;
+  std::unique_ptr<Poller> poller_;
   std::unique_ptr<grpc::Server> server_;
+  std::jthread acceptor_;
 };
 
 }  // namespace winnow

@@ -12,13 +12,10 @@ namespace winnow {
 
 using Services = std::vector<std::unique_ptr<grpc::Service>>;
 
-void AddUnaryServices(Engine& engine, Services& services);
-// `lanes` may be null.
-void AddStreamServices(Engine& engine, LaneServer* lanes, Services& services);
+// All but SessionService. `lanes` may be null.
+Services CreateUnaryServices(Engine& engine, LaneServer* lanes);
 
-// Who is calling, and whether they still wait.
-CallOptions Caller(grpc::ServerContext& context);
-// Ends a unary call with this error.
-grpc::Status Refuse(grpc::ServerContext& context, const absl::Status& status);
+// As in CallOptions.
+uint64_t ClientOf(const grpc::ServerContext& context);
 
 }  // namespace winnow

@@ -1,17 +1,31 @@
-// The unary calls, each of which just hands its request to the engine.
+// The unary calls, each of which just hands its request on.
+#include "absl/hash/hash.h"
 #include "server/rpc/services.h"
 #include "winnow/v1/admin.grpc.pb.h"
 #include "winnow/v1/attention.grpc.pb.h"
 #include "winnow/v1/cache.grpc.pb.h"
+#include "winnow/v1/lane.grpc.pb.h"
 #include "winnow/v1/operators.grpc.pb.h"
 #include "winnow/wire.h"
 
 namespace winnow {
 namespace {
 
+grpc::Status Refuse(grpc::ServerContext& context, const absl::Status& status) {
+  // Clients refuse more than 8 KiB of metadata by default.
+  constexpr int kMostItemsInTrailer = 1024;
+  v1::Error error = wire::ToError(status);
+  error.mutable_items()->Truncate(std::min(error.items_size(), kMostItemsInTrailer));
+  context.AddTrailingMetadata("winnow-error-bin", error.SerializeAsString());
+  return {static_cast<grpc::StatusCode>(error.code()), error.message()};
+}
+
 grpc::Status Forward(Engine& engine, grpc::ServerContext& context, const wire::Message& request,
                      wire::Message& response) {
-  absl::Status status = engine.Execute(request, response, Caller(context));
+  // gRPC itself cancels a call whose deadline has passed.
+  const CallOptions call = {.cancelled = [&] { return context.IsCancelled(); },
+                            .client = ClientOf(context)};
+  absl::Status status = engine.Execute(request, response, call);
   if (status.ok() && response.ByteSizeLong() > std::numeric_limits<int>::max()) {
     status = absl::ResourceExhaustedError("the reply is over 2 GiB: repeat the call on a session");
   }
@@ -71,13 +85,43 @@ struct Admin final : Forwarder<v1::AdminService> {
 
 #undef WINNOW_FORWARD
 
+class Lanes final : public v1::LaneService::Service {
+ public:
+  explicit Lanes(LaneServer* lanes) : lanes_(lanes) {}
+
+  grpc::Status OpenLane(grpc::ServerContext* context, const v1::OpenLaneRequest* /*request*/,
+                        v1::OpenLaneResponse* response) override {
+    if (lanes_ == nullptr) {
+      return {grpc::FAILED_PRECONDITION, "this server has no shared memory (--lane_listen)"};
+    }
+    const absl::StatusOr<std::string> ticket = lanes_->IssueTicket(ClientOf(*context));
+    if (!ticket.ok()) return Refuse(*context, ticket.status());
+    response->set_socket(lanes_->socket());
+    response->set_ticket(*ticket);
+    return grpc::Status::OK;
+  }
+
+ private:
+  LaneServer* lanes_;
+};
+
 }  // namespace
 
-void AddUnaryServices(Engine& engine, Services& services) {
+uint64_t ClientOf(const grpc::ServerContext& context) {
+  const auto& metadata = context.client_metadata();
+  const auto named = metadata.find(wire::kClientKey);
+  if (named == metadata.end()) return absl::HashOf(context.peer());
+  return absl::HashOf(absl::string_view(named->second.data(), named->second.size()));
+}
+
+Services CreateUnaryServices(Engine& engine, LaneServer* lanes) {
+  Services services;
   services.push_back(std::make_unique<Attention>(engine));
   services.push_back(std::make_unique<Caches>(engine));
   services.push_back(std::make_unique<Operators>(engine));
   services.push_back(std::make_unique<Admin>(engine));
+  services.push_back(std::make_unique<Lanes>(lanes));
+  return services;
 }
 
 }  // namespace winnow

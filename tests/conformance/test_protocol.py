@@ -245,23 +245,35 @@ def test_an_append_in_parts(pb, wire):
     append.k.data = append.v.data = b""
     head = pb.SessionRequest(append=append, parts=2)
     parts = [
-        pb.SessionRequest(part={"tokens": len(rows), "data": rows.tobytes() + (-rows).tobytes()})
+        pb.SessionRequest(part={"tokens": len(rows)}, payload=rows.tobytes() + (-rows).tobytes())
         for rows in (x[:7], x[7:])
     ]
     read = pb.SessionRequest(read_sequence={"sequence": wire.handle})
 
     for wrong, message in [
         ([head, parts[0]], "ended after 1 of 2 parts"),
-        ([head, pb.SessionRequest(part={"tokens": 7}), parts[1]], "part.data has 0 bytes"),
-        ([head, pb.SessionRequest(part={"tokens": 7, "offset": 0}), parts[1]], "only a lane"),
+        ([head, pb.SessionRequest(part={"tokens": 7}), parts[1]], "part has 448 bytes at offset 0"),
+        ([head, parts[0], pb.SessionRequest(part={"tokens": 7}, payload=bytes(9))], "the 9 of"),
+        ([pb.SessionRequest(step=step, payload=bytes(2**22))], "payload has 4194304 bytes"),
         ([pb.SessionRequest(step=step, parts=2), *parts], "except for an Append"),
-        ([pb.SessionRequest(step=step, output_offset=0)], "only a lane"),
+        ([pb.SessionRequest(step=step, output_offset=3 << 20)], "output has 960 bytes"),
     ]:
         (reply,) = wire.session(iter(wrong))
         assert message in reply.error.message
         assert wire.lengths() == [0, 0]
     _, reply = wire.session(iter([head, *parts, read]))
     assert (reply.read_sequence.k, reply.read_sequence.v) == (wire.tensor(x), wire.tensor(-x))
+
+
+def test_tensors_in_a_payload(pb, wire):
+    x = tokens(5)
+    expected = wire.attention.Step(wire.step(x, 0, 1)).result.output
+    step = wire.step(x, 0, 2, layer=1)
+    for tensor in (step.q, step.k, step.v):
+        tensor.data, tensor.offset = b"", 16
+    request = pb.SessionRequest(step=step, payload=bytes(16) + x.tobytes(), output_offset=1024)
+    (reply,) = wire.session(iter([request]))
+    assert (reply.payload, reply.step.result.output.shape) == (expected.data, expected.shape)
 
 
 def test_the_client_reads_what_stubs_wrote(wire, client):

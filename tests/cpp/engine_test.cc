@@ -76,14 +76,15 @@ class EngineTest : public testing::Test {
       const std::function<absl::Status()>& between = absl::OkStatus) {
     size_t sent = 0;
     v1::Part part;
+    std::vector<float> region(4096);
     const auto next = [&]() -> absl::StatusOr<const v1::Part*> {
       if (sent == sizes.size()) return nullptr;
       if (sent > 0) WINNOW_RETURN_IF_ERROR(between());
       part.set_tokens(sizes[sent++]);
-      part.set_data(Rows(2 * part.tokens(), static_cast<float>(sent)));
+      std::ranges::fill(region, static_cast<float>(sent));
       return &part;
     };
-    return engine_->Append(request, next, {});
+    return engine_->Append(request, next, {.region = {std::as_writable_bytes(std::span(region)), nullptr, 4 * region.size()}});
   }
 
   std::string Keys(const std::string& handle) {

@@ -22,6 +22,8 @@ def listed(values: Any, kind: type, name: str, *, optional: bool = False) -> lis
     """One value or several, as a list."""
     several = type(values) is list or (isinstance(values, Iterable) and not isinstance(values, str))
     items = list(values) if several else [values]
+    if set(map(type, items)) == {kind}:
+        return items
     for index, item in enumerate(items):
         if not isinstance(item, kind) and not (optional and item is None):
             raise InvalidArgumentError(
