@@ -13,9 +13,17 @@ target_compile_definitions(engine PUBLIC WINNOW_VERSION="${PROJECT_VERSION}")
 target_link_libraries(engine PUBLIC
   kernels messages absl::btree absl::flat_hash_map absl::flat_hash_set absl::synchronization)
 
+find_path(GRPC_PROTOS grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED)
+set(health grpc/health/v1/health)
+add_custom_command(
+  OUTPUT ${health}.pb.cc ${health}.grpc.pb.cc
+  COMMAND protobuf::protoc -I ${GRPC_PROTOS} --cpp_out=. --grpc_out=.
+          --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${health}.proto)
+
 add_library(transports STATIC
-  lane/lane.cc lane/server.cc lane/tickets.cc rpc/poller.cc rpc/server.cc rpc/stream.cc
-  rpc/unary.cc session.cc)
+  lane/lane.cc lane/server.cc lane/tickets.cc rpc/health.cc rpc/poller.cc rpc/server.cc
+  rpc/stream.cc rpc/unary.cc session.cc ${health}.pb.cc ${health}.grpc.pb.cc)
+target_include_directories(transports SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(transports PUBLIC engine services PRIVATE gRPC::grpc++_reflection)
 
 add_executable(winnow-server main.cc metrics/metrics.cc)

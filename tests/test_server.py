@@ -25,8 +25,12 @@ def test_health_and_reflection(server):
     with grpc.insecure_channel(server.address) as channel:
         health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
         assert next(health).status == health_pb2.HealthCheckResponse.SERVING
+        check = health_pb2_grpc.HealthStub(channel).Check
+        assert check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            check(health_pb2.HealthCheckRequest(service="other"))
         services = ProtoReflectionDescriptorDatabase(channel).get_services()
-        names = ["Admin", "Attention", "Cache", "Operators", "Session"]
+        names = ["Admin", "Attention", "Cache", "Lane", "Operators", "Session"]
         assert {f"winnow.v1.{name}Service" for name in names} <= set(services)
         server.process.terminate()
         assert next(health).status == health_pb2.HealthCheckResponse.NOT_SERVING

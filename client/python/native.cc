@@ -1,6 +1,7 @@
 // The C++ client as it is. The package's other modules give it its Python manners.
 #include <nanobind/stl/optional.h>
 
+#include "absl/synchronization/mutex.h"
 #include "casters.h"
 #include "winnow/client.h"
 
@@ -184,6 +185,8 @@ void BindClient(nb::module_& m) {
 NB_MODULE(_native, m) {
   // Objects that a program still holds when it exits are no leak.
   nanobind::set_leak_warnings(false);
+  // As in winnow/flags.cc. grpcio and PyTorch have their own copies of Abseil.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   winnow::python::BindOptions(m);
   winnow::python::BindResults(m);
   winnow::python::BindClient(m);

@@ -8,41 +8,49 @@ namespace winnow {
 namespace {
 
 constexpr std::chrono::system_clock::time_point kAtOnce;
+constexpr auto kNever = std::chrono::system_clock::time_point::max();
 
 }  // namespace
 
 Poller::~Poller() {
   queue_->Shutdown();
-  Next();
+  while (Deliver(kNever)) {
+  }
 }
 
-bool Poller::Next() {
-  void* tag = nullptr;
-  bool ok = false;
-  while (true) {
-    const bool quiet = Clock::now() > busy_until_.load();
-    if (quiet && !bell_due_) asleep_ = bell_due_ = true;
-    const auto status = queue_->AsyncNext(&tag, &ok, quiet ? decltype(kAtOnce)::max() : kAtOnce);
-    if (status == grpc::CompletionQueue::SHUTDOWN) return false;
-    if (status == grpc::CompletionQueue::TIMEOUT) {
+bool Poller::Await(const Event& event) {
+  busy_until_ = Clock::now() + kSpin;
+  const auto poll = [&] {
+    if (event.over.HasBeenNotified()) return true;
+    if (const std::shared_lock lock(polling_, std::try_to_lock); lock) Deliver(kAtOnce);
+    return event.over.HasBeenNotified();
+  };
+  if (!SpinUntil(poll)) event.over.WaitForNotification();
+  return event.succeeded;
+}
+
+bool Poller::Drive(const Event& event) {
+  while (!event.over.HasBeenNotified()) {
+    if (Clock::now() < busy_until_.load()) {
+      Deliver(kAtOnce);
       std::this_thread::yield();
-    } else if (tag == &bell_) {
-      bell_due_ = false;
-    } else {
-      return ok;
+    } else if (const std::unique_lock lock(polling_); !event.over.HasBeenNotified()) {
+      Deliver(kNever);
+      busy_until_ = Clock::now() + kSpin;
     }
   }
+  return event.succeeded;
 }
 
-void Poller::Poll() {
-  busy_until_ = Clock::now() + kSpin;
-  if (asleep_ && asleep_.exchange(false)) {
-    absl::MutexLock lock(&mutex_);
-    bell_.emplace().Set(queue_.get(), kAtOnce, &bell_);
-  }
+bool Poller::Deliver(std::chrono::system_clock::time_point deadline) {
   void* tag = nullptr;
   bool ok = false;
-  empty_.AsyncNext(&tag, &ok, kAtOnce);
+  const auto status = queue_->AsyncNext(&tag, &ok, deadline);
+  if (status == grpc::CompletionQueue::GOT_EVENT) {
+    static_cast<Event*>(tag)->succeeded = ok;
+    static_cast<Event*>(tag)->over.Notify();
+  }
+  return status != grpc::CompletionQueue::SHUTDOWN;
 }
 
 }  // namespace winnow

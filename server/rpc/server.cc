@@ -4,8 +4,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "grpcpp/alarm.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
-#include "grpcpp/health_check_service_interface.h"
 #include "server/engine/check.h"
 #include "server/threads.h"
 
@@ -22,7 +22,6 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Engine& engine, Lane
   auto rpc = std::unique_ptr<RpcServer>(new RpcServer(engine));
   rpc->services_ = CreateUnaryServices(engine, lanes);
 
-  grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   int port = 0;
@@ -32,7 +31,7 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Engine& engine, Lane
   builder.SetMaxReceiveMessageSize(static_cast<int>(
       std::min<int64_t>(engine.options().max_request_bytes, std::numeric_limits<int>::max())));
   for (const auto& service : rpc->services_) builder.RegisterService(service.get());
-  builder.RegisterService(&rpc->sessions_);
+  builder.RegisterService(&rpc->health_).RegisterService(&rpc->sessions_);
   rpc->poller_ = std::make_unique<Poller>(builder);
   rpc->server_ = builder.BuildAndStart();
   if (rpc->server_ == nullptr) {
@@ -49,20 +48,22 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Engine& engine, Lane
 void RpcServer::AcceptSessions() {
   Threads threads;
   while (true) {
-    auto stream = std::make_unique<GrpcStream>(engine_, sessions_, *poller_);
-    if (!poller_->Next()) break;
+    auto stream = std::make_unique<GrpcStream>(engine_, *poller_);
+    if (!stream->Accept(sessions_)) break;
     threads.Start([own = std::move(stream)](const std::stop_token&) { own->Serve(); });
   }
-  // Sessions still need their sockets read, until the last has ended.
+  // The server is shutting down, and sessions need their events until the last has ended.
   while (threads.Reap() > 0) {
-    poller_->Poll();
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    Poller::Event tick;
+    grpc::Alarm alarm;
+    alarm.Set(poller_->queue(), std::chrono::system_clock::now() + kShutdownGrace / 50, &tick);
+    poller_->Drive(tick);
   }
 }
 
 RpcServer::~RpcServer() {
   if (server_ == nullptr) return;
-  server_->GetHealthCheckService()->Shutdown();
+  health_.StopServing();
   engine_.Stop();
   server_->Shutdown(std::chrono::system_clock::now() + kShutdownGrace);
 }

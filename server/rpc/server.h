@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "grpcpp/grpcpp.h"
+#include "server/rpc/health.h"
 #include "server/rpc/services.h"
 #include "server/rpc/stream.h"
 
@@ -33,6 +34,7 @@ class RpcServer {
   Engine& engine_;
   std::string address_;
   Services services_;
+  Health health_;
   GrpcStream::Service sessions_;
   std::unique_ptr<Poller> poller_;
   std::unique_ptr<grpc::Server> server_;

@@ -1,47 +1,36 @@
 #include "server/rpc/stream.h"
 
 #include "server/rpc/services.h"
-#include "winnow/spin.h"
 
 namespace winnow {
-namespace {
 
-constexpr auto kNever = std::chrono::system_clock::time_point::max();
-
-}  // namespace
-
-GrpcStream::GrpcStream(Engine& engine, Service& service, Poller& poller)
-    : engine_(engine), poller_(poller) {
+bool GrpcStream::Accept(Service& service) {
+  Poller::Event opened;
   context_.AsyncNotifyWhenDone(&ended_);
-  service.RequestSession(&context_, &frames_, &queue_, &poller.queue(), this);
-}
-
-GrpcStream::~GrpcStream() {
-  queue_.Shutdown();
-  while (Next(kNever)) {
-  }
+  service.RequestSession(&context_, &frames_, poller_.queue(), poller_.queue(), &opened);
+  return poller_.Drive(opened);
 }
 
 void GrpcStream::Serve() {
-  // The engine asks only while this thread waits for it, with no operation under way.
-  const auto cancelled = [this] {
-    Next({});
-    return ended_;
-  };
-  ServeSession(engine_, *this, {.cancelled = cancelled, .client = ClientOf(context_)});
-  frames_.Finish(grpc::Status::OK, this);
-  while (!succeeded_ || !ended_) Next(kNever);
+  ServeSession(engine_, *this,
+               {.cancelled = [this] { return ended_.over.HasBeenNotified(); },
+                .client = ClientOf(context_)});
+  Poller::Event finished;
+  frames_.Finish(grpc::Status::OK, &finished);
+  poller_.Await(finished);
+  poller_.Await(ended_);
 }
 
 bool GrpcStream::Read(v1::SessionRequest& request) {
   grpc::ByteBuffer frame;
-  frames_.Read(&frame, this);
+  Poller::Event read;
+  frames_.Read(&frame, &read);
   filled_ = 0;
   const auto fill = [this](size_t bytes) {
     filled_ = bytes;
     return Memory();
   };
-  if (!Await() || !wire::Unframe(frame, request, fill)) return false;
+  if (!poller_.Await(read) || !wire::Unframe(frame, request, fill)) return false;
   if (request.has_output_offset()) Memory();
   return true;
 }
@@ -51,8 +40,9 @@ bool GrpcStream::Write(v1::SessionResponse& response) {
   if (const v1::Tensor* output = wire::OutputOf(response); output && output->has_offset()) {
     payload = grpc::Slice(Memory() + output->offset(), *wire::ExpectedBytes(*output, "output"));
   }
-  frames_.Write(wire::Frame(response, payload), this);
-  return Await();
+  Poller::Event written;
+  frames_.Write(wire::Frame(response, payload), &written);
+  return poller_.Await(written);
 }
 
 Region GrpcStream::region() {
@@ -65,28 +55,6 @@ std::byte* GrpcStream::Memory() {
     pinned_ = engine_.Pin(memory_->bytes).value_or(nullptr);
   }
   return memory_->bytes.data();
-}
-
-bool GrpcStream::Next(std::chrono::system_clock::time_point deadline) {
-  void* tag = nullptr;
-  bool ok = false;
-  if (queue_.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return false;
-  if (tag == &ended_) {
-    ended_ = true;
-  } else {
-    succeeded_ = ok;
-  }
-  return true;
-}
-
-bool GrpcStream::Await() {
-  SpinUntil([this] {
-    if (Next({})) return succeeded_.has_value();
-    poller_.Poll();
-    return Next({}) && succeeded_;
-  });
-  while (!succeeded_) Next(kNever);
-  return *std::exchange(succeeded_, {});
 }
 
 }  // namespace winnow

@@ -10,15 +10,15 @@
 
 namespace winnow {
 
-// One session over gRPC. A thread of its own drives it, and spins for a while before it sleeps.
+// One session over gRPC.
 class GrpcStream final : public SessionStream {
  public:
   using Service = v1::SessionService::WithRawMethod_Session<v1::SessionService::Service>;
 
-  // The poller's queue reports `this` when a client has opened it.
-  GrpcStream(Engine& engine, Service& service, Poller& poller);
-  ~GrpcStream() override;
+  GrpcStream(Engine& engine, Poller& poller) : engine_(engine), poller_(poller) {}
 
+  // Drives the poller until a client opens the stream. False if the server has shut down.
+  bool Accept(Service& service);
   // After that, until the stream ends.
   void Serve();
 
@@ -34,18 +34,12 @@ class GrpcStream final : public SessionStream {
 
   // Only a stream that uses its region has any.
   std::byte* Memory();
-  // Takes one event, if there is one by then.
-  bool Next(std::chrono::system_clock::time_point deadline);
-  // Whether the operation under way succeeded.
-  bool Await();
 
   Engine& engine_;
   Poller& poller_;
-  QuietQueue queue_;
   grpc::ServerContext context_;
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> frames_{&context_};
-  std::optional<bool> succeeded_;
-  bool ended_ = false;
+  Poller::Event ended_;
 
   std::unique_ptr<Pages> memory_;
   Buffer pinned_;
