@@ -6,8 +6,8 @@ add_library(engine STATIC
   engine/attention.cc engine/auditor.cc engine/audits.cc engine/batch.cc engine/caches.cc
   engine/check.cc engine/draft.cc engine/engine.cc engine/handles.cc engine/launch.cc engine/line.cc
   engine/named_reads.cc engine/operators.cc engine/pipeline.cc engine/querier.cc
-  engine/query_plan.cc engine/reads.cc engine/region.cc engine/scheduler.cc engine/selector.cc
-  engine/sequences.cc engine/state.cc engine/writer.cc)
+  engine/querier_reply.cc engine/query_plan.cc engine/reads.cc engine/region.cc engine/scheduler.cc
+  engine/selector.cc engine/sequences.cc engine/state.cc engine/writer.cc)
 add_library(winnow::engine ALIAS engine)
 target_compile_definitions(engine PUBLIC WINNOW_VERSION="${PROJECT_VERSION}")
 target_link_libraries(engine PUBLIC

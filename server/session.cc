@@ -83,12 +83,13 @@ class Session {
   // Reads the next of the announced messages.
   absl::Status Receive(v1::SessionRequest::BodyCase wanted, const char* name) {
     if (!stream_.Read(next_)) {
-      return Invalid("the stream ended after %d of %d %ss", received_,
-                     std::exchange(announced_, 0), name);
+      return Invalid("the stream ended after %d of %d %ss", received_, std::exchange(announced_, 0),
+                     name);
     }
     ++received_;
     if (next_.body_case() == wanted) return TakeRegion(next_);
-    return Invalid("message %d of %d announced %ss is no %s", received_ - 1, announced_, name, name);
+    return Invalid("message %d of %d announced %ss is no %s", received_ - 1, announced_, name,
+                   name);
   }
 
   absl::StatusOr<const v1::Part*> NextPart() {

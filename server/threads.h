@@ -19,13 +19,14 @@ class Threads {
   void Start(Work work) {
     Reap();
     Entry& entry = entries_.emplace_back();
-    entry.thread = std::jthread([&entry, work = std::move(work)](const std::stop_token& stop) mutable {
-      {
-        Work own = std::move(work);  // What it holds goes now, not when it is reaped.
-        own(stop);
-      }
-      entry.over = true;
-    });
+    entry.thread =
+        std::jthread([&entry, work = std::move(work)](const std::stop_token& stop) mutable {
+          {
+            Work own = std::move(work);  // What it holds goes now, not when it is reaped.
+            own(stop);
+          }
+          entry.over = true;
+        });
   }
 
   // Returns how many still run.

@@ -71,9 +71,10 @@ def test_a_step_in_flight_outlives_its_server(tmp_path):
 
 
 def test_an_idle_lane_sleeps():
-    with winnow.LocalServer(device="cpu") as server, winnow.connect(
-        server.address, shared_memory=True
-    ) as client:
+    with (
+        winnow.LocalServer(device="cpu") as server,
+        winnow.connect(server.address, shared_memory=True) as client,
+    ):
         rig = Rig(client)
         rig.step([rig.sequence(10)])
         tasks = Path(f"/proc/{server.process.pid}/task")

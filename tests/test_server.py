@@ -26,7 +26,9 @@ def test_health_and_reflection(server):
         health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
         assert next(health).status == health_pb2.HealthCheckResponse.SERVING
         check = health_pb2_grpc.HealthStub(channel).Check
-        assert check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
+        assert (
+            check(health_pb2.HealthCheckRequest()).status == health_pb2.HealthCheckResponse.SERVING
+        )
         with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
             check(health_pb2.HealthCheckRequest(service="other"))
         services = ProtoReflectionDescriptorDatabase(channel).get_services()

@@ -38,7 +38,7 @@ absl::Status AddBulk(const TensorView& view, const std::string& field, v1::Tenso
 absl::StatusOr<AttentionResult> TakeResult(Flight& flight) {
   WINNOW_ASSIGN_OR_RETURN(auto reply, flight.Take());
   return client::Take(reply.has_step() ? *reply.mutable_step()->mutable_result()
- : *reply.mutable_attend()->mutable_result());
+                                       : *reply.mutable_attend()->mutable_result());
 }
 
 }  // namespace

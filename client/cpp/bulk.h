@@ -36,7 +36,8 @@ struct Bulk {
   absl::Status SendParts(Session& session, const Patience& patience) const;
 };
 
-// Moves the data of a reply's output from the region, or the payload, into the message, if it is there.
+// Moves the data of a reply's output from the region, or the payload, into the message, if it is
+// there.
 absl::Status TakeOutput(std::span<std::byte> region, v1::SessionResponse& response);
 
 }  // namespace winnow::client

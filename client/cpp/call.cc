@@ -33,7 +33,7 @@ void Call::Start(const Bulk& bulk) {
 absl::StatusOr<v1::SessionResponse> Call::Finish() {
   for (std::optional<Clock::time_point> first_failure;;) {
     v1::SessionResponse response;
-    const absl::Status status = sent_.ok() ? Receive(response) : sent_;
+    absl::Status status = sent_.ok() ? Receive(response) : sent_;
     if (status.ok()) {
       connection_.Return(std::move(session_));
       if (response.has_error()) return wire::FromError(response.error());

@@ -12,8 +12,7 @@ constexpr char kMethod[] = "/winnow.v1.SessionService/Session";
 class GrpcSession final : public Session {
  public:
   GrpcSession(const std::shared_ptr<grpc::Channel>& channel, const std::string& client)
-      : call_(client),
-        stream_(Stub(channel).PrepareCall(&call_.context, kMethod, &call_.queue)) {
+      : call_(client), stream_(Stub(channel).PrepareCall(&call_.context, kMethod, &call_.queue)) {
     stream_->StartCall(&call_);
   }
   ~GrpcSession() override {
@@ -24,7 +23,8 @@ class GrpcSession final : public Session {
     return call_.Await(patience) ? absl::OkStatus() : End();
   }
 
-  absl::Status Send(const v1::SessionRequest& request, size_t used, const Patience& patience) override {
+  absl::Status Send(const v1::SessionRequest& request, size_t used,
+                    const Patience& patience) override {
     const auto release = [](void* held) { delete static_cast<std::shared_ptr<Memory>*>(held); };
     const grpc::Slice payload =
         used == 0 ? grpc::Slice()

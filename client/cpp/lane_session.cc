@@ -15,7 +15,8 @@ class LaneSession final : public Session {
   LaneSession(wire::Descriptor socket, std::unique_ptr<wire::LaneEnd> end)
       : socket_(std::move(socket)), end_(std::move(end)) {}
 
-  absl::Status Send(const v1::SessionRequest& request, size_t /*used*/, const Patience& patience) override {
+  absl::Status Send(const v1::SessionRequest& request, size_t /*used*/,
+                    const Patience& patience) override {
     absl::Status status = end_->Send(request, patience);
     // A server that refuses a message says why before it closes the lane.
     if (v1::SessionResponse reason; absl::IsUnavailable(status) && Receive(reason, patience).ok()) {
@@ -62,9 +63,9 @@ OpenedSession OpenLaneSession(const std::shared_ptr<grpc::Channel>& channel,
   WINNOW_ASSIGN_OR_RETURN(const v1::OpenLaneResponse ticket, GetTicket(channel, client, patience));
   absl::StatusOr<wire::Descriptor> socket = wire::ConnectTo(ticket.socket());
   if (!socket.ok()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("shared memory needs a server on this host whose --lane_listen can be reached: ",
-                     socket.status().message()));
+    return absl::FailedPreconditionError(absl::StrCat(
+        "shared memory needs a server on this host whose --lane_listen can be reached: ",
+        socket.status().message()));
   }
   wire::SendNote(socket->get(), ticket.ticket());
   const wire::Note answer = wire::ReceiveNote(socket->get());

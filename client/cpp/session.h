@@ -24,7 +24,8 @@ class Session {
   virtual ~Session() = default;
 
   // The server is to see the first `used` bytes of the region.
-  virtual absl::Status Send(const v1::SessionRequest& request, size_t used, const Patience& patience) = 0;
+  virtual absl::Status Send(const v1::SessionRequest& request, size_t used,
+                            const Patience& patience) = 0;
   virtual absl::Status Receive(v1::SessionResponse& response, const Patience& patience) = 0;
   // Whether a reply has begun to arrive, or the session has ended.
   virtual bool Readable() = 0;

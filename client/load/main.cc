@@ -18,7 +18,8 @@
 
 ABSL_FLAG(std::string, address, "127.0.0.1:50051", "The server: HOST:PORT or unix:PATH.");
 ABSL_FLAG(bool, shared_memory, false, "Call through shared memory.");
-ABSL_FLAG(std::vector<std::string>, clients, {"1"}, "The numbers of clients to try, such as 1,4,16.");
+ABSL_FLAG(std::vector<std::string>, clients, {"1"},
+          "The numbers of clients to try, such as 1,4,16.");
 ABSL_FLAG(int, batch, 1, "Sequences in a step.");
 ABSL_FLAG(int, in_flight, 1, "Steps that a client keeps in flight, each with a batch of its own.");
 ABSL_FLAG(winnow::Count, context, {32 << 10}, "Tokens in each sequence, such as 128K.");

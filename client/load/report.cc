@@ -13,7 +13,8 @@ namespace {
 // 0 if there are none.
 double Quantile(std::vector<double> values, double share) {
   if (values.empty()) return 0;
-  const auto nth = values.begin() + static_cast<int64_t>(share * static_cast<double>(values.size()));
+  const auto nth =
+      values.begin() + static_cast<int64_t>(share * static_cast<double>(values.size()));
   std::ranges::nth_element(values, nth);
   return *nth;
 }

@@ -8,7 +8,8 @@
 namespace winnow::python {
 namespace {
 
-Client Connect(const std::string& address, double timeout, double retry_for, bool shared_memory, int max_in_flight) {
+Client Connect(const std::string& address, double timeout, double retry_for, bool shared_memory,
+               int max_in_flight) {
   const auto interrupted = [] {
     const nb::gil_scoped_acquire acquire;
     return PyErr_CheckSignals() != 0;
@@ -16,7 +17,9 @@ Client Connect(const std::string& address, double timeout, double retry_for, boo
   return Wait([&] {
     return Client::Connect(address, {.timeout = std::chrono::duration<double>(timeout),
                                      .retry_for = std::chrono::duration<double>(retry_for),
-                                     .interrupted = interrupted, .shared_memory = shared_memory, .max_in_flight = max_in_flight});
+                                     .interrupted = interrupted,
+                                     .shared_memory = shared_memory,
+                                     .max_in_flight = max_in_flight});
   });
 }
 

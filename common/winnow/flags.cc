@@ -34,7 +34,8 @@ void ParseFlags(int argc, char** argv, const std::string& program, const char* p
       .version_string = [=] { return program + " " WINNOW_VERSION "\n"; },
   });
   if (const std::vector<char*> rest = absl::ParseCommandLine(argc, argv); rest.size() > 1) {
-    std::cerr << program << ": \"" << absl::Utf8SafeCEscape(rest[1]) << "\" is no flag: see --help\n";
+    std::cerr << program << ": \"" << absl::Utf8SafeCEscape(rest[1])
+              << "\" is no flag: see --help\n";
     std::quick_exit(EXIT_FAILURE);
   }
   // Distributions build Abseil with this debugging aid on, and it slows every lock.

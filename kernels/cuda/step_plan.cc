@@ -151,7 +151,8 @@ void StepPlan::Launch(Stream stream) const {
   }
   for (const AttentionWork& work : attention_) {
     if (work.task_count == 0) continue;
-    (work.shape.wide() ? AttendWide : AttendNarrow)(work, scoring_.queries.count > 0 ? stream : first);
+    (work.shape.wide() ? AttendWide : AttendNarrow)(work,
+                                                    scoring_.queries.count > 0 ? stream : first);
     represent(stream);
     if (work.merge_count > 0) MergeSplits(work, stream);
   }

@@ -42,9 +42,9 @@ class BatchJob final : public Job {
       }
     }
     if constexpr (kQueries) {
-      WINNOW_ASSIGN_OR_RETURN(QueryPlan plan,
-                              QueryPlan::Create(batch_, request_.q(), request_.options(),
-                                                positions(), call_.region));
+      WINNOW_ASSIGN_OR_RETURN(
+          QueryPlan plan,
+          QueryPlan::Create(batch_, request_.q(), request_.options(), positions(), call_.region));
       WINNOW_ASSIGN_OR_RETURN(querier_, Querier::Create(std::move(plan), reply_, call_, launch,
                                                         state.options.max_request_bytes));
     }
@@ -86,19 +86,23 @@ class BatchJob final : public Job {
 
 }  // namespace
 
-std::unique_ptr<Job> Append(const v1::AppendRequest& request, v1::AppendResponse& /*response*/, const CallOptions& call) {
+std::unique_ptr<Job> Append(const v1::AppendRequest& request, v1::AppendResponse& /*response*/,
+                            const CallOptions& call) {
   return std::make_unique<BatchJob<v1::AppendRequest>>(request, call);
 }
 
-std::unique_ptr<Job> Attend(const v1::AttendRequest& request, v1::AttendResponse& response, const CallOptions& call) {
+std::unique_ptr<Job> Attend(const v1::AttendRequest& request, v1::AttendResponse& response,
+                            const CallOptions& call) {
   return std::make_unique<BatchJob<v1::AttendRequest>>(request, call, response.mutable_result());
 }
 
-std::unique_ptr<Job> Step(const v1::StepRequest& request, v1::StepResponse& response, const CallOptions& call) {
+std::unique_ptr<Job> Step(const v1::StepRequest& request, v1::StepResponse& response,
+                          const CallOptions& call) {
   return std::make_unique<BatchJob<v1::StepRequest>>(request, call, response.mutable_result());
 }
 
-std::unique_ptr<Job> Score(const v1::ScoreRequest& request, v1::ScoreResponse& response, const CallOptions& call) {
+std::unique_ptr<Job> Score(const v1::ScoreRequest& request, v1::ScoreResponse& response,
+                           const CallOptions& call) {
   return std::make_unique<BatchJob<v1::ScoreRequest>>(request, call, &response);
 }
 

@@ -22,7 +22,8 @@ class Draft {
         return Invalid("k and v must have no data of their own when parts follow");
       }
     }
-    if (const int64_t bytes = batch_.tokens * row_bytes(); bytes > state.options.max_request_bytes) {
+    if (const int64_t bytes = batch_.tokens * row_bytes();
+        bytes > state.options.max_request_bytes) {
       return absl::ResourceExhaustedError(
           absl::StrFormat("k and v take %d bytes, and the limit on a request's size is %d", bytes,
                           state.options.max_request_bytes));

@@ -57,10 +57,12 @@ auto Staged(std::unique_ptr<Job> (*make_job)(const Request&, Response&, const Ca
 
 template <typename Request, typename Response>
 auto Immediate(absl::Status (*handle)(State&, const Request&, Response&)) {
-  return Register<Request, Response>([=](const Request& request, Response& response, const CallOptions&) {
-    return std::make_unique<ImmediateJob>(
-        [handle, &request, &response](State& state) { return handle(state, request, response); });
-  });
+  return Register<Request, Response>(
+      [=](const Request& request, Response& response, const CallOptions&) {
+        return std::make_unique<ImmediateJob>([handle, &request, &response](State& state) {
+          return handle(state, request, response);
+        });
+      });
 }
 
 const Method* FindMethod(const Descriptor* request) {
@@ -118,7 +120,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> 
   WINNOW_RETURN_IF_ERROR(CheckOptions(options));
   static Observer nobody;
   if (options.observer == nullptr) options.observer = &nobody;
-  WINNOW_ASSIGN_OR_RETURN(auto launches, Pipeline::CreateLaunches(*backend, options.workspace_bytes));
+  WINNOW_ASSIGN_OR_RETURN(auto launches,
+                          Pipeline::CreateLaunches(*backend, options.workspace_bytes));
   WINNOW_ASSIGN_OR_RETURN(Buffer memory, backend->Allocate(options.memory_bytes));
   return std::unique_ptr<Engine>(
       new Engine(std::move(backend), std::move(memory), std::move(launches), std::move(options)));

@@ -23,7 +23,8 @@ class Engine {
   absl::Status Execute(const google::protobuf::Message& request,
                        google::protobuf::Message& response, const CallOptions& call = {});
   // The same for an Append whose tokens are still arriving. It takes no part after an error.
-  absl::Status Append(const v1::AppendRequest& request, NextPart next_part, const CallOptions& call);
+  absl::Status Append(const v1::AppendRequest& request, NextPart next_part,
+                      const CallOptions& call);
 
   // As in Backend, for a call's Region.
   absl::StatusOr<Buffer> Pin(std::span<std::byte> host) { return backend_->Pin(host); }

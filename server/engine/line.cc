@@ -30,7 +30,8 @@ const std::vector<Ticket*>& Line::Ready() {
     if (!ticket->staged && std::ranges::none_of(sequences, claimed)) ready_.push_back(ticket);
     if (ticket != tickets_.back()) claimed_.insert(sequences.begin(), sequences.end());
   }
-  std::ranges::stable_sort(ready_, {}, [&](Ticket* one) { return clients_[one->call.client].turn; });
+  std::ranges::stable_sort(ready_, {},
+                           [&](Ticket* one) { return clients_[one->call.client].turn; });
   return ready_;
 }
 

@@ -94,7 +94,8 @@ bool Pipeline::Drop(Clock::time_point now) {
     if (ticket->started || ticket->done) continue;
     const CallOptions& call = ticket->call;
     if (now > call.deadline) {
-      End(*ticket, absl::DeadlineExceededError("the request's timeout passed before it could start"));
+      End(*ticket,
+          absl::DeadlineExceededError("the request's timeout passed before it could start"));
     } else if (now - ticket->arrival > kAskIfCancelledAfter && call.cancelled && call.cancelled()) {
       End(*ticket, absl::CancelledError("the request was cancelled before it could start"));
     }

@@ -14,8 +14,8 @@ class Querier {
   using Reply = std::variant<v1::AttentionResult*, v1::ScoreResponse*>;
 
   // Sizes the reply, having checked that it and each query are within the limits.
-  static absl::StatusOr<Querier> Create(QueryPlan plan, Reply reply, const CallOptions& call, const Launch& launch,
-                                        int64_t reply_limit_bytes);
+  static absl::StatusOr<Querier> Create(QueryPlan plan, Reply reply, const CallOptions& call,
+                                        const Launch& launch, int64_t reply_limit_bytes);
 
   int q_heads() const { return plan_.q_heads; }
 

@@ -191,7 +191,8 @@ std::unique_ptr<Job> ReadSequence(const v1::ReadSequenceRequest& request,
 }
 
 std::unique_ptr<Job> ReadRepresentations(const v1::ReadRepresentationsRequest& request,
-                                         v1::ReadRepresentationsResponse& response, const CallOptions& /*call*/) {
+                                         v1::ReadRepresentationsResponse& response,
+                                         const CallOptions& /*call*/) {
   return std::make_unique<RepresentationsJob>(request, response);
 }
 

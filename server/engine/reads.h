@@ -8,7 +8,8 @@
 
 namespace winnow {
 
-std::unique_ptr<Job> ReadSequence(const v1::ReadSequenceRequest&, v1::ReadSequenceResponse&, const CallOptions&);
+std::unique_ptr<Job> ReadSequence(const v1::ReadSequenceRequest&, v1::ReadSequenceResponse&,
+                                  const CallOptions&);
 std::unique_ptr<Job> ReadRepresentations(const v1::ReadRepresentationsRequest&,
                                          v1::ReadRepresentationsResponse&, const CallOptions&);
 

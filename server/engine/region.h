@@ -14,7 +14,7 @@ namespace winnow {
 struct Region {
   std::span<std::byte> host;
   Address device = nullptr;  // From Backend::Pin, or null if it is not pinned after all.
-  size_t filled = 0;  // Inputs lie within this many bytes.
+  size_t filled = 0;         // Inputs lie within this many bytes.
 
   // `field` names the offset in errors.
   absl::StatusOr<const std::byte*> Input(uint64_t offset, int64_t bytes,
@@ -23,7 +23,8 @@ struct Region {
 
   // Where the device finds this byte, or null if that lies elsewhere.
   Address OnDevice(const void* data) const {
-    const auto offset = reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(host.data());
+    const auto offset =
+        reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(host.data());
     return device != nullptr && offset < host.size() ? device + offset : nullptr;
   }
 };

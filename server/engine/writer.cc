@@ -135,7 +135,8 @@ bool Writer::Stage(Launch& launch, const Rows& rows, const Region& region) {
 bool Writer::StageUnits(Write& write, Launch& launch) const {
   const Layer& layer = *batch_->items[write.item].layer;
   const PageTable& pages = layer.representations();
-  for (int& unit = write.units.begin; (unit + 1) * g().unit_tokens() <= write.tokens.begin; ++unit) {
+  for (int& unit = write.units.begin; (unit + 1) * g().unit_tokens() <= write.tokens.begin;
+       ++unit) {
     if (!launch.Fits({})) return false;
     const int span = unit / g().span_units();
     launch.units.push_back({layer.kv().array(), pages[span], pages.array() + span, unit});

@@ -26,7 +26,9 @@ absl::StatusOr<wire::Descriptor> CreateMemory(int64_t bytes) {
 class Stream final : public SessionStream {
  public:
   Stream(wire::LaneEnd& end, Address pinned, int64_t limit_bytes)
-      : end_(end), pinned_(pinned), limit_bytes_(std::min<int64_t>(limit_bytes, std::numeric_limits<int>::max())) {}
+      : end_(end),
+        pinned_(pinned),
+        limit_bytes_(std::min<int64_t>(limit_bytes, std::numeric_limits<int>::max())) {}
 
   bool Read(v1::SessionRequest& request) override {
     if (!open_) return false;
@@ -61,9 +63,7 @@ absl::Status ServeLane(Engine& engine, int socket, int64_t region_bytes, uint64_
   wire::SendNote(socket, "lane", memory.get());
 
   Stream stream(*end, pinned.get(), engine.options().max_request_bytes);
-  ServeSession(engine, stream,
-               {.cancelled = [&] { return end->abandoned(); },
-                .client = client});
+  ServeSession(engine, stream, {.cancelled = [&] { return end->abandoned(); }, .client = client});
   return absl::OkStatus();
 }
 

@@ -21,9 +21,10 @@ absl::StatusOr<std::string> SocketName(absl::string_view address) {
   }
   // Clients have other working directories.
   std::error_code ignored;
-  const std::string path = std::filesystem::absolute(std::string(address), ignored);
+  std::string path = std::filesystem::absolute(std::string(address), ignored);
   // A server that was killed leaves its socket behind.
-  if (std::filesystem::is_socket(path, ignored) && !wire::ConnectTo(path).ok()) unlink(path.c_str());
+  if (std::filesystem::is_socket(path, ignored) && !wire::ConnectTo(path).ok())
+    unlink(path.c_str());
   return path;
 }
 

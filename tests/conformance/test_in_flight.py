@@ -70,7 +70,7 @@ def test_nothing_follows_a_failed_write_unnoticed(make_rig):
     with pytest.raises(winnow.InvalidArgumentError, match="k has shape"):
         failed.result()
     for future in later:
-        with pytest.raises(winnow.FailedPreconditionError, match="earlier write .* k has shape"):
+        with pytest.raises(winnow.FailedPreconditionError, match=r"earlier write .* k has shape"):
             future.result()
 
     rig.cache.submit.append(sequence, 0, k[:, :1], v)

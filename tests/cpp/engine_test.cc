@@ -71,9 +71,8 @@ class EngineTest : public testing::Test {
   }
 
   // The nth part's numbers are all n. `between` runs before each but the first.
-  absl::Status AppendParts(
-      const v1::AppendRequest& request, const std::vector<int>& sizes,
-      const std::function<absl::Status()>& between = absl::OkStatus) {
+  absl::Status AppendParts(const v1::AppendRequest& request, const std::vector<int>& sizes,
+                           const std::function<absl::Status()>& between = absl::OkStatus) {
     size_t sent = 0;
     v1::Part part;
     std::vector<float> region(4096);
@@ -84,7 +83,9 @@ class EngineTest : public testing::Test {
       std::ranges::fill(region, static_cast<float>(sent));
       return &part;
     };
-    return engine_->Append(request, next, {.region = {std::as_writable_bytes(std::span(region)), nullptr, 4 * region.size()}});
+    return engine_->Append(
+        request, next,
+        {.region = {std::as_writable_bytes(std::span(region)), nullptr, 4 * region.size()}});
   }
 
   std::string Keys(const std::string& handle) {
@@ -109,7 +110,9 @@ class EngineTest : public testing::Test {
   Clock::time_point now_;
   std::unique_ptr<Engine> engine_ = *Engine::Create(
       CreateCpuBackend(),
-      {.memory_bytes = 64 << 20, .max_queue_bytes = 1 << 20, .lease = seconds(60), .now = [this] { return now_; }});
+      {.memory_bytes = 64 << 20, .max_queue_bytes = 1 << 20, .lease = seconds(60), .now = [this] {
+         return now_;
+       }});
 };
 
 TEST_F(EngineTest, AnyUseRenewsALease) {
@@ -146,9 +149,12 @@ TEST_F(EngineTest, PartsThatGoWrongLeaveNoTrace) {
   ASSERT_TRUE(AppendWhole(Append(handle, 0, 5, 1), 9).ok());
   const int64_t pages = PagesInUse();
   const v1::AppendRequest request = Append(handle, 5, 100, 2);
-  EXPECT_EQ(AppendParts(request, {50, 49}).message(), "the parts have 99 tokens, and must have 100");
-  EXPECT_EQ(AppendParts(request, {50, 51}).message(), "part.tokens is 51, and must be from 0 to 50");
-  EXPECT_TRUE(absl::IsAborted(AppendParts(request, {50, 50}, [] { return absl::AbortedError(""); })));
+  EXPECT_EQ(AppendParts(request, {50, 49}).message(),
+            "the parts have 99 tokens, and must have 100");
+  EXPECT_EQ(AppendParts(request, {50, 51}).message(),
+            "part.tokens is 51, and must be from 0 to 50");
+  EXPECT_TRUE(
+      absl::IsAborted(AppendParts(request, {50, 50}, [] { return absl::AbortedError(""); })));
   EXPECT_EQ(PagesInUse(), pages);
   EXPECT_EQ(Keys(handle), Rows(5, 9));
 }

@@ -70,7 +70,7 @@ class LaneTest : public testing::Test, public Observer {
     item.set_sequence(handle);
     item.set_tokens(1);
     item.set_serial(1);
-    for (int i = 0; v1::Tensor * tensor : {step.mutable_q(), step.mutable_k(), step.mutable_v()}) {
+    for (int i = 0; v1::Tensor* tensor : {step.mutable_q(), step.mutable_k(), step.mutable_v()}) {
       Describe(*tensor, "", DType::kFloat32, {1, 1, 8}).IgnoreError();
       tensor->set_offset(32 * i++);
     }
@@ -140,7 +140,8 @@ TEST_F(LaneTest, OffsetsMustLieInTheRegion) {
   v1::Tensor& blocks = *indices.mutable_step()->mutable_options()->mutable_blocks();
   Describe(blocks, "", DType::kInt32, {1, 1, 4}).IgnoreError();
   blocks.set_offset(0);
-  EXPECT_EQ(lane.Call(indices).error().message(), "blocks has an offset, and must have data instead");
+  EXPECT_EQ(lane.Call(indices).error().message(),
+            "blocks has an offset, and must have data instead");
   EXPECT_TRUE(lane.Call(good).has_step());
 }
 

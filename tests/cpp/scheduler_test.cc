@@ -113,10 +113,13 @@ class SchedulerTest : public testing::Test, public Observer {
   std::string log_;
   std::atomic<Clock::time_point> now_;
   std::unique_ptr<Backend> backend_;
-  State state_{
-      {.memory_bytes = 0, .max_queue = 6, .slice_bytes = 1, .now = [this] { return now_.load(); }, .observer = this},
-      *backend_,
-      nullptr};
+  State state_{{.memory_bytes = 0,
+                .max_queue = 6,
+                .slice_bytes = 1,
+                .now = [this] { return now_.load(); },
+                .observer = this},
+               *backend_,
+               nullptr};
   Scheduler scheduler_{state_, *Pipeline::CreateLaunches(*backend_, 1 << 20)};
   absl::Notification resume_;
   std::vector<std::future<absl::StatusCode>> results_;

@@ -1,0 +1,70 @@
+// A Querier's reply: sized before its first launch, and completed after its last.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "server/engine/querier.h"
+
+namespace winnow {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+}  // namespace
+
+absl::Status Querier::AllocateResult(int widest, int64_t limit_bytes) {
+  const Geometry& g = geometry();
+  const int64_t tokens = plan_.batch->tokens;
+  v1::Tensor& output = *result_->mutable_output();
+  const Shape shape = {tokens, plan_.q_heads, g.value_dim};
+  if (const std::optional<uint64_t> offset = call_->output_offset) {
+    WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, Describe(output, "output", g.dtype, shape));
+    WINNOW_ASSIGN_OR_RETURN(output_, call_->region.Output(*offset, bytes));
+    output.set_offset(*offset);
+  } else {
+    WINNOW_RETURN_IF_ERROR(Allocate(output, "output", g.dtype, shape, limit_bytes));
+    output_ = Elements(output).data();
+  }
+  WINNOW_RETURN_IF_ERROR(Allocate(*result_->mutable_lse(), "lse", DType::kFloat32,
+                                  {tokens, plan_.q_heads}, limit_bytes));
+  if (plan_.options->return_mass()) {
+    *result_->mutable_mass() = result_->lse();
+    std::ranges::fill(Elements<float>(*result_->mutable_mass()), -kInfinity);
+  }
+  if (std::ranges::any_of(plan_.selectors, &Selector::mass)) dropped_.resize(tokens * g.kv_heads);
+  if (!plan_.options->return_blocks()) return absl::OkStatus();
+  WINNOW_RETURN_IF_ERROR(Allocate(*result_->mutable_blocks(), "blocks", DType::kInt32,
+                                  {tokens, g.kv_heads, widest}, limit_bytes));
+  std::ranges::fill(Elements<int>(*result_->mutable_blocks()), -1);
+  return absl::OkStatus();
+}
+
+absl::Status Querier::AllocateScores(int longest, int64_t limit_bytes) {
+  const int64_t tokens = plan_.batch->tokens;
+  WINNOW_RETURN_IF_ERROR(Allocate(*scores_->mutable_scores(), "scores", DType::kFloat32,
+                                  {tokens, geometry().kv_heads, longest}, limit_bytes));
+  std::ranges::fill(Elements<float>(*scores_->mutable_scores()), -kInfinity);
+  return Allocate(*scores_->mutable_counts(), "counts", DType::kInt32, {tokens}, limit_bytes);
+}
+
+void Querier::Finish(State& state, Seconds compute) {
+  if (result_ == nullptr) return;
+  if (result_->has_mass()) {
+    // So far it holds the log of what was skipped. What was read is known exactly.
+    const float* lse = Elements<float>(*result_->mutable_lse()).data();
+    for (float& mass : Elements<float>(*result_->mutable_mass())) {
+      const float read = *lse++;
+      mass = mass == -kInfinity ? 1 : 1 / (1 + std::exp(mass - read));
+    }
+  }
+  bytes_read_ -=
+      std::reduce(dropped_.begin(), dropped_.end(), int64_t{0}) * geometry().block_bytes();
+  result_->set_bytes_read(bytes_read_);
+  result_->set_dense_bytes(dense_bytes_);
+  result_->set_compute_seconds(compute.count());
+  state.options.observer->OnAttention(bytes_read_, dense_bytes_);
+  state.audits.Sample(plan_, output_, Elements(*result_->mutable_lse()).data());
+}
+
+}  // namespace winnow
