@@ -137,7 +137,7 @@ def test_prompts_are_exact_and_generated_tokens_sparse(client, make_model, promp
 
 
 def test_a_first_prompt_sends_no_queries(client, model, prompts, monkeypatch):
-    monkeypatch.delattr(winnow.Cache, "step")
+    monkeypatch.setattr(winnow.Cache, "step", None)
     with attach(model, client):
         assert model(**prompts(50, 20)).past_key_values.get_seq_length() == 50
 
