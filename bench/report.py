@@ -23,7 +23,6 @@ _FORMATS = {
     "of bandwidth": "{:.0%}",
     "tokens/s": "{:,.0f}",
     "GB/s": "{:.1f}",
-    "GB/s beside decoding": "{:.1f}",
 }
 
 

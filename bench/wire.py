@@ -3,7 +3,9 @@
 import functools
 import socket
 import tempfile
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -114,13 +116,20 @@ class Cases:
     def appends(self) -> Iterator[Row]:
         """Appending 128K tokens (512 MiB), and the p99 of 8 × 128K over the same transport"""
         for transport in (self._shared, self._tcp):
-            alone, beside = (
-                load(transport, 8, CONTEXT, duration=2, appender=on) for on in (False, True)
-            )
+            alone = load(transport, 8, CONTEXT, duration=2)
+            # In one process, each client's threads would do some of the other's work in gRPC.
+            with ThreadPoolExecutor() as other:
+                appender = other.submit(
+                    load, transport, 1, CONTEXT, layers=1, rate=1, appender=True, duration=12
+                )
+                time.sleep(2.5)  # It warms up first.
+                beside = load(transport, 8, CONTEXT, duration=2)
+                if appender.done():
+                    raise SystemExit("The appends ended before the decoding beside them did")
+                appender.result()
             yield {
                 "transport": transport.name,
                 "GB/s": alone["append_gb_per_s"],
-                "GB/s beside decoding": beside["append_gb_per_s"],
                 "p99 alone": alone["p99"],
                 "p99 beside appends": beside["p99"],
                 "ratio": beside["p99"] / alone["p99"],

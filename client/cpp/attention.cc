@@ -31,7 +31,7 @@ Request& BodyOf(v1::SessionRequest& call) {
 absl::Status AddBulk(const TensorView& view, const std::string& field, v1::Tensor& tensor,
                      client::Bulk::Entry& entry) {
   WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, client::Describe(view, field, tensor));
-  entry = {&view, &tensor, bytes};
+  entry = {&view, &tensor, bytes, bytes == 0 || view.shape.empty() ? 0 : view.shape[0]};
   return absl::OkStatus();
 }
 

@@ -1,6 +1,7 @@
 #include "bulk.h"
 
 #include <algorithm>
+#include <thread>
 
 #include "convert.h"
 #include "winnow/status_macros.h"
@@ -25,12 +26,28 @@ absl::Status MoveIn(std::span<std::byte> region, v1::Tensor& tensor) {
   return absl::OkStatus();
 }
 
-int64_t RowsOf(const Bulk::Entry& entry) {
-  return entry.bytes == 0 || entry.view->shape.empty() ? 0 : entry.view->shape[0];
+int64_t RowBytes(const Bulk::Entry& entry) {
+  return entry.bytes == 0 ? 0 : entry.bytes / entry.rows;
 }
 
-int64_t RowsPerPart(const Bulk& bulk) {
-  return kPartBytes / ((bulk.k.bytes + bulk.v.bytes) / RowsOf(bulk.k));
+int64_t RowsPerPart(const Bulk& bulk, const Session& session) {
+  return session.part_bytes() / (RowBytes(bulk.k) + RowBytes(bulk.v));
+}
+
+// Lays out these rows of k, and then of v. One thread copies more slowly than the device reads, so
+// a large part gets two.
+void GatherPart(const Bulk& bulk, int64_t first, int64_t count, char* to) {
+  const auto gather = [&](int64_t begin, int64_t end) {
+    char* tensor = to;
+    for (const Bulk::Entry& entry : {bulk.k, bulk.v}) {
+      if (entry.bytes == 0 || begin == end) continue;
+      Gather(SliceRows(*entry.view, first + begin, end - begin), tensor + begin * RowBytes(entry));
+      tensor += count * RowBytes(entry);
+    }
+  };
+  if (count * (RowBytes(bulk.k) + RowBytes(bulk.v)) <= kSmallPartBytes) return gather(0, count);
+  const std::jthread helper(gather, count / 2, count);
+  gather(0, count / 2);
 }
 
 }  // namespace
@@ -40,7 +57,7 @@ size_t Bulk::Place(std::span<std::byte> region, v1::SessionRequest& request) con
   for (const Entry& entry : entries()) total += Padded(entry.bytes);
   const bool fits = total <= std::ssize(region);
   int64_t offset = 0;
-  for (const auto& [view, tensor, bytes] : entries()) {
+  for (const auto& [view, tensor, bytes, rows] : entries()) {
     if (bytes == 0) continue;
     if (fits) {
       Gather(*view, At(region, offset));
@@ -61,29 +78,27 @@ void Bulk::Reclaim(std::span<std::byte> region, v1::SessionRequest& request) con
 }
 
 // Tensors of the wrong shapes go whole, for the server to say what is wrong with them.
-int64_t Bulk::parts() const {
-  if (q.view != nullptr || std::cmp_less_equal(k.bytes + v.bytes, wire::kLargestWholeMessage)) {
-    return 0;
-  }
-  const int64_t rows = RowsOf(k);
-  if (rows == 0 || (v.view != nullptr && RowsOf(v) != rows) || RowsPerPart(*this) == 0) return 0;
-  return (rows - 1) / RowsPerPart(*this) + 1;
+bool Bulk::in_parts() const {
+  return q.view == nullptr && std::cmp_greater(k.bytes + v.bytes, wire::kLargestWholeMessage) &&
+         k.rows > 0 && (v.view == nullptr || v.rows == k.rows) &&
+         RowBytes(k) + RowBytes(v) <= kSmallPartBytes;
+}
+
+int64_t Bulk::PartsOn(const Session& session) const {
+  return in_parts() ? (k.rows - 1) / RowsPerPart(*this, session) + 1 : 0;
 }
 
 absl::Status Bulk::SendParts(Session& session, const Patience& patience) const {
-  const int64_t rows = RowsOf(k);
   v1::SessionRequest message;
   v1::Part& part = *message.mutable_part();
-  for (int64_t first = 0; first < rows; first += part.tokens()) {
+  for (int64_t first = 0; first < k.rows; first += part.tokens()) {
     WINNOW_RETURN_IF_ERROR(patience());
-    part.set_tokens(std::min(RowsPerPart(*this), rows - first));
     WINNOW_ASSIGN_OR_RETURN(const size_t offset, session.PlacePart(patience));
     part.set_offset(offset);
-    char* to = At(session.region(), offset);
-    for (const Entry& entry : {k, v}) {
-      if (entry.view != nullptr) to = Gather(SliceRows(*entry.view, first, part.tokens()), to);
-    }
-    WINNOW_RETURN_IF_ERROR(session.Send(message, to - At(session.region(), 0), patience));
+    part.set_tokens(std::min(RowsPerPart(*this, session), k.rows - first));
+    GatherPart(*this, first, part.tokens(), At(session.region(), offset));
+    const size_t used = offset + part.tokens() * (RowBytes(k) + RowBytes(v));
+    WINNOW_RETURN_IF_ERROR(session.Send(message, used, patience));
   }
   return absl::OkStatus();
 }

@@ -16,6 +16,7 @@ struct Bulk {
     const TensorView* view = nullptr;
     v1::Tensor* tensor = nullptr;
     int64_t bytes = 0;
+    int64_t rows = 0;  // 0 if it is empty.
   };
 
   Entry k;
@@ -31,8 +32,9 @@ struct Bulk {
   // Moves what was put in the region into the message.
   void Reclaim(std::span<std::byte> region, v1::SessionRequest& request) const;
 
-  // 0 unless this is a long append. Its views are then needed until the call is over.
-  int64_t parts() const;
+  // Whether this is a long append, whose views are needed until the call is over.
+  bool in_parts() const;
+  int64_t PartsOn(const Session& session) const;
   absl::Status SendParts(Session& session, const Patience& patience) const;
 };
 

@@ -23,8 +23,7 @@ Call::Call(Connection& connection, v1::SessionRequest& request, bool background)
 void Call::Start(const Bulk& bulk) {
   bulk_ = bulk;
   sent_ = Open();
-  request_.set_parts(bulk.parts());
-  if (request_.parts() == 0) {
+  if (!bulk.in_parts()) {
     used_ = bulk.Place(sent_.ok() ? session_->region() : std::span<std::byte>(), request_);
   }
   if (sent_.ok()) sent_ = Send();
@@ -82,6 +81,7 @@ absl::Status Call::Open() {
 
 absl::Status Call::Send() {
   if (!chunks_ || chunks_->size() == 0) chunks_.emplace(request_);
+  request_.set_parts(bulk_.PartsOn(*session_));
   request_.set_chunks(chunks_->size());
   WINNOW_RETURN_IF_ERROR(session_->Send(request_, used_, patience_));
   if (request_.parts() > 0) return bulk_.SendParts(*session_, patience_);

@@ -32,9 +32,8 @@ void ForEachRun(const TensorView& view, const Take& take) {
 
 }  // namespace
 
-char* Gather(const TensorView& view, char* to) {
+void Gather(const TensorView& view, char* to) {
   ForEachRun(view, [&](const char* from, int64_t bytes) { to = std::copy_n(from, bytes, to); });
-  return to;
 }
 
 void Gather(const TensorView& view, int64_t bytes, std::string& to) {

@@ -19,8 +19,8 @@ absl::Status Encode(const AttentionOptions& options, v1::AttentionOptions& out);
 void Encode(const CacheSpec& spec, v1::CacheSpec& out);
 
 // For views that Describe() has accepted, and found not empty. The elements are copied in row-major
-// order: to a place, whose end is returned, or into an empty string.
-char* Gather(const TensorView& view, char* to);
+// order: to a place, or into an empty string.
+void Gather(const TensorView& view, char* to);
 void Gather(const TensorView& view, int64_t bytes, std::string& to);
 TensorView SliceRows(TensorView view, int64_t first, int64_t count);
 

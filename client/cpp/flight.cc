@@ -8,7 +8,7 @@ namespace winnow::client {
 void Flight::Start() {
   call_->Start(bulk);
   // A retry would need the caller's tensors again.
-  if (request.parts() > 0) Land();
+  if (bulk.in_parts()) Land();
 }
 
 void Flight::Refuse(absl::Status error) {

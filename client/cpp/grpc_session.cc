@@ -46,6 +46,7 @@ class GrpcSession final : public Session {
   }
 
   std::span<std::byte> region() override { return *memory_; }
+  int64_t part_bytes() const override { return kSmallPartBytes; }
   // gRPC lets go of a payload once it has sent it, which is usually by now.
   absl::StatusOr<size_t> PlacePart(const Patience& /*patience*/) override {
     if (memory_.use_count() > 1) memory_ = std::make_unique_for_overwrite<Memory>();

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "absl/strings/escaping.h"
@@ -30,10 +32,14 @@ class LaneSession final : public Session {
   bool Readable() override { return end_->readable() || end_->abandoned(); }
 
   std::span<std::byte> region() override { return end_->region(); }
+  // Two must fit.
+  int64_t part_bytes() const override {
+    return std::min<int64_t>(std::bit_floor(end_->region().size()) / 2, 4 * kSmallPartBytes);
+  }
   // Once the server has taken the last part, it is done with the one before.
   absl::StatusOr<size_t> PlacePart(const Patience& patience) override {
     WINNOW_RETURN_IF_ERROR(end_->Drain(patience));
-    return part_offset_ = kPartBytes - part_offset_;
+    return part_offset_ = part_bytes() - part_offset_;
   }
   bool shared() const override { return true; }
 
@@ -74,7 +80,8 @@ OpenedSession OpenLaneSession(const std::shared_ptr<grpc::Channel>& channel,
   }
   WINNOW_ASSIGN_OR_RETURN(
       auto end, wire::LaneEnd::Map(wire::LaneEnd::Side::kClient, socket->get(), answer.file.get()));
-  if (end->region().size() < 2 * kPartBytes) return absl::DataLossError("the lane is too small");
+  if (end->region().size() < 2 * kSmallPartBytes)
+    return absl::DataLossError("the lane is too small");
   return std::make_unique<LaneSession>(*std::move(socket), std::move(end));
 }
 

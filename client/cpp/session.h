@@ -12,8 +12,8 @@ namespace winnow::client {
 
 using wire::Patience;
 
-// Small enough to stay in the processor's cache, and for two to fit in any lane.
-inline constexpr int64_t kPartBytes = 2 << 20;
+// A row of k and v is never longer than this, and any session takes a part of this size.
+inline constexpr int64_t kSmallPartBytes = 2 << 20;
 
 // A stream of messages, used by one call at a time. The calling thread drives it, so a call
 // involves no other thread, and yet can be abandoned while it waits.
@@ -32,7 +32,9 @@ class Session {
 
   // Where the protocol's offsets point.
   virtual std::span<std::byte> region() = 0;
-  // Returns an offset in that, where a part can be written while the one before it is on its way.
+  virtual int64_t part_bytes() const = 0;
+  // Returns an offset in the region, where a part can be written while the one before it is on its
+  // way.
   virtual absl::StatusOr<size_t> PlacePart(const Patience& patience) = 0;
   virtual bool shared() const = 0;
 };

@@ -85,7 +85,7 @@ def test_a_long_ragged_append_arrives_in_parts(make_rig, spec):
     rig = make_rig(**spec)
     parent = rig.sequence(100)
     sequences = [rig.fork(parent, 70), rig.sequence(), parent]
-    lengths = [2500, 0, 4001]
+    lengths = [2500, 0, 15_001]
     k, v = rig.kv(sum(lengths))
     rig.cache.append(sequences, 0, k[::-1].copy()[::-1], v, lengths=lengths)
     rig._note(sequences, k, v, lengths)
