@@ -1,5 +1,5 @@
 // Gives the CUDA back end the launches that a server would, on tensors that are already on the GPU.
-// Loading a benchmark's 100 GB through a server would take far longer than measuring it.
+// That allows shuffled pages, a cold cache before each step, and a profile of its stages.
 //
 // rig.py calls this through ctypes. Times are the back end's own, as in a result's compute_seconds.
 #include <algorithm>
