@@ -1,5 +1,6 @@
 """Shared memory between real processes. tests/conformance runs over it too."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -19,6 +20,12 @@ def await_lanes(server, count):
     while read_metrics(server)["lanes"] != count:
         assert time.monotonic() < deadline
         time.sleep(0.01)
+
+
+def thread_states(pid):
+    for stat in Path(f"/proc/{pid}/task").glob("*/stat"):
+        with contextlib.suppress(OSError):  # The thread has ended.
+            yield stat.read_text().split(") ")[1][0]
 
 
 def test_a_call_larger_than_its_lane(start_server):
@@ -77,9 +84,8 @@ def test_an_idle_lane_sleeps():
     ):
         rig = Rig(client)
         rig.step([rig.sequence(10)])
-        tasks = Path(f"/proc/{server.process.pid}/task")
         deadline = time.monotonic() + 30
-        while any(stat.read_text().split(") ")[1][0] != "S" for stat in tasks.glob("*/stat")):
+        while set(thread_states(server.process.pid)) != {"S"}:
             assert time.monotonic() < deadline
             time.sleep(0.01)
         assert client.status().sequences == 1
