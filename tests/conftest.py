@@ -60,9 +60,11 @@ def start_server(pytestconfig, device):
         yield lambda **flags: servers.enter_context(serving(pytestconfig, device, **flags))
 
 
-@pytest.fixture(params=[False, True], ids=["grpc", "lane"])
-def shared_memory(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """`shared_memory` takes both values, unless the module's TRANSPORTS names one."""
+    if "shared_memory" in metafunc.fixturenames:
+        names = getattr(metafunc.module, "TRANSPORTS", ["grpc", "lane"])
+        metafunc.parametrize("shared_memory", [name == "lane" for name in names], ids=names)
 
 
 @pytest.fixture

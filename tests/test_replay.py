@@ -11,6 +11,8 @@ import oracle
 import winnow
 from harness import Rig, assert_close
 
+TRANSPORTS = ["grpc"]
+
 pytestmark = pytest.mark.model
 
 LAYERS = 30

@@ -7,6 +7,8 @@ import winnow
 from harness import DTYPES, Rig
 from winnow import DENSE, Selection
 
+TRANSPORTS = ["lane"]
+
 SPARSE = Selection(budget=512)
 MLA = {"kv_heads": 1, "head_dim": 576, "value_dim": 512, "value_in_key": True}
 

@@ -9,6 +9,8 @@ import winnow
 from harness import DTYPES, REPRESENTATIONS, Rig
 from winnow import DENSE, InvalidArgumentError, ResourceExhaustedError, Selection
 
+TRANSPORTS = ["grpc"]
+
 SHAPES = {
     "gqa": {"group": 4, "head_dim": 128},
     "dim80-value48": {"group": 3, "head_dim": 80, "value_dim": 48, "block_size": 32},

@@ -9,6 +9,8 @@ import oracle
 from harness import DTYPES
 from winnow import InvalidArgumentError, Selection
 
+TRANSPORTS = ["lane"]
+
 
 def shares(rig, sequence, q, blocks, *, soft_cap=None, sink_logits=None):
     """Per query head, from one row of blocks per KV head: the share that is reported after reading

@@ -13,6 +13,8 @@ from grpc_tools import protoc
 import oracle
 from harness import assert_close
 
+TRANSPORTS = ["grpc"]
+
 PROTO = Path(__file__).parents[2] / "proto"
 Code = grpc.StatusCode
 
@@ -35,11 +37,6 @@ def pb(tmp_path_factory):
     for module in out.glob("winnow/v1/*.py"):
         names |= vars(importlib.import_module(f"winnow.v1.{module.stem}"))
     return types.SimpleNamespace(**names)
-
-
-@pytest.fixture
-def shared_memory():
-    return False
 
 
 class Wire:

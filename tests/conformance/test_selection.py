@@ -10,6 +10,8 @@ import oracle
 from harness import DTYPES, REPRESENTATIONS, TOLERANCE, assert_close
 from winnow import InvalidArgumentError, Selection
 
+TRANSPORTS = ["grpc"]
+
 SPARSE = Selection(budget=400)
 
 

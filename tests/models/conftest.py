@@ -67,8 +67,3 @@ def prompts(device):
         return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
 
     return make
-
-
-@pytest.fixture
-def shared_memory():
-    return True

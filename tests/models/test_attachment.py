@@ -7,6 +7,8 @@ import transformers
 import winnow
 from winnow.transformers import attach
 
+TRANSPORTS = ["grpc"]
+
 
 @pytest.fixture
 def model(make_model):

@@ -9,6 +9,8 @@ from transformers import DynamicCache
 import winnow
 from winnow.transformers import attach
 
+TRANSPORTS = ["lane"]
+
 SPARSE = winnow.Selection(budget=128)
 
 
