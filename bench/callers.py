@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import winnow
-from workload import GQA
+from workload import GQA, normal
 
 BUILD = Path(__file__).parent.parent / "build"
 PYTHON_STEPS = 2000
@@ -92,4 +92,4 @@ def python_over_kernels(transport: Transport, batch: int, context: int) -> dict[
 
 
 def _normal(tokens: int, heads: int) -> torch.Tensor:
-    return torch.randn(tokens, heads, GQA.dim, dtype=torch.bfloat16, device="cuda").cpu()
+    return normal(tokens, heads, GQA.dim).cpu()

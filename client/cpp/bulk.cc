@@ -30,8 +30,10 @@ int64_t RowBytes(const Bulk::Entry& entry) {
   return entry.bytes == 0 ? 0 : entry.bytes / entry.rows;
 }
 
+int64_t TokenBytes(const Bulk& bulk) { return RowBytes(bulk.k) + RowBytes(bulk.v); }
+
 int64_t RowsPerPart(const Bulk& bulk, const Session& session) {
-  return session.part_bytes() / (RowBytes(bulk.k) + RowBytes(bulk.v));
+  return session.part_bytes() / TokenBytes(bulk);
 }
 
 // Lays out these rows of k, and then of v. One thread copies more slowly than the device reads, so
@@ -45,7 +47,7 @@ void GatherPart(const Bulk& bulk, int64_t first, int64_t count, char* to) {
       tensor += count * RowBytes(entry);
     }
   };
-  if (count * (RowBytes(bulk.k) + RowBytes(bulk.v)) <= kSmallPartBytes) return gather(0, count);
+  if (count * TokenBytes(bulk) <= kSmallPartBytes) return gather(0, count);
   const std::jthread helper(gather, count / 2, count);
   gather(0, count / 2);
 }
@@ -81,7 +83,7 @@ void Bulk::Reclaim(std::span<std::byte> region, v1::SessionRequest& request) con
 bool Bulk::in_parts() const {
   return q.view == nullptr && std::cmp_greater(k.bytes + v.bytes, wire::kLargestWholeMessage) &&
          k.rows > 0 && (v.view == nullptr || v.rows == k.rows) &&
-         RowBytes(k) + RowBytes(v) <= kSmallPartBytes;
+         TokenBytes(*this) <= kSmallPartBytes;
 }
 
 int64_t Bulk::PartsOn(const Session& session) const {
@@ -97,7 +99,7 @@ absl::Status Bulk::SendParts(Session& session, const Patience& patience) const {
     part.set_offset(offset);
     part.set_tokens(std::min(RowsPerPart(*this, session), k.rows - first));
     GatherPart(*this, first, part.tokens(), At(session.region(), offset));
-    const size_t used = offset + part.tokens() * (RowBytes(k) + RowBytes(v));
+    const size_t used = offset + part.tokens() * TokenBytes(*this);
     WINNOW_RETURN_IF_ERROR(session.Send(message, used, patience));
   }
   return absl::OkStatus();

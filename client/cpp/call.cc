@@ -34,7 +34,7 @@ absl::StatusOr<v1::SessionResponse> Call::Finish() {
     v1::SessionResponse response;
     absl::Status status = sent_.ok() ? Receive(response) : sent_;
     if (status.ok()) {
-      connection_.Return(std::move(session_));
+      connection_.Return(background_, std::move(session_));
       if (response.has_error()) return wire::FromError(response.error());
       return response;
     }

@@ -35,7 +35,7 @@ absl::StatusOr<v1::SessionResponse> Connection::Call(v1::SessionRequest& request
 }
 
 OpenedSession Connection::Take(bool background, const Patience& patience) {
-  const bool lane = options_.shared_memory && !background;
+  const bool lane = UsesLane(background);
   if (absl::MutexLock lock(&mutex_); !idle_[lane].empty()) {
     std::unique_ptr<Session> session = std::move(idle_[lane].back());
     idle_[lane].pop_back();
@@ -44,9 +44,9 @@ OpenedSession Connection::Take(bool background, const Patience& patience) {
   return (lane ? OpenLaneSession : OpenGrpcSession)(channel_, name_, patience);
 }
 
-void Connection::Return(std::unique_ptr<Session> session) {
+void Connection::Return(bool background, std::unique_ptr<Session> session) {
   absl::MutexLock lock(&mutex_);
-  if (!closed_) idle_[session->shared()].push_back(std::move(session));
+  if (!closed_) idle_[UsesLane(background)].push_back(std::move(session));
 }
 
 void Connection::DropIdleSessions() {

@@ -26,7 +26,7 @@ class Connection {
   absl::StatusOr<v1::SessionResponse> Call(v1::SessionRequest& request, bool background = false);
 
   OpenedSession Take(bool background, const Patience& patience) ABSL_LOCKS_EXCLUDED(mutex_);
-  void Return(std::unique_ptr<Session> session) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Return(bool background, std::unique_ptr<Session> session) ABSL_LOCKS_EXCLUDED(mutex_);
   void DropIdleSessions() ABSL_LOCKS_EXCLUDED(mutex_);
   void Close();
 
@@ -36,6 +36,8 @@ class Connection {
   uint64_t NextId() { return next_id_++; }
 
  private:
+  bool UsesLane(bool background) const { return options_.shared_memory && !background; }
+
   const std::string address_;
   const ClientOptions options_;
   const std::string name_;

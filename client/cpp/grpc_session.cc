@@ -52,7 +52,6 @@ class GrpcSession final : public Session {
     if (memory_.use_count() > 1) memory_ = std::make_unique_for_overwrite<Memory>();
     return 0;
   }
-  bool shared() const override { return false; }
 
  private:
   using Stub = grpc::TemplatedGenericStub<grpc::ByteBuffer, v1::SessionResponse>;

@@ -41,7 +41,6 @@ class LaneSession final : public Session {
     WINNOW_RETURN_IF_ERROR(end_->Drain(patience));
     return part_offset_ = part_bytes() - part_offset_;
   }
-  bool shared() const override { return true; }
 
  private:
   wire::Descriptor socket_;

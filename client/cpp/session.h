@@ -36,7 +36,6 @@ class Session {
   // Returns an offset in the region, where a part can be written while the one before it is on its
   // way.
   virtual absl::StatusOr<size_t> PlacePart(const Patience& patience) = 0;
-  virtual bool shared() const = 0;
 };
 
 // `client` is the name under which the server gives turns.

@@ -117,10 +117,8 @@ absl::Status WriteParts(Scheduler& scheduler, Draft& draft, NextPart next_part,
 }  // namespace
 
 absl::Status AppendInParts(Scheduler& scheduler, const v1::AppendRequest& request,
-                           NextPart next_part, const CallOptions& call) {
-  std::vector<absl::string_view> sequences;
-  for (const v1::Item& item : request.items()) sequences.emplace_back(item.sequence());
-
+                           Scheduler::Sequences sequences, NextPart next_part,
+                           const CallOptions& call) {
   std::shared_ptr<Draft> draft;
   const auto begin = [&](State& state) {
     auto begun = std::make_shared<Draft>(request, call.region);

@@ -12,6 +12,7 @@ using NextPart = absl::FunctionRef<absl::StatusOr<const v1::Part*>()>;
 // Writes the parts to forks of the items' layers, which take the layers' places at the end. So
 // nothing waits for a slow sender, and an append that breaks off leaves no trace.
 absl::Status AppendInParts(Scheduler& scheduler, const v1::AppendRequest& request,
-                           NextPart next_part, const CallOptions& call);
+                           Scheduler::Sequences sequences, NextPart next_part,
+                           const CallOptions& call);
 
 }  // namespace winnow

@@ -148,8 +148,9 @@ absl::Status Engine::Execute(const Message& request, Message& response, const Ca
 
 absl::Status Engine::Append(const v1::AppendRequest& request, NextPart next_part,
                             const CallOptions& call) {
-  return Admit("Append", request, call,
-               [&] { return AppendInParts(scheduler_, request, next_part, call); });
+  return Admit("Append", request, call, [&] {
+    return AppendInParts(scheduler_, request, SequencesOf(request), next_part, call);
+  });
 }
 
 absl::Status Engine::Admit(const std::string& method, const Message& request,

@@ -1,6 +1,5 @@
 """Calls that are in flight."""
 
-import asyncio
 import threading
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
@@ -40,4 +39,6 @@ class Future(Generic[_Result]):
     def __await__(self) -> Generator[Any, None, _Result]:
         if self.done():
             return self.result()
+        import asyncio  # Slow to load, and whoever awaits has it already.
+
         return (yield from asyncio.to_thread(self.result).__await__())
