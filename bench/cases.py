@@ -2,11 +2,12 @@
 
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 
 import peers
-import rig
+import rig_operators
 from report import Row
 from rig import Layer
 from steps import Steps, sparse_bytes
@@ -124,11 +125,13 @@ def top_k() -> Iterator[Row]:
     ]
     for rows, length, k in shapes:
         scores = torch.randn(rows, length, device="cuda")
+        numbers = torch.arange(rows + 1, dtype=torch.int32, device="cuda")
+        ours = partial(rig_operators.top_k, offsets=numbers * length, result_offsets=numbers * k, k=k)
         for x in (scores, scores.round()):
             best = x.sort(descending=True, stable=True).indices[:, :k].sort().values
-            if not torch.equal(rig.top_k(x, k)[1].long(), best):
+            if not torch.equal(ours(x).long() % length, best):
                 raise SystemExit(f"Winnow's top-k is wrong at {rows} × {length}")
-        seconds = statistics.median(rig.top_k(scores, k)[0] for _ in range(peers.REPEATS))
+        seconds = peers.replay_seconds(partial(ours, scores))
         theirs = peers.flashinfer_top_k(scores, k)
         yield {
             "rows × length, k": f"{rows} × {length:,}, {k:,}",

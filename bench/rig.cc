@@ -3,78 +3,15 @@
 //
 // rig.py calls this through ctypes. Times are the back end's own, as in a result's compute_seconds.
 #include <algorithm>
-#include <cstdlib>
-#include <iostream>
 #include <random>
 #include <utility>
 #include <vector>
 
-#include "kernels/backend.h"
+#include "bench/device.h"
 #include "server/engine/selector.h"
 
 namespace winnow {
 namespace {
-
-void OrDie(const absl::Status& status) {
-  if (status.ok()) return;
-  std::cerr << status << '\n';
-  std::abort();
-}
-
-template <typename T>
-T OrDie(absl::StatusOr<T> result) {
-  OrDie(result.status());
-  return *std::move(result);
-}
-
-class Device {
- public:
-  Backend& backend() { return *backend_; }
-
-  template <typename T = std::byte>
-  T* Scratch(int64_t count) {
-    const int64_t first = std::exchange(used_, RoundUp(used_ + count * int64_t{sizeof(T)}, 16));
-    if (used_ > kBytes) OrDie(absl::ResourceExhaustedError("the rig is out of scratch"));
-    return reinterpret_cast<T*>(scratch_.get() + first);
-  }
-
-  double TimeCold(const StepParams& params) {
-    Chill();
-    OrDie(backend_->Start(params));
-    while (true) {
-      if (const std::optional<double> seconds = OrDie(backend_->Collect())) return *seconds;
-    }
-  }
-  double TimeCold(const TopKParams& params) {
-    Chill();
-    backend_->Run(params);
-    return OrDie(backend_->Finish());
-  }
-
- private:
-  static constexpr int64_t kBytes = 1 << 30;
-
-  // Reading other memory empties the L2 cache, and lets the host enqueue all that follows.
-  void Chill() {
-    constexpr int64_t kWidth = 1 << 18;
-    int* table = Scratch<int>(1);
-    const int zero = 0;
-    backend_->Upload(&zero, table, sizeof zero);
-    backend_->Run(BlockMeansParams{DType::kFloat32, other_.get(), table, Scratch<float>(kWidth), 1,
-                                   kBytes / 4 / kWidth, kWidth});
-    used_ = 0;
-  }
-
-  std::unique_ptr<Backend> backend_ = OrDie(CreateCudaBackend(0));
-  Buffer scratch_ = OrDie(backend_->Allocate(kBytes));
-  Buffer other_ = OrDie(backend_->Allocate(kBytes));
-  int64_t used_ = 0;
-};
-
-Device& TheDevice() {
-  static auto* device = new Device;
-  return *device;
-}
 
 // A table of pages, which lie in random order.
 struct Pages {
@@ -216,23 +153,5 @@ double RunLayer(void* layer, const void* items, int count, int append, const voi
   return static_cast<winnow::Layer*>(layer)->Run(
       {static_cast<const winnow::Item*>(items), static_cast<size_t>(count)}, append != 0,
       static_cast<const winnow::Attention*>(attention));
-}
-
-double RunTopK(const float* scores, const int* offsets, const int* result_offsets, float* values,
-               int* indices, int rows, int length, int k) {
-  winnow::TopKParams params = {winnow::DType::kFloat32,
-                               scores,
-                               offsets,
-                               result_offsets,
-                               values,
-                               indices,
-                               nullptr,
-                               rows,
-                               rows * k,
-                               rows * length,
-                               length,
-                               /*sorted=*/false};
-  params.scratch = winnow::TheDevice().Scratch(params.scratch_bytes());
-  return winnow::TheDevice().TimeCold(params);
 }
 }

@@ -44,11 +44,11 @@ class _Attention(ctypes.Structure):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(Path(__file__).parent.parent / "build/bench/libbench_rig.so"))
-    library.CreateLayer.restype = c_void_p
-    library.RunLayer.restype = library.RunTopK.restype = c_double
-    return library
+def library() -> ctypes.CDLL:
+    rig = ctypes.CDLL(str(Path(__file__).parent.parent / "build/bench/libbench_rig.so"))
+    rig.CreateLayer.restype = c_void_p
+    rig.RunLayer.restype = c_double
+    return rig
 
 
 class Layer:
@@ -63,13 +63,13 @@ class Layer:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         geometry = (_REPRESENTATIONS[representation], fp8, heads.kv, heads.dim, heads.value_dim)
-        self._handle = c_void_p(_library().CreateLayer(*geometry, block, self._spans[-1]))
+        self._handle = c_void_p(library().CreateLayer(*geometry, block, self._spans[-1]))
         for i, k in enumerate(work.k):
             for begin in range(0, len(k), _TOKENS_PER_APPEND):
                 self._run({i: (begin, min(begin + _TOKENS_PER_APPEND, len(k)))}, append=True)
 
     def __del__(self) -> None:
-        _library().DeleteLayer(self._handle)
+        library().DeleteLayer(self._handle)
 
     def represent(self) -> float:
         """Builds all representations again."""
@@ -98,17 +98,6 @@ class Layer:
             for i, tokens in ranges.items()
         ]
         array = (_Item * len(items))(*items)
-        seconds = float(_library().RunLayer(self._handle, array, len(items), append, attention))
+        seconds = float(library().RunLayer(self._handle, array, len(items), append, attention))
         # The back end reads the device's clock. Peers pay for two events, so Winnow does too.
         return seconds + timing_overhead()
-
-
-def top_k(scores: torch.Tensor, k: int) -> tuple[float, torch.Tensor]:
-    """Seconds, and the indices of each row's best in order of index."""
-    rows, length = scores.shape
-    numbers = torch.arange(rows + 1, dtype=torch.int32, device="cuda")
-    offsets, result_offsets = numbers * length, numbers * k
-    values, indices = scores.new_empty(rows, k), numbers.new_empty(rows, k)
-    torch.cuda.synchronize()
-    pointers = (c_void_p(x.data_ptr()) for x in (scores, offsets, result_offsets, values, indices))
-    return _library().RunTopK(*pointers, rows, length, k), indices - offsets[:-1, None]

@@ -3,8 +3,9 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(kernels STATIC
   attention_plan.cc
-  cpu/attend.cc cpu/backend.cc cpu/block_means.cc cpu/pages.cc cpu/represent.cc cpu/score.cc
-  cpu/simd.cc cpu/sparse_dot_product.cc cpu/top_k.cc cpu/weigh.cc)
+  cpu/attend.cc cpu/backend.cc cpu/pages.cc cpu/represent.cc cpu/score.cc cpu/simd.cc cpu/top_k.cc
+  cpu/weigh.cc cpu/operators/block_means.cc cpu/operators/block_products.cc cpu/operators/cluster.cc
+  cpu/operators/products.cc cpu/operators/softmax.cc)
 target_include_directories(kernels PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_options(kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O3>)
 target_link_libraries(kernels PUBLIC common PRIVATE absl::synchronization hwy::hwy OpenMP::OpenMP_CXX)
@@ -27,10 +28,13 @@ set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
 add_library(cuda_kernels OBJECT
-  cuda/attend_narrow.cu cuda/attend_wide.cu cuda/block_means.cu cuda/measure_fixed.cu
-  cuda/merge_splits.cu cuda/pages.cu cuda/round_queries.cu cuda/score_sketches.cu
-  cuda/score_summaries.cu cuda/select_blocks.cu cuda/sketch.cu cuda/sparse_dot_product.cu
-  cuda/summarize.cu cuda/top_k.cu cuda/transfer.cu cuda/weigh.cu)
+  cuda/attend_narrow.cu cuda/attend_wide.cu cuda/measure_fixed.cu cuda/merge_splits.cu cuda/pages.cu
+  cuda/round_queries.cu cuda/score_sketches.cu cuda/score_summaries.cu cuda/select_blocks.cu
+  cuda/sketch.cu cuda/summarize.cu cuda/transfer.cu cuda/weigh.cu
+  cuda/operators/block_matmul.cu cuda/operators/block_matvec.cu cuda/operators/block_means.cu
+  cuda/operators/cluster.cu cuda/operators/products.cu cuda/operators/sampled_product.cu
+  cuda/operators/softmax.cu cuda/operators/softmax_registers.cu cuda/operators/sparse_attention.cu
+  cuda/operators/top_k.cu)
 list(TRANSFORM WINNOW_CUDA_TARGETS PREPEND "--generate-code=" OUTPUT_VARIABLE gencode)
 target_compile_options(cuda_kernels PRIVATE ${gencode} --expt-relaxed-constexpr)
 target_include_directories(cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/common)

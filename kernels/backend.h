@@ -8,7 +8,6 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "kernels/operators.h"
 #include "kernels/step.h"
 
 namespace winnow {
@@ -47,15 +46,6 @@ class Backend {
   virtual absl::Status Start(const StepParams& params) = 0;
   // If the oldest step in flight is done, the seconds from its uploads to its downloads.
   virtual absl::StatusOr<std::optional<double>> Collect() = 0;
-
-  // Operators, whose host memory need not be pinned.
-  virtual void Upload(const void* host, void* device, size_t bytes) = 0;
-  virtual void Download(const void* device, void* host, size_t bytes) = 0;
-  virtual void Run(const BlockMeansParams& params) = 0;
-  virtual void Run(const SparseDotProductParams& params) = 0;
-  virtual void Run(const TopKParams& params) = 0;
-  // Waits for those, and returns the seconds that the last Run()'s kernels took.
-  virtual absl::StatusOr<double> Finish() = 0;
 };
 
 std::unique_ptr<Backend> CreateCpuBackend();

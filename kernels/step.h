@@ -6,6 +6,7 @@
 #include <span>
 
 #include "kernels/geometry.h"
+#include "kernels/operators.h"
 
 namespace winnow {
 
@@ -128,7 +129,11 @@ struct StepParams {
   std::span<const Unit> units;
   std::span<const Query> queries;
   std::span<const TokenRun> reads;
+  std::span<const Operation> operations;
   std::span<const Copy> downloads;
+
+  // A launch of operations alone has no geometry.
+  constexpr int group() const { return q_heads / std::max(1, geometry.kv_heads); }
 };
 
 }  // namespace winnow

@@ -1,15 +1,17 @@
 # `messages` needs only Protobuf; `services` adds gRPC's stubs.
 set(services admin attention cache lane operators session)
-foreach(name IN LISTS services ITEMS error tensor)
+foreach(name IN LISTS services ITEMS error matrix stored tensor)
   list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/winnow/v1/${name}.proto)
   list(APPEND message_sources ${CMAKE_CURRENT_BINARY_DIR}/winnow/v1/${name}.pb.cc)
 endforeach()
 foreach(name IN LISTS services)
   list(APPEND service_sources ${CMAKE_CURRENT_BINARY_DIR}/winnow/v1/${name}.grpc.pb.cc)
 endforeach()
+set(headers ${message_sources} ${service_sources})
+list(TRANSFORM headers REPLACE "cc$" h)
 
 add_custom_command(
-  OUTPUT ${message_sources} ${service_sources}
+  OUTPUT ${message_sources} ${service_sources} ${headers}
   COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=. --grpc_out=.
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${protos}
   DEPENDS ${protos})

@@ -5,9 +5,14 @@ add_library(engine STATIC
   cache/arena.cc cache/layer.cc cache/page_table.cc
   engine/attention.cc engine/auditor.cc engine/audits.cc engine/batch.cc engine/caches.cc
   engine/check.cc engine/draft.cc engine/engine.cc engine/handles.cc engine/launch.cc engine/line.cc
-  engine/named_reads.cc engine/operators.cc engine/pipeline.cc engine/querier.cc
+  engine/named_reads.cc engine/pipeline.cc engine/querier.cc
   engine/querier_reply.cc engine/query_plan.cc engine/reads.cc engine/region.cc engine/scheduler.cc
-  engine/selector.cc engine/sequences.cc engine/state.cc engine/writer.cc)
+  engine/selector.cc engine/sequences.cc engine/state.cc engine/writer.cc
+  engine/operators/caller.cc engine/operators/clusters.cc engine/operators/index.cc
+  engine/operators/layout.cc engine/operators/matrix.cc engine/operators/matrix_contents.cc
+  engine/operators/matrix_moves.cc engine/operators/matrix_products.cc engine/operators/pairs.cc
+  engine/operators/products.cc engine/operators/program.cc engine/operators/retrieval.cc
+  engine/operators/softmax.cc engine/operators/sparse_attention.cc engine/operators/stored.cc)
 add_library(winnow::engine ALIAS engine)
 target_compile_definitions(engine PUBLIC WINNOW_VERSION="${PROJECT_VERSION}")
 target_link_libraries(engine PUBLIC

@@ -3,13 +3,14 @@ asks for `client` over both transports."""
 
 import contextlib
 import functools
+import gc
 import os
 import shutil
 from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "operator_harness")
 
 import winnow  # noqa: E402
 from harness import Rig  # noqa: E402
@@ -74,8 +75,15 @@ def client(server, shared_memory):
         yield connected
         for cache in connected.caches():
             connected.delete_cache(cache.name, force=True)
+        if connected.status().pages_in_use > 0:
+            gc.collect()  # A traceback may still refer to what the test stored.
         status = connected.status()
         assert (status.pages_in_use, status.free_bytes) == (0, status.total_bytes)
+
+
+@pytest.fixture
+def ops(client):
+    return client.ops
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 add_library(client STATIC
-  attention.cc bulk.cc cache.cc call.cc client.cc connection.cc convert.cc flight.cc grpc_call.cc
-  grpc_session.cc lane_session.cc operators.cc sequence.cc tracker.cc)
+  attention.cc bulk.cc cache.cc call.cc client.cc connection.cc convert.cc files.cc flight.cc
+  grpc_call.cc grpc_session.cc lane_session.cc matrix.cc matrix_file.cc operator_call.cc operators.cc
+  safetensors.cc sequence.cc tracker.cc)
 add_library(winnow::client ALIAS client)
-target_sources(client PUBLIC FILE_SET HEADERS FILES winnow/client.h winnow/types.h)
+target_sources(client PUBLIC FILE_SET HEADERS
+  FILES winnow/client.h winnow/matrix.h winnow/operators.h winnow/types.h)
 target_link_libraries(client PUBLIC common PRIVATE services absl::synchronization absl::time)
 set_target_properties(client PROPERTIES PREFIX libwinnow_)
 

@@ -102,6 +102,7 @@ absl::Status Client::Release(std::span<const Sequence> sequences) const {
 }
 
 absl::StatusOr<ServerStatus> Client::Status() const {
+  core_->tracker.ReleaseDropped();
   v1::SessionRequest call;
   call.mutable_get_status();
   WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));

@@ -61,6 +61,11 @@ absl::StatusOr<int64_t> Describe(const TensorView& view, const std::string& fiel
                                                       field, view.strides.size(),
                                                       view.shape.size()));
   }
+  if (view.handle != nullptr) {
+    out.set_handle(*view.handle);
+    if (view.strides.empty()) return 0;
+    return absl::InvalidArgumentError(field + " has a handle, and so must have no strides");
+  }
   if (bytes == 0 || view.data != nullptr) return bytes;
   return absl::InvalidArgumentError(field + " has elements, but null data");
 }

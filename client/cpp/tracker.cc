@@ -76,19 +76,43 @@ Tracker::Tracker(Connection& connection)
 Tracker::~Tracker() { Stop(); }
 
 std::shared_ptr<Tracked> Tracker::Track(const v1::Sequence& state) {
+  auto sequence = std::static_pointer_cast<Tracked>(
+      Hold(state.handle(), std::make_shared<Tracked>(state), absl::Seconds(state.lease_seconds())));
+  sequence->Update(state);
+  return sequence;
+}
+
+std::shared_ptr<void> Tracker::Hold(const std::string& handle, std::shared_ptr<void> holder,
+                                    absl::Duration lease) {
   absl::MutexLock lock(&mutex_);
-  Entry& entry = entries_[state.handle()];
-  if (std::shared_ptr<Tracked> known = entry.sequence.lock()) {
-    known->Update(state);
-    return known;
-  }
-  auto sequence = std::make_shared<Tracked>(state);
-  entry = {sequence, absl::Seconds(state.lease_seconds())};
-  if (const absl::Time due = absl::Now() + entry.lease / kRenewalsPerLease; due < due_) {
+  Entry& entry = entries_[handle];
+  if (std::shared_ptr<void> known = entry.holder.lock()) return known;
+  entry = {holder, lease};
+  if (const absl::Time due = absl::Now() + lease / kRenewalsPerLease; due < due_) {
     due_ = due;
     changed_.Signal();
   }
-  return sequence;
+  return holder;
+}
+
+void Tracker::Drop(const std::string& handle) {
+  absl::MutexLock lock(&mutex_);
+  entries_.erase(handle);
+  if (!stopped_) dropped_.push_back(handle);
+  changed_.Signal();
+}
+
+void Tracker::ReleaseDropped() {
+  // Whoever finds nothing left has waited for those that another thread is releasing.
+  absl::MutexLock one_at_a_time(&releasing_);
+  v1::SessionRequest call;
+  {
+    absl::MutexLock lock(&mutex_);
+    if (dropped_.empty()) return;
+    call.mutable_release_sequences()->mutable_sequences()->Add(dropped_.begin(), dropped_.end());
+    dropped_.clear();
+  }
+  connection_.Call(call, /*background=*/true).IgnoreError();  // Then their leases will end.
 }
 
 void Tracker::Forget(const std::string& handle) {
@@ -105,10 +129,13 @@ void Tracker::Stop() {
 
 bool Tracker::AwaitRenewal(v1::RenewSequencesRequest& request) {
   absl::MutexLock lock(&mutex_);
-  while (!stopped_ && absl::Now() < due_) changed_.WaitWithDeadline(&mutex_, due_);
-  std::erase_if(entries_, [](const auto& entry) { return entry.second.sequence.expired(); });
-  absl::Duration shortest = absl::InfiniteDuration();
   request.clear_sequences();
+  while (!stopped_ && absl::Now() < due_) {
+    if (!dropped_.empty()) return true;
+    changed_.WaitWithDeadline(&mutex_, due_);
+  }
+  std::erase_if(entries_, [](const auto& entry) { return entry.second.holder.expired(); });
+  absl::Duration shortest = absl::InfiniteDuration();
   for (const auto& [handle, entry] : entries_) {
     request.add_sequences(handle);
     shortest = std::min(shortest, entry.lease);
@@ -121,6 +148,7 @@ void Tracker::KeepRenewing() {
   v1::SessionRequest call;
   v1::RenewSequencesRequest& request = *call.mutable_renew_sequences();
   while (AwaitRenewal(request)) {
+    ReleaseDropped();
     if (request.sequences().empty()) continue;
     // After a failure, the next renewal is the retry.
     const auto reply = connection_.Call(call, /*background=*/true);

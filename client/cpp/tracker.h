@@ -43,7 +43,7 @@ class Tracked {
   uint64_t confirmed_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-// A client's sequences, and the thread that renews the leases of those still referred to.
+// A client's handles, and the thread that renews the leases of those still referred to.
 class Tracker {
  public:
   explicit Tracker(Connection& connection);
@@ -51,23 +51,32 @@ class Tracker {
 
   // The same object for the same handle.
   std::shared_ptr<Tracked> Track(const v1::Sequence& state) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Renews the handle's lease for as long as the holder lives. Returns an earlier holder, if one
+  // still does.
+  std::shared_ptr<void> Hold(const std::string& handle, std::shared_ptr<void> holder,
+                             absl::Duration lease) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Has the handle released soon, without waiting for that.
+  void Drop(const std::string& handle) ABSL_LOCKS_EXCLUDED(mutex_);
+  void ReleaseDropped() ABSL_LOCKS_EXCLUDED(mutex_, releasing_);
   void Forget(const std::string& handle) ABSL_LOCKS_EXCLUDED(mutex_);
   void Stop() ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
   struct Entry {
-    std::weak_ptr<Tracked> sequence;
+    std::weak_ptr<void> holder;
     absl::Duration lease;
   };
 
   void KeepRenewing() ABSL_LOCKS_EXCLUDED(mutex_);
-  // Waits until a renewal is due, and lists what to renew. Returns false once stopped.
+  // Waits until there is something to do, and lists what to renew. Returns false once stopped.
   bool AwaitRenewal(v1::RenewSequencesRequest& request) ABSL_LOCKS_EXCLUDED(mutex_);
 
   Connection& connection_;
+  absl::Mutex releasing_;
   absl::Mutex mutex_;
   absl::CondVar changed_;
   std::map<std::string, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::string> dropped_ ABSL_GUARDED_BY(mutex_);
   absl::Time due_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
   std::jthread thread_;

@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_DOMAIN winnow NB_SUPPRESS_WARNINGS native.cc)
+nanobind_add_module(_native NB_DOMAIN winnow NB_SUPPRESS_WARNINGS native.cc operators.cc)
 target_link_libraries(_native PRIVATE winnow::client)
 # grpcio and PyTorch bring their own gRPC and Protobuf, so ours must not be visible to them.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)

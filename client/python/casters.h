@@ -6,6 +6,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -17,6 +18,16 @@
 namespace winnow::python {
 
 namespace nb = nanobind;
+
+template <typename T>
+using Maybe = std::optional<T>;
+
+// A Handle, as a class that Python can hold.
+struct Stored {
+  Handle handle;
+};
+
+void BindOperators(nb::module_& m);
 
 inline bool Matches(nb::dlpack::dtype given, DType dtype) {
   using Code = nb::dlpack::dtype_code;
@@ -97,6 +108,10 @@ struct type_caster<winnow::TensorView> {
 
   bool from_python(handle source, uint32_t /*flags*/, cleanup_list* /*cleanup*/) noexcept {
     ndarray<ro, device::cpu> array;
+    if (isinstance<winnow::Tensor>(source)) {
+      value = inst_ptr<winnow::Tensor>(source)->view();
+      return true;
+    }
     if (!try_cast(source, array, /*convert=*/false)) return false;
     for (auto dtype = winnow::DType::kFloat16; dtype <= winnow::DType::kUInt8;
          dtype = static_cast<winnow::DType>(static_cast<int>(dtype) + 1)) {

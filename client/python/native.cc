@@ -1,6 +1,4 @@
 // The C++ client as it is. The package's other modules give it its Python manners.
-#include <nanobind/stl/optional.h>
-
 #include "absl/synchronization/mutex.h"
 #include "casters.h"
 #include "winnow/client.h"
@@ -22,9 +20,6 @@ Client Connect(const std::string& address, double timeout, double retry_for, boo
                                      .max_in_flight = max_in_flight});
   });
 }
-
-template <typename T>
-using Maybe = std::optional<T>;
 
 // A batch's items, made in one call. An empty list of selections or positions means none for all.
 struct Items {
@@ -57,7 +52,8 @@ void BindOptions(nb::module_& m) {
   nb::enum_<DType>(m, "DType")
       .value("float16", DType::kFloat16)
       .value("bfloat16", DType::kBFloat16)
-      .value("float32", DType::kFloat32);
+      .value("float32", DType::kFloat32)
+      .value("float64", DType::kFloat64);
   nb::enum_<CacheSpec::Representation>(m, "Representation")
       .value("sketch", CacheSpec::Representation::kSketch)
       .value("mean", CacheSpec::Representation::kMean)
@@ -90,9 +86,16 @@ void BindOptions(nb::module_& m) {
 }
 
 void BindResults(nb::module_& m) {
+  nb::class_<Stored>(m, "Handle").def("__str__", [](const Stored& stored) {
+    return stored.handle == nullptr ? "" : *stored.handle;
+  });
   nb::class_<Tensor>(m, "Tensor", nb::type_slots(kTensorSlots))
       .def_prop_ro("dtype", [](const Tensor& tensor) { return NameOf(tensor.dtype); })
-      .def_ro("shape", &Tensor::shape);
+      .def_ro("shape", &Tensor::shape)
+      .def_prop_ro("handle", [](const Tensor& tensor) { return Stored{tensor.handle}; })
+      .def("reshape", [](const Tensor& stored, Shape shape) {
+        return Tensor{stored.dtype, std::move(shape), {}, stored.handle};
+      });
   nb::class_<CacheInfo>(m, "CacheInfo")
       .def_ro("name", &CacheInfo::name)
       .def_ro("spec", &CacheInfo::spec)
@@ -132,10 +135,6 @@ void BindResults(nb::module_& m) {
       .def_ro("magnitudes", &Representations::magnitudes)
       .def_ro("minima", &Representations::minima)
       .def_ro("maxima", &Representations::maxima);
-  nb::class_<TopKResult>(m, "TopKResult")
-      .def_ro("values", &TopKResult::values)
-      .def_ro("indices", &TopKResult::indices)
-      .def_ro("offsets", &TopKResult::offsets);
 }
 
 void BindClient(nb::module_& m) {
@@ -164,10 +163,6 @@ void BindClient(nb::module_& m) {
       .def("step_async", OnBatch(&Cache::StepAsync));
   BindFuture<AppendFuture>(m, "AppendFuture");
   BindFuture<AttentionFuture>(m, "AttentionFuture");
-  nb::class_<Operators>(m, "Operators")
-      .def("block_means", Blocking(&Operators::BlockMeans))
-      .def("sparse_dot_product", Blocking(&Operators::SparseDotProduct))
-      .def("top_k", Blocking(&Operators::TopK));
   nb::class_<Client>(m, "Client")
       .def("declare_cache", Blocking(&Client::DeclareCache))
       .def("open_cache", Blocking(&Client::OpenCache))
@@ -192,5 +187,6 @@ NB_MODULE(_native, m) {
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   winnow::python::BindOptions(m);
   winnow::python::BindResults(m);
+  winnow::python::BindOperators(m);
   winnow::python::BindClient(m);
 }

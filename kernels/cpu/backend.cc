@@ -54,6 +54,12 @@ class TeamLeader {
   std::jthread thread_;
 };
 
+void Transfer(std::span<const Copy> copies) {
+  for (const auto& [from, to, bytes] : copies) {
+    if (from != to && bytes > 0) std::memcpy(to, from, bytes);
+  }
+}
+
 class CpuBackend final : public Backend {
  public:
   std::string device() const override { return "cpu"; }
@@ -82,7 +88,7 @@ class CpuBackend final : public Backend {
   }
 
   absl::Status Start(const StepParams& params) override {
-    for (const auto& [from, to, bytes] : params.uploads) Upload(from, to, bytes);
+    Transfer(params.uploads);
     steps_.push(Time([&] {
       cpu::CopyPages(params.copies);
       cpu::Append(params.geometry, params.appends);
@@ -94,8 +100,11 @@ class CpuBackend final : public Backend {
       }
       if (!params.queries.empty()) attention_.Run(params);
       cpu::Read(params.geometry, params.reads);
+      for (const Operation& operation : params.operations) {
+        std::visit([](const auto& one) { cpu::Run(one); }, operation);
+      }
     }));
-    for (const auto& [from, to, bytes] : params.downloads) Download(from, to, bytes);
+    Transfer(params.downloads);
     return absl::OkStatus();
   }
   absl::StatusOr<std::optional<double>> Collect() override {
@@ -103,23 +112,6 @@ class CpuBackend final : public Backend {
     steps_.pop();
     return seconds;
   }
-
-  void Upload(const void* host, void* device, size_t bytes) override {
-    if (host != device && bytes > 0) std::memcpy(device, host, bytes);
-  }
-  void Download(const void* device, void* host, size_t bytes) override {
-    if (host != device && bytes > 0) std::memcpy(host, device, bytes);
-  }
-  void Run(const BlockMeansParams& params) override {
-    elapsed_ = Time([&] { cpu::BlockMeans(params); });
-  }
-  void Run(const SparseDotProductParams& params) override {
-    elapsed_ = Time([&] { cpu::SparseDotProduct(params); });
-  }
-  void Run(const TopKParams& params) override {
-    elapsed_ = Time([&] { cpu::TopK(params); });
-  }
-  absl::StatusOr<double> Finish() override { return std::exchange(elapsed_, 0); }
 
  private:
   double Time(const std::function<void()>& work) {
@@ -130,7 +122,6 @@ class CpuBackend final : public Backend {
 
   cpu::Attention attention_;
   std::queue<double> steps_;  // The times of those that are yet to be collected.
-  double elapsed_ = 0;
   TeamLeader leader_;
 };
 

@@ -38,8 +38,16 @@ class Attention {
   std::vector<float> partials_;
 };
 
-void BlockMeans(const BlockMeansParams& params);
-void SparseDotProduct(const SparseDotProductParams& params);
-void TopK(const TopKParams& params);
+void Run(const CopyParams& params);
+void Run(const BlockMeansParams& params);
+void Run(const TopKParams& params);
+void Run(const SddmmParams& params);
+void Run(const SpmmParams& params);
+void Run(const SparseAttentionParams& params);
+void Run(const SoftmaxParams& params);
+void Run(const SoftmaxBackwardParams& params);
+void Run(const BlockMatmulParams& params);
+void Run(const SampledProductParams& params);
+void Run(const ClusterParams& params);
 
 }  // namespace winnow::cpu

@@ -7,7 +7,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "winnow/dtype.h"
+#include "kernels/operators.h"
 
 namespace winnow::cpu {
 
@@ -37,6 +37,20 @@ void ForFloatType(DType dtype, const Body& body) {
   if (dtype == DType::kBFloat16) return body.template operator()<BFloat16>();
   if (dtype == DType::kFloat32) return body.template operator()<float>();
   return body.template operator()<double>();
+}
+
+inline double Load(Values values, int64_t i) {
+  double value = 0;
+  ForFloatType(values.dtype, [&]<typename T>() {
+    value = static_cast<Wide<T>>(static_cast<const T*>(values.data)[i]);
+  });
+  return value;
+}
+
+inline void Store(Values values, int64_t i, double value) {
+  ForFloatType(values.dtype, [&]<typename T>() {
+    static_cast<T*>(values.data)[i] = static_cast<T>(static_cast<Wide<T>>(value));
+  });
 }
 
 inline void Narrow(const float* from, int count, DType dtype, void* to) {

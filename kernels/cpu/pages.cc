@@ -30,9 +30,14 @@ void CopyPages(std::span<const Copy> copies) {
   for (const Copy& copy : copies) std::memcpy(copy.to, copy.from, copy.bytes);
 }
 
+void Run(const CopyParams& params) {
+  params.from == nullptr ? std::memset(params.to, 0, params.bytes)
+                         : std::memcpy(params.to, params.from, params.bytes);
+}
+
 void Append(const Geometry& geometry, std::span<const TokenRun> runs) {
 #pragma omp parallel for if (runs.size() >= kParallelRuns)
-  for (const TokenRun& run : runs) ForEachRow(geometry, run, Store);
+  for (const TokenRun& run : runs) ForEachRow(geometry, run, Stow);
   for (const TokenRun& run : runs) *run.table_entry = run.page;
 }
 

@@ -21,7 +21,7 @@ inline void Widen(StoredRow row, DType dtype, float* to) {
   for (int c = 0; c < row.dim; ++c) to[c] = scale * kValues[std::to_integer<int>(row.data[c])];
 }
 
-inline void Store(StoredRow row, DType dtype, Address from) {
+inline void Stow(StoredRow row, DType dtype, Address from) {
   if (row.scale == nullptr) return void(std::memcpy(row.data, from, row.dim * SizeOf(dtype)));
   std::array<float, kMaxHeadDim> x;
   Widen(from, row.dim, dtype, x.data());

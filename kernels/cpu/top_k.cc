@@ -63,7 +63,7 @@ void Select(const StepParams& params) {
   }
 }
 
-void TopK(const TopKParams& params) {
+void Run(const TopKParams& params) {
   ForFloatType(params.dtype, [&]<typename T>() {
     const auto* scores = static_cast<const T*>(params.scores);
 #pragma omp parallel for schedule(guided)

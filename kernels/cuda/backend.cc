@@ -18,16 +18,10 @@ absl::Status Check(cudaError_t error, absl::string_view doing) {
 }
 
 // The runtime remembers a thread's latest error until it is asked for. The calls that enqueue work
-// rely on that, and the methods that return a status ask.
+// rely on that, and the methods that return a status ask. The current device belongs to a thread too.
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int ordinal) : ordinal_(ordinal) {}
-
-  ~CudaBackend() override {
-    if (steps_ == nullptr) return;
-    cudaEventDestroy(start_);
-    cudaEventDestroy(stop_);
-  }
 
   absl::Status Open() {
     WINNOW_RETURN_IF_ERROR(Check(cudaSetDevice(ordinal_), "cannot open " + device()));
@@ -37,13 +31,7 @@ class CudaBackend final : public Backend {
                                                         properties_.major, ".", properties_.minor,
                                                         ", and Winnow needs 8.0 or later"));
     }
-    limits_ = {.multiprocessors = properties_.multiProcessorCount,
-               .shared_bytes_per_block = static_cast<int>(properties_.sharedMemPerBlockOptin),
-               .shared_bytes_per_multiprocessor =
-                   static_cast<int>(properties_.sharedMemPerMultiprocessor)};
-    WINNOW_ASSIGN_OR_RETURN(steps_, cuda::StepQueue::Create(*this, limits_));
-    cudaEventCreate(&start_);
-    cudaEventCreate(&stop_);
+    WINNOW_ASSIGN_OR_RETURN(steps_, cuda::StepQueue::Create(*this, cuda::LimitsOf(ordinal_)));
     return Health();
   }
 
@@ -93,29 +81,6 @@ class CudaBackend final : public Backend {
     return seconds;
   }
 
-  void Upload(const void* host, void* device, size_t bytes) override {
-    cudaMemcpyAsync(device, host, bytes, cudaMemcpyHostToDevice, stream());
-  }
-  void Download(const void* device, void* host, size_t bytes) override {
-    cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream());
-  }
-  void Run(const BlockMeansParams& params) override {
-    Time([&] { cuda::BlockMeans(params, stream()); });
-  }
-  void Run(const SparseDotProductParams& params) override {
-    Time([&] { cuda::SparseDotProduct(params, stream()); });
-  }
-  void Run(const TopKParams& params) override {
-    Time([&] { cuda::TopK(params, limits_, stream()); });
-  }
-  absl::StatusOr<double> Finish() override {
-    cudaStreamSynchronize(stream());
-    float milliseconds = 0;
-    if (std::exchange(timed_, false)) cudaEventElapsedTime(&milliseconds, start_, stop_);
-    WINNOW_RETURN_IF_ERROR(Health());
-    return milliseconds / 1e3;
-  }
-
  private:
   absl::Status Health() const {
     const cudaError_t error = cudaGetLastError();
@@ -123,26 +88,8 @@ class CudaBackend final : public Backend {
     return Check(error, device() + " failed");
   }
 
-  // The current device belongs to the calling thread, and callers take turns.
-  cudaStream_t stream() const {
-    cudaSetDevice(ordinal_);
-    return steps_->stream();
-  }
-
-  template <typename Launch>
-  void Time(const Launch& launch) {
-    cudaEventRecord(start_, stream());
-    launch();
-    cudaEventRecord(stop_, stream());
-    timed_ = true;
-  }
-
   int ordinal_;
   cudaDeviceProp properties_{};
-  cuda::DeviceLimits limits_{};
-  cudaEvent_t start_ = nullptr;
-  cudaEvent_t stop_ = nullptr;
-  bool timed_ = false;
   std::unique_ptr<cuda::StepQueue> steps_;
 };
 

@@ -6,6 +6,15 @@
 
 namespace winnow::cuda {
 
+DeviceLimits LimitsOf(int ordinal) {
+  cudaDeviceProp properties{};
+  cudaGetDeviceProperties(&properties, ordinal);
+  return {
+      .multiprocessors = properties.multiProcessorCount,
+      .shared_bytes_per_block = static_cast<int>(properties.sharedMemPerBlockOptin),
+      .shared_bytes_per_multiprocessor = static_cast<int>(properties.sharedMemPerMultiprocessor)};
+}
+
 // Setting an attribute costs about as much as a launch, so what was set is remembered.
 void Configure(const void* kernel, int shared_bytes) {
   static absl::Mutex mutex(absl::kConstInit);

@@ -9,7 +9,6 @@
 
 #include "kernels/attention_plan.h"
 #include "kernels/cuda/tuning.h"
-#include "kernels/operators.h"
 #include "kernels/step.h"
 
 namespace winnow::cuda {
@@ -21,6 +20,7 @@ struct Stream {
   constexpr Stream serial() const { return {handle, false}; }
 };
 
+DeviceLimits LimitsOf(int ordinal);
 // Whether the current device runs code that was compiled for that.
 bool CanOverlapKernels();
 // Readies a kernel for a launch with this much dynamic shared memory.
@@ -100,9 +100,5 @@ void Weigh(const Queries& queries, Stream stream);
 void AttendNarrow(const AttentionWork& work, Stream stream);
 void AttendWide(const AttentionWork& work, Stream stream);
 void MergeSplits(const AttentionWork& work, Stream stream);
-
-void BlockMeans(const BlockMeansParams& params, cudaStream_t stream);
-void SparseDotProduct(const SparseDotProductParams& params, cudaStream_t stream);
-void TopK(const TopKParams& params, const DeviceLimits& limits, cudaStream_t stream);
 
 }  // namespace winnow::cuda

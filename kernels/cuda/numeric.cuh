@@ -91,10 +91,10 @@ __device__ T LaneSum(T value) {
   return value;
 }
 
-template <int kFirst = 1, int kEnd = 32>
-__device__ float LaneMax(float value) {
+template <int kFirst = 1, int kEnd = 32, typename T>
+__device__ T LaneMax(T value) {
   for (int bit = kFirst; bit < kEnd; bit *= 2) {
-    value = fmaxf(value, __shfl_xor_sync(kWholeWarp, value, bit));
+    value = fmax(value, __shfl_xor_sync(kWholeWarp, value, bit));
   }
   return value;
 }

@@ -16,13 +16,13 @@ std::span<T> StepPlan::Stage(std::span<const T> list) {
 }
 
 Queries StepPlan::StageQueries(const StepParams& params, std::span<const Query> list) {
-  return {params.geometry, params.q_heads, params.q_heads / params.geometry.kv_heads,
+  return {params.geometry, params.q_heads, params.group(),
           Stage(list).data(), static_cast<int>(list.size())};
 }
 
 ScoreWork StepPlan::PlanScoring(const StepParams& params) {
   const Geometry& g = params.geometry;
-  const int quartets = CeilDiv(params.q_heads / g.kv_heads, 4);
+  const int quartets = CeilDiv(params.group(), 4);
   int most_quartets = 0;
   scored_.clear();
   score_runs_.clear();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "kernels/cuda/operators/run.h"
 #include "winnow/status_macros.h"
 
 namespace winnow::cuda {
@@ -17,7 +18,7 @@ void Add(std::span<const Copy> copies, TransferWork& work) {
 
 }  // namespace
 
-StepQueue::StepQueue() {
+StepQueue::StepQueue(const DeviceLimits& limits) : limits_(limits) {
   for (cudaStream_t& stream : streams_) cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
   cudaEventCreateWithFlags(&previous_, cudaEventDisableTiming);
 }
@@ -29,7 +30,7 @@ StepQueue::~StepQueue() {
 
 absl::StatusOr<std::unique_ptr<StepQueue>> StepQueue::Create(Backend& backend,
                                                              const DeviceLimits& limits) {
-  auto queue = std::unique_ptr<StepQueue>(new StepQueue);
+  auto queue = std::unique_ptr<StepQueue>(new StepQueue(limits));
   WINNOW_ASSIGN_OR_RETURN(queue->partials_, backend.Allocate(PartialsBytes(limits)));
   for (int slot = 0; slot < kSlots; ++slot) {
     WINNOW_ASSIGN_OR_RETURN(MirroredBuffer lists, backend.AllocateMirrored(StepPlan::kBufferBytes));
@@ -60,6 +61,9 @@ void StepQueue::Start(const StepParams& params) {
     cudaStreamWaitEvent(stream(), previous_);
   }
   plans_[slot].Launch(on);
+  for (const Operation& operation : params.operations) {
+    std::visit([&](const auto& one) { Run(one, {stream(), limits_}); }, operation);
+  }
 
   std::ranges::fill(reports(slot), 0);
   TransferWork down = {

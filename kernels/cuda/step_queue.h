@@ -31,11 +31,12 @@ class StepQueue {
   static constexpr int kSlots = Backend::kStepsInFlight;
   using Reports = std::array<uint64_t, TransferWork::kMaxBlocks>;
 
-  StepQueue();
+  explicit StepQueue(const DeviceLimits& limits);
 
   std::span<uint64_t> reports(int slot) const;
   uint64_t* clock(int slot) const { return reinterpret_cast<uint64_t*>(clocks_.get()) + slot; }
 
+  DeviceLimits limits_;
   std::array<cudaStream_t, 2> streams_{};
   cudaEvent_t previous_ = nullptr;
   bool overlap_ = CanOverlapKernels();

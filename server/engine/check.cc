@@ -14,12 +14,7 @@
 namespace winnow {
 namespace {
 
-std::string Format(const Shape& shape) {
-  const auto dimension = [](std::string* out, int64_t size) {
-    absl::StrAppend(out, size == kAny ? "any" : absl::StrCat(size));
-  };
-  return absl::StrCat("[", absl::StrJoin(shape, ", ", dimension), "]");
-}
+bool Fits(int64_t size, int64_t wanted) { return wanted == kAny || size == wanted; }
 
 absl::Status CheckKind(const v1::Tensor& tensor, const std::string& field, bool dtype_fits,
                        absl::string_view wanted) {
@@ -28,14 +23,28 @@ absl::Status CheckKind(const v1::Tensor& tensor, const std::string& field, bool 
   return Invalid("%s has dtype %s, and must be %s", field, NameOf(DTypeOf(tensor)), wanted);
 }
 
+absl::Status CheckSent(const v1::Tensor& tensor, const std::string& field) {
+  if (tensor.handle().empty()) return absl::OkStatus();
+  return Invalid("%s has a handle, which only operators take", field);
+}
+
 absl::Status CheckData(const v1::Tensor& tensor, const std::string& field, bool dtype_fits,
                        absl::string_view wanted) {
   WINNOW_RETURN_IF_ERROR(CheckKind(tensor, field, dtype_fits, wanted));
   if (tensor.has_offset()) return Invalid("%s has an offset, and must have data instead", field);
-  return Locate(tensor, field, {}).status();
+  if (tensor.handle().empty()) return Locate(tensor, field, {}).status();
+  if (tensor.data().empty()) return absl::OkStatus();
+  return Invalid("%s has data and a handle, and must have only one", field);
 }
 
 }  // namespace
+
+std::string Format(const Shape& shape) {
+  const auto dimension = [](std::string* out, int64_t size) {
+    absl::StrAppend(out, size == kAny ? "any" : absl::StrCat(size));
+  };
+  return absl::StrCat("[", absl::StrJoin(shape, ", ", dimension), "]");
+}
 
 std::string Quote(absl::string_view text) {
   constexpr size_t kLongest = 256;
@@ -70,22 +79,35 @@ absl::Status CheckItems(int count, absl::FunctionRef<absl::Status(int)> check) {
   return WithItemsAtFault(IsSequenceLost(first) ? WithSequenceLost(named) : named, faults);
 }
 
+absl::Status CheckOperand(const v1::Tensor& tensor, const std::string& field) {
+  return CheckData(tensor, field, true, "");
+}
+
+absl::Status CheckOperand(const v1::Tensor& tensor, const std::string& field, DType dtype,
+                          const Shape& shape, absl::string_view meaning) {
+  WINNOW_RETURN_IF_ERROR(CheckData(tensor, field, DTypeOf(tensor) == dtype, NameOf(dtype)));
+  return CheckShape(tensor, field, shape, meaning);
+}
+
 absl::Status CheckFloats(const v1::Tensor& tensor, const std::string& field) {
   return CheckData(tensor, field, IsFloat(DTypeOf(tensor)),
                    "float16, bfloat16, float32 or float64");
 }
 
 absl::Status CheckIndices(const v1::Tensor& tensor, const std::string& field) {
+  WINNOW_RETURN_IF_ERROR(CheckSent(tensor, field));
   const DType dtype = DTypeOf(tensor);
   return CheckData(tensor, field, dtype == DType::kInt32 || dtype == DType::kInt64,
                    "int32 or int64");
 }
 
 absl::Status CheckTensor(const v1::Tensor& tensor, const std::string& field, DType dtype) {
+  WINNOW_RETURN_IF_ERROR(CheckSent(tensor, field));
   return CheckData(tensor, field, DTypeOf(tensor) == dtype, NameOf(dtype));
 }
 
 absl::Status CheckDType(const v1::Tensor& tensor, const std::string& field, DType dtype) {
+  WINNOW_RETURN_IF_ERROR(CheckSent(tensor, field));
   return CheckKind(tensor, field, DTypeOf(tensor) == dtype, NameOf(dtype));
 }
 
@@ -103,12 +125,17 @@ absl::StatusOr<const std::byte*> Locate(const v1::Tensor& tensor, const std::str
                  tensor.data().size(), NameOf(DTypeOf(tensor)), Format(ShapeOf(tensor)), bytes);
 }
 
+absl::Status CheckShape(const Shape& given, const std::string& field, const Shape& shape,
+                        absl::string_view meaning) {
+  if (std::ranges::equal(given, shape, Fits)) return absl::OkStatus();
+  return Invalid("%s has shape %s, and must be %s = %s", field, Format(given), meaning,
+                 Format(shape));
+}
+
 absl::Status CheckShape(const v1::Tensor& tensor, const std::string& field, const Shape& shape,
                         absl::string_view meaning) {
-  const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAny || size == wanted; };
-  if (std::ranges::equal(tensor.shape(), shape, fits)) return absl::OkStatus();
-  return Invalid("%s has shape %s, and must be %s = %s", field, Format(ShapeOf(tensor)), meaning,
-                 Format(shape));
+  if (std::ranges::equal(tensor.shape(), shape, Fits)) return absl::OkStatus();
+  return CheckShape(ShapeOf(tensor), field, shape, meaning);
 }
 
 std::string Indices::Name(absl::string_view field, int64_t i) const {

@@ -42,17 +42,25 @@ inline Shape ShapeOf(const v1::Tensor& t) { return {t.shape().begin(), t.shape()
 
 // A dimension that may have any size.
 inline constexpr int64_t kAny = -1;
+// Such as "[2, any, 8]".
+std::string Format(const Shape& shape);
 
 // That the data has the size that the dtype and shape call for, and the dtype is of the right kind.
-absl::Status CheckFloats(const v1::Tensor& tensor, const std::string& field);
 absl::Status CheckIndices(const v1::Tensor& tensor, const std::string& field);
 absl::Status CheckTensor(const v1::Tensor& tensor, const std::string& field, DType dtype);
 // The two halves of that, for a tensor whose data may lie in the region.
 absl::Status CheckDType(const v1::Tensor& tensor, const std::string& field, DType dtype);
 absl::StatusOr<const std::byte*> Locate(const v1::Tensor& tensor, const std::string& field,
                                         const Region& region);
+// The same for an operator's tensors, which may have a handle in place of data.
+absl::Status CheckOperand(const v1::Tensor& tensor, const std::string& field);
+absl::Status CheckOperand(const v1::Tensor& tensor, const std::string& field, DType dtype,
+                          const Shape& shape, absl::string_view meaning);
+absl::Status CheckFloats(const v1::Tensor& tensor, const std::string& field);
 // `meaning` names the dimensions: "[tokens, kv_heads, head_dim]".
 absl::Status CheckShape(const v1::Tensor& tensor, const std::string& field, const Shape& shape,
+                        absl::string_view meaning);
+absl::Status CheckShape(const Shape& given, const std::string& field, const Shape& shape,
                         absl::string_view meaning);
 
 // A tensor that has passed CheckIndices.

@@ -4,7 +4,7 @@
 #include "absl/strings/strip.h"
 #include "server/engine/attention.h"
 #include "server/engine/caches.h"
-#include "server/engine/operators.h"
+#include "server/engine/operators/operators.h"
 #include "server/engine/reads.h"
 #include "server/engine/sequences.h"
 
@@ -38,13 +38,11 @@ struct Method {
   std::function<absl::Status(Scheduler&, const Message&, Message&, const CallOptions&)> run;
 };
 
-template <typename Request, typename Response, typename MakeJob>
-std::pair<const Descriptor*, Method> Register(MakeJob make_job) {
+template <typename Request, typename Response, typename Serve>
+std::pair<const Descriptor*, Method> Register(Serve serve) {
   const auto run = [=](Scheduler& scheduler, const Message& in, Message& out,
                        const CallOptions& call) {
-    const auto& request = static_cast<const Request&>(in);
-    return scheduler.Run(make_job(request, static_cast<Response&>(out), call), SequencesOf(request),
-                         call);
+    return serve(scheduler, static_cast<const Request&>(in), static_cast<Response&>(out), call);
   };
   const std::string name(absl::StripSuffix(Request::descriptor()->name(), "Request"));
   return {Request::descriptor(), {name, Response::descriptor(), run}};
@@ -52,16 +50,32 @@ std::pair<const Descriptor*, Method> Register(MakeJob make_job) {
 
 template <typename Request, typename Response>
 auto Staged(std::unique_ptr<Job> (*make_job)(const Request&, Response&, const CallOptions&)) {
-  return Register<Request, Response>(make_job);
+  return Register<Request, Response>(
+      [=](Scheduler& scheduler, const Request& request, Response& response, const auto& call) {
+        return scheduler.Run(make_job(request, response, call), SequencesOf(request), call);
+      });
 }
 
 template <typename Request, typename Response>
 auto Immediate(absl::Status (*handle)(State&, const Request&, Response&)) {
   return Register<Request, Response>(
-      [=](const Request& request, Response& response, const CallOptions&) {
-        return std::make_unique<ImmediateJob>([handle, &request, &response](State& state) {
-          return handle(state, request, response);
-        });
+      [=](Scheduler& scheduler, const Request& request, Response& response, const auto& call) {
+        const auto work = [&, handle](State& state) { return handle(state, request, response); };
+        return scheduler.Run(std::make_unique<ImmediateJob>(work), SequencesOf(request), call);
+      });
+}
+
+// A call whose matrix was changed by another while it planned its work plans again.
+template <typename Request, typename Response>
+auto Operator(absl::Status (*handle)(ops::Caller&, const Request&, Response&)) {
+  return Register<Request, Response>(
+      [=](Scheduler& scheduler, const Request& request, Response& response, const auto& call) {
+        for (;; response.Clear()) {
+          ops::Caller caller(scheduler, call);
+          if (auto status = handle(caller, request, response); !absl::IsAborted(status)) {
+            return status;
+          }
+        }
       });
 }
 
@@ -84,9 +98,30 @@ const Method* FindMethod(const Descriptor* request) {
       Immediate(ReleaseSequences),
       Immediate(DescribeSequences),
       Immediate(GetStatus),
-      Immediate(BlockMeans),
-      Immediate(SparseDotProduct),
-      Immediate(TopK),
+      Operator(ops::StoreTensor),
+      Operator(ops::ReadTensor),
+      Operator(ops::StorePattern),
+      Operator(ops::BlockMeans),
+      Operator(ops::TopK),
+      Operator(ops::SparseDotProduct),
+      Operator(ops::SparseDotProductBackward),
+      Operator(ops::SparseWeightedAverage),
+      Operator(ops::SparseWeightedAverageBackward),
+      Operator(ops::ClusterQueries),
+      Operator(ops::Aggregate),
+      Operator(ops::Broadcast),
+      Operator(ops::Softmax),
+      Operator(ops::SoftmaxBackward),
+      Operator(ops::SparseAttention),
+      Operator(ops::SparseAttentionBackward),
+      Operator(ops::CreateMatrix),
+      Operator(ops::ReadMatrix),
+      Operator(ops::WriteMatrix),
+      Operator(ops::BlockMatmul),
+      Operator(ops::SampledProduct),
+      Operator(ops::BlockNorm),
+      Operator(ops::BlockReplace),
+      Operator(ops::Prune),
   };
   const auto found = kMethods->find(request);
   return found == kMethods->end() ? nullptr : &found->second;

@@ -1,6 +1,7 @@
 #include "server/engine/handles.h"
 
 #include "absl/strings/match.h"
+#include "server/engine/check.h"
 #include "winnow/random.h"
 
 namespace winnow {
@@ -8,12 +9,25 @@ namespace {
 
 constexpr size_t kBootDigits = 16;
 constexpr size_t kSecretDigits = 32;
+constexpr int kMaxKeyBytes = 64;
 
 }  // namespace
 
+absl::Status CheckKey(const std::string& idempotency_key) {
+  return CheckRange("the length of idempotency_key", std::ssize(idempotency_key), 0, kMaxKeyBytes);
+}
+
+absl::StatusOr<Seconds> ChooseLease(bool given, double seconds, const EngineOptions& options) {
+  if (!given) return options.lease;
+  if (seconds > 0 && seconds <= options.max_lease.count()) return Seconds(seconds);
+  return Invalid("lease is %g seconds, and must be above 0 and at most %g (--max_lease)", seconds,
+                 options.max_lease.count());
+}
+
 HandleTable::HandleTable() : boot_(RandomHex(kBootDigits) + "-") {}
 
-void HandleTable::Add(const std::shared_ptr<Leased>& object) {
+void HandleTable::Add(const std::shared_ptr<Leased>& object, const std::string& origin) {
+  object->origin = origin;
   object->handle = boot_ + RandomHex(kSecretDigits);
   objects_[object->handle] = object;
   if (!object->origin.empty()) origins_[object->origin] = object->handle;

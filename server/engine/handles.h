@@ -5,6 +5,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
+#include "absl/strings/str_cat.h"
 #include "server/engine/options.h"
 
 namespace winnow {
@@ -20,13 +21,28 @@ struct Leased {
   Clock::time_point last_use;
 };
 
+absl::Status CheckKey(const std::string& idempotency_key);
+
+// What a request's optional lease_seconds stands for.
+absl::StatusOr<Seconds> ChooseLease(bool given, double seconds, const EngineOptions& options);
+
 // A handle is "<boot>-<secret>", both random: the first tells this run of the server from others.
 class HandleTable {
  public:
   HandleTable();
 
-  // Gives the object its handle.
-  void Add(const std::shared_ptr<Leased>& object);
+  // The object that an earlier try of the request with this key made as its `index`-th, or else
+  // the one that `make()` returns, which gets a handle.
+  template <typename T>
+  std::shared_ptr<T> AddOnce(const std::string& key, int index, Clock::time_point now,
+                             const auto& make) {
+    const std::string origin = key.empty() ? "" : absl::StrCat(index, ":", key);
+    const auto known = origins_.find(origin);
+    std::shared_ptr<T> object = known == origins_.end() ? nullptr : Find<T>(known->second);
+    if (object == nullptr) Add(object = make(), origin);
+    object->last_use = now;
+    return object;
+  }
   void Remove(const std::string& handle);
   void RemoveIf(absl::FunctionRef<bool(const Leased&)> condition);
 
@@ -37,12 +53,6 @@ class HandleTable {
     return found == objects_.end() ? nullptr : std::dynamic_pointer_cast<T>(found->second);
   }
 
-  template <typename T>
-  std::shared_ptr<T> FindByOrigin(const std::string& origin) const {
-    const auto found = origins_.find(origin);
-    return found == origins_.end() ? nullptr : Find<T>(found->second);
-  }
-
   // Why Find() found nothing, without repeating the handle.
   std::string ExplainLoss(const std::string& handle) const;
 
@@ -51,6 +61,8 @@ class HandleTable {
   int64_t Expire(Clock::time_point time);
 
  private:
+  void Add(const std::shared_ptr<Leased>& object, const std::string& origin);
+
   std::string boot_;
   absl::flat_hash_map<std::string, std::shared_ptr<Leased>> objects_;
   absl::flat_hash_map<std::string, std::string> origins_;

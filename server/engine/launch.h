@@ -86,6 +86,7 @@ class Launch {
   std::vector<Unit> units;
   std::vector<Query> queries;
   std::vector<TokenRun> reads;
+  std::vector<Operation> operations;
 
  private:
   // Part of the workspace. What is staged comes first in it, and so crosses in one piece.

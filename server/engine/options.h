@@ -22,6 +22,7 @@ struct Usage {
   int64_t pages;
   int64_t caches;
   int64_t sequences;
+  int64_t stored;
 };
 
 // Hears what the engine does. Calls come from any thread, and must be quick.

@@ -36,6 +36,8 @@ class Scheduler {
   // The device's error, once it has had one. All jobs fail with it from then on.
   absl::Status health() const ABSL_LOCKS_EXCLUDED(mutex_);
 
+  const EngineOptions& options() const { return state_.options; }
+
   // Jobs that are waiting or running.
   int pending() const ABSL_LOCKS_EXCLUDED(mutex_);
 

@@ -2,13 +2,10 @@
 
 #include <ranges>
 
-#include "absl/strings/str_cat.h"
 #include "server/engine/check.h"
 
 namespace winnow {
 namespace {
-
-constexpr int kMaxKeyBytes = 64;
 
 void Describe(const Sequence& sequence, v1::Sequence& out) {
   out.set_handle(sequence.handle);
@@ -18,22 +15,9 @@ void Describe(const Sequence& sequence, v1::Sequence& out) {
   out.set_lease_seconds(sequence.lease.count());
 }
 
-absl::Status CheckKey(const std::string& key) {
-  return CheckRange("the length of idempotency_key", std::ssize(key), 0, kMaxKeyBytes);
-}
-
-// The sequence that an earlier try of this request made as its `index`-th, or else `make()`'s.
 void CreateOnce(State& state, const std::string& key, int index, v1::Sequence& out,
                 absl::FunctionRef<std::shared_ptr<Sequence>()> make) {
-  const std::string origin = key.empty() ? "" : absl::StrCat(index, ":", key);
-  std::shared_ptr<Sequence> sequence = state.handles.FindByOrigin<Sequence>(origin);
-  if (sequence == nullptr) {
-    sequence = make();
-    sequence->origin = origin;
-    state.handles.Add(sequence);
-  }
-  sequence->last_use = state.options.now();
-  Describe(*sequence, out);
+  Describe(*state.handles.AddOnce<Sequence>(key, index, state.options.now(), make), out);
 }
 
 absl::Status CheckCut(const Sequence& sequence, int64_t length) {
@@ -72,16 +56,12 @@ absl::Status CreateSequences(State& state, const v1::CreateSequencesRequest& req
   WINNOW_ASSIGN_OR_RETURN(const auto cache, state.FindCache(request.cache()));
   WINNOW_RETURN_IF_ERROR(CheckRange("count", request.count(), 0, state.options.max_batch));
   WINNOW_RETURN_IF_ERROR(CheckKey(request.idempotency_key()));
-  const double lease =
-      request.has_lease_seconds() ? request.lease_seconds() : state.options.lease.count();
-  if (const double most = state.options.max_lease.count(); !(lease > 0 && lease <= most)) {
-    return Invalid("lease is %g seconds, and must be above 0 and at most %g (--max_lease)", lease,
-                   most);
-  }
+  WINNOW_ASSIGN_OR_RETURN(const Seconds lease, ChooseLease(request.has_lease_seconds(),
+                                                           request.lease_seconds(), state.options));
   for (int i = 0; i < request.count(); ++i) {
     CreateOnce(state, request.idempotency_key(), i, *response.add_sequences(), [&] {
       auto sequence = std::make_shared<Sequence>(cache);
-      sequence->lease = Seconds(lease);
+      sequence->lease = lease;
       return sequence;
     });
   }
@@ -140,7 +120,7 @@ absl::Status TruncateSequences(State& state, const v1::TruncateSequencesRequest&
 absl::Status RenewSequences(State& state, const v1::RenewSequencesRequest& request,
                             v1::RenewSequencesResponse& response) {
   for (int i = 0; i < request.sequences_size(); ++i) {
-    if (!state.UseSequence(request.sequences(i)).ok()) response.add_lost(i);
+    if (state.Use<Leased>(request.sequences(i)) == nullptr) response.add_lost(i);
   }
   return absl::OkStatus();
 }

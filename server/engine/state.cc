@@ -12,11 +12,10 @@ absl::StatusOr<std::shared_ptr<Cache>> State::FindCache(const std::string& name)
 }
 
 absl::StatusOr<std::shared_ptr<Sequence>> State::UseSequence(const std::string& handle) const {
-  std::shared_ptr<Sequence> sequence = handles.Find<Sequence>(handle);
+  std::shared_ptr<Sequence> sequence = Use<Sequence>(handle);
   if (sequence == nullptr) {
     return WithSequenceLost(absl::NotFoundError("sequence lost: " + handles.ExplainLoss(handle)));
   }
-  sequence->last_use = options.now();
   return sequence;
 }
 
@@ -25,7 +24,8 @@ Usage State::usage() const {
                  .free_bytes = arena.free_bytes(),
                  .pages = arena.pages_in_use(),
                  .caches = std::ssize(caches),
-                 .sequences = 0};
+                 .sequences = 0,
+.stored = stored};
   for (const auto& [name, cache] : caches) usage.sequences += cache->sequences;
   return usage;
 }

@@ -43,6 +43,23 @@ struct Sequence : Leased {
   uint64_t truncation_serial = 0;
 };
 
+// What the host knows of a Stored. It never changes, so any thread may read it.
+struct About {
+  virtual ~About() = default;
+};
+
+// A tensor, a pattern or a matrix. Its pages are never written either: a change replaces them.
+struct Stored : Leased {
+  explicit Stored(int64_t& counter) : count(++counter) {}
+  Stored(const Stored&) = delete;
+  Stored& operator=(const Stored&) = delete;
+  ~Stored() override { --count; }
+
+  int64_t& count;
+  std::shared_ptr<const About> about;
+  std::vector<Page> pages;
+};
+
 struct State {
   State(EngineOptions engine_options, Backend& device, Address memory)
       : options(std::move(engine_options)),
@@ -50,7 +67,13 @@ struct State {
         arena(std::span(memory, options.memory_bytes)) {}
 
   absl::StatusOr<std::shared_ptr<Cache>> FindCache(const std::string& name) const;
-  // Renews its lease.
+  // Renews its lease. Null if there is none of that type.
+  template <typename T>
+  std::shared_ptr<T> Use(const std::string& handle) const {
+    std::shared_ptr<T> object = handles.Find<T>(handle);
+    if (object != nullptr) object->last_use = options.now();
+    return object;
+  }
   absl::StatusOr<std::shared_ptr<Sequence>> UseSequence(const std::string& handle) const;
   Usage usage() const;
 
@@ -58,6 +81,7 @@ struct State {
   Backend& backend;
   Arena arena;
   std::map<std::string, std::shared_ptr<Cache>> caches;
+  int64_t stored = 0;
   HandleTable handles;
   Audits audits{options};
 };

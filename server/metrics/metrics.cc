@@ -63,6 +63,7 @@ Metrics::Metrics()
       pages_(Family(BuildGauge(), *registry_, "pages", "Pages in use.").Add({})),
       caches_(Family(BuildGauge(), *registry_, "caches", "Caches declared.").Add({})),
       sequences_(Family(BuildGauge(), *registry_, "sequences", "Live sequences.").Add({})),
+      stored_(Family(BuildGauge(), *registry_, "stored", "Stored tensors, patterns and matrices.").Add({})),
       lanes_(Family(BuildGauge(), *registry_, "lanes", "Open shared-memory lanes.").Add({})) {}
 
 absl::StatusOr<std::string> Metrics::Serve(const std::string& address) {
@@ -111,6 +112,7 @@ void Metrics::OnUsage(const Usage& usage) {
   pages_.Set(static_cast<double>(usage.pages));
   caches_.Set(static_cast<double>(usage.caches));
   sequences_.Set(static_cast<double>(usage.sequences));
+  stored_.Set(static_cast<double>(usage.stored));
 }
 
 }  // namespace winnow

@@ -52,6 +52,7 @@ class Metrics final : public Observer {
   prometheus::Gauge& pages_;
   prometheus::Gauge& caches_;
   prometheus::Gauge& sequences_;
+  prometheus::Gauge& stored_;
   prometheus::Gauge& lanes_;
   // Finding a series by its labels takes microseconds.
   absl::Mutex mutex_;

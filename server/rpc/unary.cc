@@ -73,9 +73,30 @@ struct Caches final : Forwarder<v1::CacheService> {
 
 struct Operators final : Forwarder<v1::OperatorsService> {
   using Forwarder::Forwarder;
+  WINNOW_FORWARD(StoreTensor)
+  WINNOW_FORWARD(ReadTensor)
+  WINNOW_FORWARD(StorePattern)
   WINNOW_FORWARD(BlockMeans)
-  WINNOW_FORWARD(SparseDotProduct)
   WINNOW_FORWARD(TopK)
+  WINNOW_FORWARD(SparseDotProduct)
+  WINNOW_FORWARD(SparseDotProductBackward)
+  WINNOW_FORWARD(SparseWeightedAverage)
+  WINNOW_FORWARD(SparseWeightedAverageBackward)
+  WINNOW_FORWARD(ClusterQueries)
+  WINNOW_FORWARD(Aggregate)
+  WINNOW_FORWARD(Broadcast)
+  WINNOW_FORWARD(Softmax)
+  WINNOW_FORWARD(SoftmaxBackward)
+  WINNOW_FORWARD(SparseAttention)
+  WINNOW_FORWARD(SparseAttentionBackward)
+  WINNOW_FORWARD(CreateMatrix)
+  WINNOW_FORWARD(ReadMatrix)
+  WINNOW_FORWARD(WriteMatrix)
+  WINNOW_FORWARD(BlockMatmul)
+  WINNOW_FORWARD(SampledProduct)
+  WINNOW_FORWARD(BlockNorm)
+  WINNOW_FORWARD(BlockReplace)
+  WINNOW_FORWARD(Prune)
 };
 
 struct Admin final : Forwarder<v1::AdminService> {

@@ -279,3 +279,37 @@ def test_the_client_reads_what_stubs_wrote(wire, client):
     adopted = cache.sequence(wire.handle)
     cache.append([adopted], 0, tokens(1), tokens(1))
     assert wire.lengths() == [4, 0]
+
+
+def test_kept_results_and_pruning_are_safe_to_retry(pb, wire):
+    ops = pb.OperatorsServiceStub(wire.channel)
+    request = pb.SoftmaxRequest(x=wire.tensor(tokens(2)), keep={"idempotency_key": "once"})
+    kept = ops.Softmax(request).y
+    assert (ops.Softmax(request).y, kept.data, kept.lease_seconds) == (kept, b"", 60)
+
+    spec = {"height": 64, "width": 64, "block_height": 16, "block_width": 16}
+    created = pb.CreateMatrixRequest(spec=spec | {"dtype": kept.dtype}, count=8, random=True)
+    matrix = ops.CreateMatrix(created).matrix.handle
+    prune = pb.PruneRequest(matrix=matrix, ratio=0.5, idempotency_key="once")
+    read = pb.ReadMatrixRequest(matrix=matrix, index=True, values=True)
+    first = ops.Prune(prune), ops.ReadMatrix(read)
+    assert (ops.Prune(prune), ops.ReadMatrix(read)) == first
+    wire.caches.ReleaseSequences(pb.ReleaseSequencesRequest(sequences=[kept.handle, matrix]))
+
+
+def test_a_handle_must_fit_where_it_is_used(pb, wire):
+    ops = pb.OperatorsServiceStub(wire.channel)
+    stored = ops.StoreTensor(pb.StoreTensorRequest(tensor=wire.tensor(tokens(1)))).tensor
+    like = {"dtype": stored.dtype, "shape": stored.shape, "handle": stored.handle}
+    for change, code, message in [
+        ({"shape": [9]}, Code.INVALID_ARGUMENT, "must match its handle's 8 elements of float32"),
+        ({"shape": [16], "dtype": 1}, Code.INVALID_ARGUMENT, "x is float16 of shape [16]"),
+        ({"shape": [2**20, 2**20]}, Code.RESOURCE_EXHAUSTED, "--memory"),
+        ({"data": bytes(32)}, Code.INVALID_ARGUMENT, "x has data and a handle"),
+        ({"handle": wire.handle}, Code.NOT_FOUND, "x is lost"),
+    ]:
+        assert_refused(ops.Softmax, pb.SoftmaxRequest(x=like | change), code, message)
+    step = wire.step(tokens(1), 0, 1)
+    step.k.CopyFrom(stored)
+    assert_refused(wire.attention.Step, step, Code.INVALID_ARGUMENT, "only operators take")
+    wire.caches.ReleaseSequences(pb.ReleaseSequencesRequest(sequences=[stored.handle]))

@@ -58,12 +58,6 @@ class SlowBackend final : public Backend {
     polls_ = 0;
     return cpu_->Collect();
   }
-  void Upload(const void* /*host*/, void* /*device*/, size_t /*bytes*/) override {}
-  void Download(const void* /*device*/, void* /*host*/, size_t /*bytes*/) override {}
-  void Run(const BlockMeansParams& /*params*/) override {}
-  void Run(const SparseDotProductParams& /*params*/) override {}
-  void Run(const TopKParams& /*params*/) override {}
-  absl::StatusOr<double> Finish() override { return 0; }
 
  private:
   std::unique_ptr<Backend> cpu_ = CreateCpuBackend();

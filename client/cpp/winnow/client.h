@@ -13,13 +13,13 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "winnow/operators.h"
 #include "winnow/status.h"
 #include "winnow/types.h"
 
 namespace winnow {
 
 namespace client {
-struct Core;
 class Flight;
 class Tracked;
 }  // namespace client
@@ -148,23 +148,6 @@ class Cache {
   CacheSpec spec_;
 };
 
-// The stages of retrieval, on the caller's own tensors. See proto/winnow/v1/operators.proto.
-class Operators {
- public:
-  absl::StatusOr<Tensor> BlockMeans(const TensorView& keys, const TensorView& block_table) const;
-  absl::StatusOr<Tensor> SparseDotProduct(const TensorView& q, const TensorView& k,
-                                          const TensorView& topk) const;
-  // `k` holds one value, or one per segment.
-  absl::StatusOr<TopKResult> TopK(const TensorView& scores, const TensorView& offsets,
-                                  const TensorView& k, bool sorted = true) const;
-
- private:
-  friend class Client;
-  explicit Operators(std::shared_ptr<client::Core> core) : core_(std::move(core)) {}
-
-  std::shared_ptr<client::Core> core_;
-};
-
 class Client {
  public:
   // `address` is HOST:PORT or unix:PATH. Fails if no server answers there.
@@ -183,7 +166,7 @@ class Client {
   absl::Status Release(std::span<const Sequence> sequences) const;
 
   absl::StatusOr<ServerStatus> Status() const;
-  Operators ops() const { return Operators(core_); }
+  Operators ops() const { return {core_, /*keep=*/false}; }
 
   // Ends all calls and stops renewing leases, as happens anyway once nothing refers to the client.
   void Close() const;

@@ -128,10 +128,4 @@ struct Representations {
   std::optional<Tensor> maxima;
 };
 
-struct TopKResult {
-  Tensor values;
-  Tensor indices;  // int32, into the scores.
-  Tensor offsets;  // int32 [segments + 1], into values and indices.
-};
-
 }  // namespace winnow

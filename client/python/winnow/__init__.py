@@ -21,7 +21,9 @@ from winnow.errors import (
 )
 from winnow.future import Future
 from winnow.local import LocalServer
-from winnow.operators import Operators
+from winnow.operators import (
+ BlockIndex, BlockMatrix, Clusters, Operators, Pattern, SparseAttention, StoredTensor,
+)
 from winnow.results import (
     CacheInfo,
     CacheSpec,
@@ -38,6 +40,7 @@ from winnow.sequence import Sequence
 __all__ = [
     "DENSE",
     "AlreadyExistsError",
+    "BlockIndex", "BlockMatrix", "Clusters", "Pattern", "SparseAttention", "StoredTensor",
     "Cache",
     "CacheInfo",
     "CacheSpec",

@@ -3,7 +3,8 @@
 import functools
 import operator
 import sys
-from typing import Any, TypeAlias, overload
+from enum import Enum
+from typing import Any, TypeAlias, TypeVar, overload
 
 import ml_dtypes
 import numpy as np
@@ -103,6 +104,18 @@ def real(value: Any, name: str) -> float | None:
         return None if value is None else float(value)
     except (TypeError, ValueError):
         raise InvalidArgumentError(f"{name} is {value!r}, and must be a number") from None
+
+
+_Member = TypeVar("_Member", bound=Enum)
+
+
+def member(choices: type[_Member], name: str, field: str) -> _Member:
+    """One of an enum's members, by name."""
+    if name not in choices.__members__:
+        raise InvalidArgumentError(
+            f"{field} is {name!r}, and must be one of {', '.join(choices.__members__)}"
+        )
+    return choices[name]
 
 
 def per_item(values: Array, name: str, count: int) -> list[int]:

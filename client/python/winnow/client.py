@@ -1,12 +1,10 @@
 """The connection to a server."""
 
-from enum import Enum
-from typing import Self, TypeVar
+from typing import Self
 
 from winnow import _native
-from winnow._arrays import dtype_name, integer
+from winnow._arrays import dtype_name, integer, member
 from winnow.cache import Cache
-from winnow.errors import InvalidArgumentError
 from winnow.operators import Operators
 from winnow.results import CacheInfo, Status, from_native
 
@@ -17,7 +15,7 @@ class Client:
     """A connection to a server, from `connect`. Any number of threads may share it.
 
     Attributes:
-        ops: The stages of retrieval, on the caller's own arrays.
+        ops: Sparse operators, on the caller's own arrays.
     """
 
     def __init__(self, native: _native.Client) -> None:
@@ -74,10 +72,10 @@ class Client:
             integer(layers, "layers"),
             integer(kv_heads, "kv_heads"),
             integer(head_dim, "head_dim"),
-            _member(_native.DType, dtype_name(dtype), "dtype"),
+            member(_native.DType, dtype_name(dtype), "dtype"),
             integer(value_dim, "value_dim"),
             integer(block_size, "block_size"),
-            _member(_native.Representation, representation, "representation"),
+            member(_native.Representation, representation, "representation"),
             bool(value_in_key),
             integer(window, "window"),
             integer(rollback, "rollback"),
@@ -121,14 +119,3 @@ def connect(
             address.strip(), float(timeout), float(retry_for), bool(shared_memory), most
         )
     )
-
-
-_Member = TypeVar("_Member", bound=Enum)
-
-
-def _member(choices: type[_Member], name: str, field: str) -> _Member:
-    if name not in choices.__members__:
-        raise InvalidArgumentError(
-            f"{field} is {name!r}, and must be one of {', '.join(choices.__members__)}"
-        )
-    return choices[name]

@@ -20,7 +20,7 @@ class InvalidArgumentError(WinnowError, ValueError):
 
 
 class NotFoundError(WinnowError):
-    """There is no such cache or sequence."""
+    """There is no such cache, sequence, stored object or file."""
 
 
 class SequenceLostError(NotFoundError):

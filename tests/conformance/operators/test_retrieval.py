@@ -1,11 +1,12 @@
-"""The stages on the caller's own tensors."""
+"""Top-k and block means, on the caller's own tensors."""
 
 import numpy as np
 import pytest
 
 import oracle
 from harness import TOLERANCE, assert_close
-from winnow import InvalidArgumentError
+
+TRANSPORTS = ["lane"]
 
 TOLERANCES = TOLERANCE | {"float64": 1e-13}
 each_dtype = pytest.mark.parametrize("dtype", TOLERANCES)
@@ -68,49 +69,3 @@ def test_block_means(client, dtype):
     assert_close(means, oracle.wide(keys)[table].mean(2), TOLERANCES[dtype])
 
 
-@pytest.mark.sanitize
-@each_dtype
-@pytest.mark.parametrize("dim", [1, 15, 576, 2048])
-def test_sparse_dot_product(client, dtype, dim):
-    q, k = normal(dtype, 2, 3, 5, dim), normal(dtype, 2, 3, 7, dim)
-    topk = np.random.default_rng(0).integers(0, 7, (2, 3, 5, 11))
-    expected = np.take_along_axis(oracle.wide(q) @ oracle.wide(k).swapaxes(2, 3), topk, 3)
-    assert_close(client.ops.sparse_dot_product(q, k, topk), expected, TOLERANCES[dtype])
-
-
-X = np.zeros((2, 4, 8), np.float32)
-PICKS = np.zeros((2, 4, 3), np.int32)
-
-
-@pytest.mark.parametrize(
-    ("operator", "arguments", "message"),
-    [
-        ("top_k", (X[0, 0], [0, 9], 1), r"offsets\[1\] is 9, and must be from 0 to 8"),
-        ("top_k", (X[0, 0], [0, 5, 3], 1), r"offsets\[2\] is 3, and must be at least .* 5"),
-        ("top_k", (X[0, 0], [0, 2**63 - 1], 1), r"offsets\[1\] is 9223372036854775807"),
-        ("top_k", (X[0, 0], [], 1), "the length of offsets is 0"),
-        ("top_k", (X[0, 0], [0, 8], -1), "k is -1, and must be at least 0"),
-        (
-            "top_k",
-            (X[0, 0], [0, 8], [1, 2]),
-            r"k has shape \[2\], and must be \[segments\] = \[1\]",
-        ),
-        ("top_k", (X[0], [0, 8], 1), r"scores has shape \[4, 8\]"),
-        ("top_k", (PICKS[0, 0], [0, 3], 1), "scores has dtype int32"),
-        ("block_means", (X[None], [0, 1]), r"block_table\[1\] is 1, and must be from 0 to 0"),
-        ("block_means", (X, [0]), r"keys has shape \[2, 4, 8\]"),
-        ("block_means", (X[None], [0.5]), "block_table has dtype float64"),
-        ("sparse_dot_product", (X, X, PICKS - np.eye(4, 3, -1, int)), r"topk\[0, 1, 0\] is -1"),
-        ("sparse_dot_product", (X, X[..., :4], PICKS), r"k has shape \[2, 4, 4\]"),
-        (
-            "sparse_dot_product",
-            (X, X.astype("float16"), PICKS),
-            "k has dtype float16, and must be float32",
-        ),
-        ("sparse_dot_product", (X, X, PICKS[:1]), r"topk has shape \[1, 4, 3\]"),
-        ("sparse_dot_product", (X[0, 0], X, PICKS), r"q has shape \[8\]"),
-    ],
-)
-def test_bad_arguments(client, operator, arguments, message):
-    with pytest.raises(InvalidArgumentError, match=message):
-        getattr(client.ops, operator)(*arguments)

@@ -6,7 +6,7 @@
 
 namespace winnow::cpu {
 
-void BlockMeans(const BlockMeansParams& params) {
+void Run(const BlockMeansParams& params) {
   constexpr int64_t kColumns = 256;  // Summed together, down a page's rows.
   ForFloatType(params.dtype, [&]<typename T>() {
 #pragma omp parallel for collapse(2)

@@ -1,6 +1,7 @@
 // Segmented top-k: radix selection, then a sort of just the results.
 #include <cub/device/device_segmented_radix_sort.cuh>
 
+#include "kernels/cuda/operators/run.h"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/radix_select.cuh"
 
@@ -72,14 +73,14 @@ __global__ void __launch_bounds__(SelectShape::kMaxThreads)
 
 template <typename T>
 __global__ void RankResults(TopKParams params, uint64_t* ranks) {
-  const int64_t i = int64_t{blockIdx.x} * kGatherThreads + threadIdx.x;
+  const int64_t i = params.first_result + int64_t{blockIdx.x} * kGatherThreads + threadIdx.x;
   if (i < params.results)
     ranks[i] = RankOf(static_cast<Wide<T>>(static_cast<T*>(params.values)[i]));
 }
 
 template <typename T>
 __global__ void GatherSorted(TopKParams params, const int* sorted) {
-  const int64_t i = int64_t{blockIdx.x} * kGatherThreads + threadIdx.x;
+  const int64_t i = params.first_result + int64_t{blockIdx.x} * kGatherThreads + threadIdx.x;
   if (i >= params.results) return;
   params.indices[i] = sorted[i];
   static_cast<T*>(params.values)[i] = static_cast<const T*>(params.scores)[sorted[i]];
@@ -93,20 +94,23 @@ void SortResults(const TopKParams& params, cudaStream_t stream) {
   cub::DoubleBuffer<uint64_t> ranks(scratch, scratch + n);
   cub::DoubleBuffer<int> indices(params.indices, reinterpret_cast<int*>(scratch + 2 * n));
   size_t spare_bytes = params.scratch_bytes() - 24 * n;
-  RankResults<T><<<CeilDiv(n, kGatherThreads), kGatherThreads, 0, stream>>>(params, scratch);
+  const int64_t blocks = CeilDiv(n - params.first_result, kGatherThreads);
+  RankResults<T><<<blocks, kGatherThreads, 0, stream>>>(params, scratch);
   cub::DeviceSegmentedRadixSort::SortPairsDescending(
       scratch + 3 * n, spare_bytes, ranks, indices, params.results, params.segments,
       params.result_offsets, params.result_offsets + 1, 0, 8 * sizeof(Wide<T>), stream);
   GatherSorted<T>
-      <<<CeilDiv(n, kGatherThreads), kGatherThreads, 0, stream>>>(params, indices.Current());
+      <<<blocks, kGatherThreads, 0, stream>>>(params, indices.Current());
 }
 
 }  // namespace
 
-void TopK(const TopKParams& params, const DeviceLimits& limits, cudaStream_t stream) {
+void Run(const TopKParams& params, const Target& on) {
+  if (params.results == params.first_result) return;
+  cudaStream_t stream = on.stream;
   ForFloatType(params.dtype, [&]<typename T>(T) {
     constexpr int kRankBytes = sizeof(RankFor<T>);
-    const SelectShape shape = ChooseTopKShape(params, kRankBytes, limits);
+    const SelectShape shape = ChooseTopKShape(params, kRankBytes, on.limits);
     if (shape.slices > 0) cudaMemsetAsync(Arrivals(params), 0, shape.slices * sizeof(int), stream);
     Launch(SelectSegments<T>,
            {dim3(params.segments + shape.slices), shape.threads, shape.slice * kRankBytes},

@@ -1,5 +1,5 @@
-#include "kernels/cuda/launch.h"
 #include "kernels/cuda/numeric.cuh"
+#include "kernels/cuda/operators/run.h"
 
 namespace winnow::cuda {
 namespace {
@@ -24,10 +24,10 @@ __global__ void MeansKernel(BlockMeansParams params) {
 
 }  // namespace
 
-void BlockMeans(const BlockMeansParams& params, cudaStream_t stream) {
+void Run(const BlockMeansParams& params, const Target& on) {
   ForFloatType(params.dtype, [&]<typename T>(T) {
     MeansKernel<T>
-        <<<CeilDiv(params.blocks * params.width, kThreads), kThreads, 0, stream>>>(params);
+        <<<CeilDiv(params.blocks * params.width, kThreads), kThreads, 0, on.stream>>>(params);
   });
 }
 

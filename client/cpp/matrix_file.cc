@@ -1,0 +1,58 @@
+// A block-sparse matrix as a file. docs/operators.md describes the format.
+#include <array>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
+#include "convert.h"
+#include "operator_call.h"
+#include "safetensors.h"
+#include "winnow/status_macros.h"
+
+namespace winnow {
+namespace {
+
+constexpr char kFormatKey[] = "winnow_block_matrix";
+constexpr char kVersion[] = "1";
+
+}  // namespace
+
+absl::Status BlockMatrix::Save(const std::string& path) const {
+  // One call, so that the positions are those of the values.
+  client::OperatorCall call(core_, /*keep=*/false);
+  v1::ReadMatrixRequest& request = *call->mutable_read_matrix();
+  request.set_matrix(*handle_);
+  request.set_index(true);
+  request.set_values(true);
+  WINNOW_ASSIGN_OR_RETURN(auto reply, call.Send());
+  v1::ReadMatrixResponse& matrix = *reply.mutable_read_matrix();
+
+  const std::array shape = {spec_.height, spec_.width};
+  client::Safetensors file = {.metadata = {{kFormatKey, kVersion}}};
+  file.tensors["shape"] = {
+      DType::kInt64, {2}, std::string(reinterpret_cast<const char*>(shape.data()), sizeof shape)};
+  file.tensors["positions"] = client::Take(*matrix.mutable_index()->mutable_positions());
+  file.tensors["values"] = client::Take(*matrix.mutable_values());
+  return file.Save(path);
+}
+
+absl::StatusOr<BlockMatrix> Operators::LoadMatrix(const std::string& path) const {
+  WINNOW_ASSIGN_OR_RETURN(auto file, client::Safetensors::Load(path));
+  if (const std::string& version = file.metadata[kFormatKey]; version != kVersion) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat(R"(in %s, the metadata's %s is "%s", and must be "%s")", path, kFormatKey,
+                        absl::CEscape(version.substr(0, 16)), kVersion));
+  }
+  const Tensor& shape = file.tensors["shape"];
+  const Tensor& values = file.tensors["values"];
+  if (shape.dtype != DType::kInt64 || shape.shape != Shape{2} || values.shape.size() != 3 ||
+      !file.tensors.contains("positions")) {
+    return absl::InvalidArgumentError(
+        path +
+        " must have shape (int64 [2]), positions ([slots, 2]) and values ([slots, height, width])");
+  }
+  return CreateMatrix({values.dtype, shape.as<int64_t>()[0], shape.as<int64_t>()[1],
+                       values.shape[1], values.shape[2]},
+                      {.positions = file.tensors["positions"].view(), .values = values.view()});
+}
+
+}  // namespace winnow

@@ -1,0 +1,65 @@
+// Attention over a pattern in one pass, with a running softmax.
+#include "kernels/cuda/operators/team.cuh"
+
+namespace winnow::cuda {
+namespace {
+
+// A team sums kPasses lines of 128 bytes of the output. Wider values take several blocks.
+template <typename T, int kPasses>
+__global__ void __launch_bounds__(kMaxTeamThreads) Attend(const SparseAttentionParams p, int run) {
+  using P = Piece<T>;
+  using Real = Wide<T>;
+  const auto channel = [](int pass) {
+    return static_cast<int>(((blockIdx.y * kPasses + pass) * kTeam + Member()) * P::kSize);
+  };
+  ForEachRow(p.rows, run, p.pattern, [&](int index, Row row, int longest, bool own) {
+    const T* q = static_cast<const T*>(p.q) + int64_t{index} * p.dim;
+    const Masks::OfRow masks = p.masks.of(index);
+    typename P::Sums sums[kPasses] = {};
+    Real largest = std::numeric_limits<Real>::lowest();
+    Real total = 0;  // Of the member's own pairs.
+
+    int next = ColumnAt(p.pattern, row, Member());
+    for (int i = Member(); i - Member() < longest; i += kTeam) {
+      const Columns columns(next);
+      const bool kept = i < row.count && masks.keeps(next);
+      next = ColumnAt(p.pattern, row, i + kTeam);
+      const Real product = Dots<T, true>(q, static_cast<const T*>(p.k), p.dim, columns);
+      const Real logit = kept ? product * static_cast<Real>(p.scale) : -kInfinity;
+
+      const Real top = fmax(largest, LaneMax<1, kTeam>(logit));
+      const Real decay = Exp(largest - top);
+      const Real weight = Exp(logit - top);
+      largest = top;
+      total = total * decay + weight;
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        for (Real& sum : sums[pass]) sum *= decay;
+        AddWeighted<T, true>(weight, static_cast<const T*>(p.v), channel(pass), p.value_dim,
+                             columns, sums[pass]);
+      }
+    }
+
+    total = LaneSum<1, kTeam>(total);
+    const Real factor = total == 0 ? 0 : 1 / total;
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      for (Real& sum : sums[pass]) sum *= factor;
+      if (!own || channel(pass) >= p.value_dim) break;
+      P::Store(static_cast<T*>(p.y) + int64_t{index} * p.value_dim + channel(pass), sums[pass]);
+    }
+  });
+}
+
+}  // namespace
+
+void Run(const SparseAttentionParams& params, const Target& on) {
+  const int passes = CeilDiv(params.value_dim * SizeOf(params.dtype), 16 * kTeam);
+  const TeamGrid grid(params.rows, kMaxTeamThreads / kTeam, CeilDiv(passes, 2), on.limits);
+  ForFloatType(params.dtype, [&]<typename T>(T) {
+    const auto kernel = passes == 1 ? Attend<T, 1> : Attend<T, 2>;
+    kernel<<<grid.blocks, grid.threads, 0, on.stream>>>(params, grid.run);
+  });
+}
+
+}  // namespace winnow::cuda

@@ -1,0 +1,68 @@
+#include "server/engine/operators/caller.h"
+
+#include "server/engine/operators/program.h"
+
+namespace winnow::ops {
+
+absl::StatusOr<std::shared_ptr<Stored>> UseStored(const State& state, const std::string& handle,
+                                                  const std::string& field) {
+  if (std::shared_ptr<Stored> stored = state.Use<Stored>(handle)) return stored;
+  return absl::NotFoundError(absl::StrCat(field, " is lost: ", state.handles.ExplainLoss(handle)));
+}
+
+absl::StatusOr<Found<About>> Caller::FindAny(const std::string& handle, const std::string& field) {
+  Found<About> found;
+  WINNOW_RETURN_IF_ERROR(Run(std::make_unique<ImmediateJob>([&](State& state) -> absl::Status {
+    WINNOW_ASSIGN_OR_RETURN(const auto stored, UseStored(state, handle, field));
+    found = {.lease = stored->lease, .about = stored->about};
+    return absl::OkStatus();
+  })));
+  return found;
+}
+
+absl::Status Caller::Fetch(const v1::Tensor& tensor, const std::string& field, v1::Tensor& out) {
+  Program program(*this);
+  program.Return(program.In(tensor, field), out, field, DTypeOf(tensor), ShapeOf(tensor));
+  return program.Run();
+}
+
+absl::StatusOr<const v1::Tensor*> Caller::OnHost(const v1::Tensor& tensor,
+                                                 const std::string& field) {
+  WINNOW_RETURN_IF_ERROR(CheckOperand(tensor, field));
+  if (tensor.handle().empty()) return &tensor;
+  WINNOW_RETURN_IF_ERROR(Fetch(tensor, field, fetched_.emplace_back()));
+  return &fetched_.back();
+}
+
+absl::StatusOr<Indices> Caller::ReadIndices(const v1::Tensor& tensor, const std::string& field,
+                                            const Shape& shape, absl::string_view meaning) {
+  WINNOW_ASSIGN_OR_RETURN(const v1::Tensor* on_host, OnHost(tensor, field));
+  WINNOW_RETURN_IF_ERROR(CheckIndices(*on_host, field));
+  WINNOW_RETURN_IF_ERROR(CheckShape(tensor, field, shape, meaning));
+  return Indices(*on_host);
+}
+
+absl::StatusOr<std::vector<uint8_t>> Caller::ReadFlags(const v1::Tensor& tensor,
+                                                       const std::string& field) {
+  WINNOW_ASSIGN_OR_RETURN(const v1::Tensor* on_host, OnHost(tensor, field));
+  const std::string& data = on_host->data();
+  const int size = SizeOf(DTypeOf(tensor));
+  // The sign of a floating-point zero does not count.
+  const uint64_t significant = ~(uint64_t{IsFloat(DTypeOf(tensor))} << (8 * size - 1));
+  std::vector<uint8_t> flags(data.size() / size);
+  for (size_t i = 0; i < flags.size(); ++i) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, &data[i * size], size);
+    flags[i] = (bits & significant) != 0;
+  }
+  return flags;
+}
+
+absl::Status Caller::CheckRoom(absl::string_view what, int64_t bytes) const {
+  if (bytes <= options().memory_bytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("%s would take %d bytes, and the pool's size is %d (--memory)", what, bytes,
+                      options().memory_bytes));
+}
+
+}  // namespace winnow::ops

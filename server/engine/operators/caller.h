@@ -1,0 +1,66 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "server/engine/check.h"
+#include "server/engine/scheduler.h"
+
+namespace winnow::ops {
+
+// A stored object, as it was when a call looked it up.
+template <typename T>
+struct Found {
+  std::string handle;
+  std::string field;
+  Seconds lease;
+  std::shared_ptr<const T> about;
+};
+
+// Renews its lease. `field` names it in the error.
+absl::StatusOr<std::shared_ptr<Stored>> UseStored(const State& state, const std::string& handle,
+                                                  const std::string& field);
+
+// An operator's thread, which does not lead, and so reaches the engine's state only through jobs.
+class Caller {
+ public:
+  Caller(Scheduler& scheduler, const CallOptions& call) : scheduler_(scheduler), call_(call) {}
+
+  const EngineOptions& options() const { return scheduler_.options(); }
+
+  absl::Status Run(std::unique_ptr<Job> job, Scheduler::Sequences handles = {}) {
+    return scheduler_.Run(std::move(job), std::move(handles), call_);
+  }
+
+  template <typename T>
+  absl::StatusOr<Found<T>> Find(const std::string& handle, const std::string& field) {
+    WINNOW_ASSIGN_OR_RETURN(const Found<About> any, FindAny(handle, field));
+    auto about = std::dynamic_pointer_cast<const T>(any.about);
+    if (about == nullptr) return Invalid("%s has a handle that is not a %s's", field, field);
+    return Found<T>{handle, field, any.lease, std::move(about)};
+  }
+
+  absl::Status Fetch(const v1::Tensor& tensor, const std::string& field, v1::Tensor& out);
+  // The tensor with its data, which is fetched if it has a handle. It lasts as long as this does.
+  absl::StatusOr<const v1::Tensor*> OnHost(const v1::Tensor& tensor, const std::string& field);
+  // The same for a tensor of integers in this shape.
+  absl::StatusOr<Indices> ReadIndices(const v1::Tensor& tensor, const std::string& field,
+                                      const Shape& shape, absl::string_view meaning);
+  // For a tensor of any dtype, 1 for each element that is not zero.
+  absl::StatusOr<std::vector<uint8_t>> ReadFlags(const v1::Tensor& tensor,
+                                                 const std::string& field);
+
+  // Before host memory is taken for something that must then go to the pool.
+  absl::Status CheckRoom(absl::string_view what, int64_t bytes) const;
+
+ private:
+  absl::StatusOr<Found<About>> FindAny(const std::string& handle, const std::string& field);
+
+  Scheduler& scheduler_;
+  const CallOptions& call_;
+  std::deque<v1::Tensor> fetched_;
+};
+
+}  // namespace winnow::ops

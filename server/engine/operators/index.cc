@@ -1,0 +1,41 @@
+#include "server/engine/operators/index.h"
+
+namespace winnow::ops {
+
+// A counting sort.
+Index Index::Transposed(int64_t columns) const {
+  const Pattern pattern = view();
+  const auto for_each_pair = [&](const auto& visit) {
+    for (int number = 0; const Row row : rows) {
+      for (int i = 0; i < row.count; ++i) visit(number, pattern.column(row, i), pattern.entry(row, i));
+      ++number;
+    }
+  };
+
+  Index result = {.rows = std::vector<Row>(columns), .pairs = pairs, .mapped = true};
+  for_each_pair([&](int /*row*/, int column, int /*entry*/) { ++result.rows[column].count; });
+  for (int first = 0; Row& row : result.rows) {
+    row.first_slot = row.first_entry = first;
+    first += std::exchange(row.count, 0);
+  }
+  result.slots.resize(2 * int64_t{pairs});
+  for_each_pair([&](int row, int column, int entry) {
+    const int64_t slot = result.rows[column].first_slot + result.rows[column].count++;
+    result.slots[slot] = row;
+    result.slots[pairs + slot] = entry;
+  });
+  return result;
+}
+
+void PlacedIndex::AddStep(Program& program, int64_t pair_bytes,
+                          std::function<Operation(Part)> make) const {
+  constexpr int64_t kLeastBytes = 64;
+  const std::vector<Row>& all = index->rows;
+  const auto cost = [&all, bytes = std::max(pair_bytes, kLeastBytes)](int64_t units) {
+    const int64_t entries = units == 0 ? 0 : all[units - 1].first_entry + all[units - 1].count;
+    return static_cast<double>(entries + units) * static_cast<double>(bytes);
+  };
+  program.Add(std::ssize(all), cost, std::move(make));
+}
+
+}  // namespace winnow::ops

@@ -1,0 +1,34 @@
+// From a request's indices to a checked pattern.
+#pragma once
+
+#include "server/engine/operators/index.h"
+#include "server/engine/operators/shapes.h"
+
+namespace winnow::ops {
+
+struct Layout final : About {
+  Shape leading;
+  int64_t queries = 0;
+  int64_t keys = 0;
+  Shape entries;
+  Index by_query;
+  Index by_key;  // Empty until IndexKeys().
+
+  void IndexKeys() { by_key = by_query.Transposed(Product(leading) * keys); }
+  // Whether some entries belong to no query.
+  bool has_gaps() const { return by_query.pairs < Product(entries); }
+};
+
+// In these, `queries` is the shape [leading..., queries], with kAny where the tensors may decide.
+absl::StatusOr<Layout> ParsePattern(Caller& caller, const v1::Pattern& pattern,
+                                    const Shape& queries, int64_t keys);
+// Pairs each query with its group, as a key. The entry is that key's number too.
+absl::StatusOr<Layout> ParseGroups(Caller& caller, const v1::Tensor& groups, const Shape& queries,
+                                   int64_t clusters);
+
+// The values, each of which must be from 0 to `most`.
+absl::StatusOr<std::vector<int>> Narrow(const Indices& indices, absl::string_view field,
+                                        int64_t most);
+absl::Status CheckRising(const Indices& offsets, int64_t i);
+
+}  // namespace winnow::ops

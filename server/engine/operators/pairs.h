@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+
+#include "server/engine/operators/layout.h"
+
+namespace winnow::ops {
+
+// A number for each of a pattern's entries.
+struct PerEntry {
+  Operand data;
+  DType dtype;
+
+  Values values() const { return {data, dtype}; }
+};
+
+// A pattern within a program, sent or stored, and the two products that are made of it.
+class Pairs {
+ public:
+  // `queries` and `keys` are as in ParsePattern().
+  static absl::StatusOr<Pairs> Of(Caller& caller, Program& program, const v1::Pattern& pattern,
+                                  const Shape& queries, int64_t keys);
+  Pairs(Program& program, Layout layout);
+
+  const Layout& layout() const { return *layout_; }
+  const PlacedIndex& by_query() const { return by_query_; }
+  const PlacedIndex& by_key();
+
+  // A tensor of the reply with a number per entry, zero for those that no query has.
+  PerEntry Out(v1::Tensor& tensor, const std::string& field, DType dtype) const;
+  // Room for them, in the type that arithmetic on `dtype` is done in.
+  PerEntry Scratch(DType dtype) const;
+
+  // products = a[query] . b[key], where those are rows like `like`'s.
+  void Dots(const Matrices& like, Operand a, Operand b, PerEntry products) const;
+  // y[query] = the sum of weight * x[key]
+  void SumKeys(const Matrices& like, PerEntry weights, Operand x, Operand y) const;
+  // y[key] = factors[key] * the sum of weight * x[query]
+  void SumQueries(const Matrices& like, PerEntry weights, Operand x, Operand y,
+                  Operand factors = {});
+
+ private:
+  Pairs(Program& program, const Found<Layout>& stored);
+  void Sum(const PlacedIndex& index, const Matrices& like, PerEntry weights, Operand x, Operand y,
+           Operand factors) const;
+
+  Program* program_;
+  std::shared_ptr<Layout> sent_;
+  std::shared_ptr<const Layout> layout_;
+  PlacedIndex by_query_;
+  std::optional<PlacedIndex> by_key_;
+};
+
+}  // namespace winnow::ops

@@ -1,0 +1,203 @@
+#include "server/engine/operators/program.h"
+
+#include <algorithm>
+#include <bit>
+#include <ranges>
+
+#include "winnow/wire.h"
+
+namespace winnow::ops {
+namespace {
+
+// A kernel's launch takes about as long as reading this much.
+constexpr int64_t kLaunchCost = 8 << 20;
+// A slab serves one size of page, so smaller operands than this come in few sizes.
+constexpr int64_t kSmallBytes = 1 << 20;
+
+struct TensorAbout final : About {
+  TensorAbout(DType type, int64_t size) : dtype(type), bytes(size) {}
+
+  DType dtype;
+  int64_t bytes;
+};
+
+// A step that moves `total` bytes through the workspace. `copy` places the next of them.
+template <typename Copy>
+auto InPieces(int64_t total, int64_t (Launch::*room)(int64_t) const, Copy copy) {
+  return [=, done = int64_t{0}](Launch& launch) mutable {
+    const int64_t bytes =
+        std::min(total - done, (launch.*room)(Launch::kAlignment) * Launch::kAlignment);
+    if (bytes > 0) launch.operations.emplace_back(copy(launch, done, bytes));
+    return (done += bytes) == total;
+  };
+}
+
+}  // namespace
+
+class Program::Runner final : public Job {
+ public:
+  explicit Runner(Program& program) : program_(program) {}
+  // Only the leader may let go of pages, and it is the leader that destroys a job.
+  ~Runner() override {
+    for (Place& place : program_.places_) place.page = {}, place.owner = nullptr;
+  }
+
+  bool lengthy() const override { return true; }
+
+  absl::Status Start(State& state, const Launch& /*launch*/) override {
+    for (Place& place : program_.places_) {
+      WINNOW_ASSIGN_OR_RETURN(place.page, place.obtain(state, place));
+    }
+    return absl::OkStatus();
+  }
+
+  bool Stage(Launch& launch) override {
+    for (; next_ < program_.steps_.size(); ++next_) {
+      if (launch.allowance <= 0 || !launch.Fits({}) || !program_.steps_[next_](launch)) return false;
+    }
+    return true;
+  }
+
+  void Finish(State& state, Seconds /*compute*/) override {
+    for (const auto& commit : program_.commits_) commit(state);
+  }
+
+ private:
+  Program& program_;
+  size_t next_ = 0;
+};
+
+Operand Program::Scratch(int64_t bytes) {
+  status_.Update(caller_.CheckRoom("the call's tensors", scratch_bytes_ += bytes));
+  const int64_t rounded = bytes < kSmallBytes ? std::bit_ceil<uint64_t>(bytes) : bytes;
+  return Operand(places_.emplace_back(bytes, [=](State& state, Place&) -> absl::StatusOr<Page> {
+    return bytes == 0 ? Page() : state.arena.Allocate(rounded);
+  }));
+}
+
+Operand Program::Upload(std::span<const std::byte> data) {
+  const Operand to = Scratch(std::ssize(data));
+  steps_.emplace_back(
+      InPieces(to.bytes(), &Launch::input_room, [=](Launch& launch, int64_t at, int64_t bytes) {
+        return CopyParams{launch.Input(&data[at], bytes), Address{to} + at, bytes};
+      }));
+  return to;
+}
+
+Operand Program::In(const v1::Tensor& tensor, const std::string& field) {
+  if (tensor.handle().empty()) return Upload(std::as_bytes(std::span(tensor.data())));
+  const auto obtain = [&tensor, field](State& state, Place& place) -> absl::StatusOr<Page> {
+    WINNOW_ASSIGN_OR_RETURN(place.owner, UseStored(state, tensor.handle(), field));
+    const auto* about = dynamic_cast<const TensorAbout*>(place.owner->about.get());
+    if (about == nullptr) return Invalid("%s has a handle that is not a tensor's", field);
+    if (about->dtype == DTypeOf(tensor) && about->bytes == place.bytes) return place.owner->pages[0];
+    return Invalid("%s is %s of shape %s, and must match its handle's %d elements of %s", field,
+                   NameOf(DTypeOf(tensor)), Format(ShapeOf(tensor)),
+                   about->bytes / SizeOf(about->dtype), NameOf(about->dtype));
+  };
+  return Operand(places_.emplace_back(*wire::ExpectedBytes(tensor, field), obtain));
+}
+
+Operand Program::Borrow(Found<About> found, int page, int64_t bytes) {
+  claims_.push_back(found.handle);
+  const auto obtain = [found = std::move(found), page](State& state,
+                                                       Place& place) -> absl::StatusOr<Page> {
+    WINNOW_ASSIGN_OR_RETURN(place.owner, UseStored(state, found.handle, found.field));
+    if (place.owner->about == found.about) return place.owner->pages[page];
+    return absl::AbortedError(found.field + " has changed");
+  };
+  return Operand(places_.emplace_back(bytes, obtain));
+}
+
+void Program::Return(Operand operand, v1::Tensor& tensor, const std::string& field, DType dtype,
+                     const Shape& shape) {
+  if (keep_ != nullptr) {
+    status_.Update(Describe(tensor, field, dtype, shape).status());
+    return Store(std::make_shared<TensorAbout>(dtype, operand.bytes()), {operand},
+                 [&tensor](const Leased& stored) { Report(stored, tensor); });
+  }
+  status_.Update(caller_.CheckRoom(field, operand.bytes()));
+  if (!status_.ok()) return;
+  status_ = Allocate(tensor, field, dtype, shape, caller_.options().max_request_bytes);
+  downloads_.emplace_back(InPieces(
+      operand.bytes(), &Launch::output_room,
+      [operand, to = Elements(tensor).data()](Launch& launch, int64_t at, int64_t bytes) {
+        return CopyParams{Address{operand} + at, launch.Output({to + at, bytes}), bytes};
+      }));
+}
+
+Operand Program::Out(v1::Tensor& tensor, const std::string& field, DType dtype,
+                     const Shape& shape) {
+  const absl::StatusOr<int64_t> bytes = Describe(tensor, field, dtype, shape);
+  status_.Update(bytes.status());
+  const Operand operand = Scratch(bytes.value_or(0));
+  Return(operand, tensor, field, dtype, shape);
+  return operand;
+}
+
+void Program::Add(int64_t units, Cost cost, std::function<Operation(Part)> make) {
+  if (units == 0) return;
+  steps_.emplace_back([units, cost = std::move(cost), make = std::move(make),
+                       part = Part{}](Launch& launch) mutable {
+    // The part ends with the unit that spends the allowance.
+    const double before = cost(part.begin = part.end);
+    const int64_t last = std::min(units, part.begin + Part::kMost);
+    const auto ends = std::views::iota(part.begin + 1, last);
+    const auto affordable = [&](int64_t end) {
+      return cost(end) - before < static_cast<double>(launch.allowance);
+    };
+    part.end = part.begin + 1 + (std::ranges::partition_point(ends, affordable) - ends.begin());
+    launch.allowance -= kLaunchCost + static_cast<int64_t>(cost(part.end) - before);
+    launch.operations.push_back(make(part));
+    return part.end == units;
+  });
+}
+
+void Program::Zero(Operand operand) {
+  constexpr int64_t kUnit = 1 << 16;
+  Add(CeilDiv(operand.bytes(), kUnit), Each(kUnit), [=](Part part) {
+    return CopyParams{nullptr, Address{operand} + part.begin * kUnit,
+                      std::min(operand.bytes(), part.end * kUnit) - part.begin * kUnit};
+  });
+}
+
+void Program::Fill(Stored& stored, std::shared_ptr<const About> about,
+                   const std::vector<Operand>& pages) {
+  stored.about = std::move(about);
+  stored.pages.clear();
+  for (const Operand operand : pages) stored.pages.push_back(operand.place_->page);
+}
+
+void Program::Store(std::shared_ptr<const About> about, std::vector<Operand> pages,
+                    std::function<void(const Leased&)> report) {
+  const v1::Keep& keep = *keep_;
+  const absl::StatusOr<Seconds> lease =
+      ChooseLease(keep.has_lease_seconds(), keep.lease_seconds(), caller_.options());
+  status_.Update(lease.status());
+  status_.Update(CheckKey(keep.idempotency_key()));
+  commits_.emplace_back([&keep, lease, index = static_cast<int>(commits_.size()),
+                         about = std::move(about), pages = std::move(pages),
+                         report = std::move(report)](State& state) {
+    report(*state.handles.AddOnce<Stored>(keep.idempotency_key(), index, state.options.now(), [&] {
+      auto stored = std::make_shared<Stored>(state.stored);
+      stored->lease = *lease;
+      Fill(*stored, about, pages);
+      return stored;
+    }));
+  });
+}
+
+void Program::Replace(Operand owned, std::shared_ptr<const About> about,
+                      std::vector<Operand> pages) {
+  commits_.emplace_back([owned, about = std::move(about), pages = std::move(pages)](State&) {
+    Fill(*owned.place_->owner, about, pages);
+  });
+}
+
+absl::Status Program::Run() {
+  WINNOW_RETURN_IF_ERROR(status_);
+  std::ranges::move(downloads_, std::back_inserter(steps_));
+  return caller_.Run(std::make_unique<Runner>(*this), {claims_.begin(), claims_.end()});
+}
+
+}  // namespace winnow::ops

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "server/engine/operators/caller.h"
+#include "winnow/v1/stored.pb.h"
+
+namespace winnow::ops {
+
+// What an operator does on the device: memory from the pool, and steps that run in order, in
+// slices. It is written on the caller's thread, and keeps its first error for Run().
+class Program {
+  struct Place {
+    int64_t bytes;
+    std::function<absl::StatusOr<Page>(State&, Place&)> obtain;
+    Page page;
+    std::shared_ptr<Stored> owner;
+  };
+
+ public:
+  // Some of that memory, or none. It has an address only within the functions given to Add().
+  class Operand {
+   public:
+    Operand() = default;
+
+    template <typename T>
+    operator T*() const {  // NOLINT(google-explicit-constructor): it stands for a pointer.
+      return reinterpret_cast<T*>(place_ == nullptr ? nullptr : place_->page.address());
+    }
+    int64_t bytes() const { return place_ == nullptr ? 0 : place_->bytes; }
+
+   private:
+    friend class Program;
+    explicit Operand(const Place& place) : place_(&place) {}
+
+    const Place* place_ = nullptr;
+  };
+
+  // The cost of the units before this one, as bytes that the device could read in that time.
+  using Cost = std::function<double(int64_t)>;
+  static Cost Each(double bytes) {
+    return [=](int64_t units) { return bytes * static_cast<double>(units); };
+  }
+
+  // With `keep`, results stay on the server.
+  explicit Program(Caller& caller, const v1::Keep* keep = nullptr) : caller_(caller), keep_(keep) {}
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+
+  Operand Scratch(int64_t bytes);
+  // The data of these two must last until Run() returns. The tensor has passed CheckOperand().
+  Operand In(const v1::Tensor& tensor, const std::string& field);
+  template <typename T>
+  Operand In(const std::vector<T>& data) {
+    return Upload(std::as_bytes(std::span(data)));
+  }
+  // One of an object's pages. Run() is ABORTED if the object has changed since it was found.
+  template <typename T>
+  Operand In(const Found<T>& found, int page, int64_t bytes = 0) {
+    return Borrow({found.handle, found.field, found.lease, found.about}, page, bytes);
+  }
+
+  // Makes an operand a tensor of the reply, once all steps have run.
+  void Return(Operand operand, v1::Tensor& tensor, const std::string& field, DType dtype,
+              const Shape& shape);
+  // The same for a new operand.
+  Operand Out(v1::Tensor& tensor, const std::string& field, DType dtype, const Shape& shape);
+
+  // Adds a step of some units. `make` gives the operation for a part of them.
+  void Add(int64_t units, Cost cost, std::function<Operation(Part)> make);
+  void Zero(Operand operand);
+
+  // At the end, makes the operands the pages of a new object, and tells `report`. Needs `keep`.
+  void Store(std::shared_ptr<const About> about, std::vector<Operand> pages,
+             std::function<void(const Leased&)> report);
+  // Or of the one that `owned` belongs to.
+  void Replace(Operand owned, std::shared_ptr<const About> about, std::vector<Operand> pages);
+
+  absl::Status Run();
+
+ private:
+  class Runner;
+  // Stages what the launch has room for, and returns whether that was the last of it.
+  using Step = std::function<bool(Launch&)>;
+
+  Operand Upload(std::span<const std::byte> data);
+  Operand Borrow(Found<About> found, int page, int64_t bytes);
+  static void Fill(Stored& stored, std::shared_ptr<const About> about,
+                   const std::vector<Operand>& pages);
+
+  Caller& caller_;
+  const v1::Keep* keep_;
+  absl::Status status_;
+  int64_t scratch_bytes_ = 0;
+  std::deque<Place> places_;
+  std::vector<std::string> claims_;
+  std::vector<Step> steps_;
+  std::vector<Step> downloads_;
+  std::vector<std::function<void(State&)>> commits_;
+};
+
+using Operand = Program::Operand;
+
+const v1::Keep* KeepOf(const auto& request) { return request.has_keep() ? &request.keep() : nullptr; }
+
+void Report(const auto& stored, auto& reply) {
+  reply.set_handle(stored.handle);
+  reply.set_lease_seconds(stored.lease.count());
+}
+
+}  // namespace winnow::ops

@@ -1,0 +1,165 @@
+#include <cmath>
+
+#include "server/engine/operators/operators.h"
+#include "server/engine/operators/pairs.h"
+
+namespace winnow::ops {
+namespace {
+
+// The inputs within a program, and the steps that both directions share.
+class Attention {
+ public:
+  explicit Attention(Program& program) : program_(program) {}
+
+  absl::Status Take(Caller& caller, const v1::SparseAttentionInputs& in) {
+    WINNOW_RETURN_IF_ERROR(CheckFloats(in.q(), "q"));
+    WINNOW_RETURN_IF_ERROR(CheckShape(in.q(), "q", Shape(4, kAny), "[batch, heads, queries, dim]"));
+    WINNOW_RETURN_IF_ERROR(CheckRange("the last dimension of q", in.q().shape(3), 1, kMaxDim));
+    WINNOW_ASSIGN_OR_RETURN(queries, Matrices::Of(in.q(), "q", ""));
+    const auto& [dtype, leading, rows, dim] = queries;
+    WINNOW_RETURN_IF_ERROR(
+        CheckOperand(in.k(), "k", dtype, With(leading, {kAny, dim}), "[batch, heads, keys, dim]"));
+    const int64_t keys = in.k().shape(2);
+    WINNOW_RETURN_IF_ERROR(CheckOperand(in.v(), "v", dtype, With(leading, {keys, kAny}),
+                                        "[batch, heads, keys, value_dim]"));
+    WINNOW_ASSIGN_OR_RETURN(values, Matrices::Of(in.v(), "v", ""));
+    WINNOW_ASSIGN_OR_RETURN(pairs,
+                            Pairs::Of(caller, program_, in.pattern(), With(leading, {rows}), keys));
+    if (in.has_key_padding_mask()) {
+      WINNOW_ASSIGN_OR_RETURN(padding_, TakeMask(caller, in.key_padding_mask(), "key_padding_mask",
+                                                 {leading[0], keys}, "[batch, keys]"));
+    }
+    if (in.has_attn_mask()) {
+      WINNOW_ASSIGN_OR_RETURN(
+          mask_, TakeMask(caller, in.attn_mask(), "attn_mask", {rows, keys}, "[queries, keys]"));
+    }
+    q = program_.In(in.q(), "q");
+    k = program_.In(in.k(), "k");
+    v = program_.In(in.v(), "v");
+    return absl::OkStatus();
+  }
+
+  Shape output_shape() const { return With(queries.leading, {queries.rows, values.dim}); }
+
+  void AddFused(Operand output) const {
+    const int64_t bytes = (queries.dim + values.dim) * SizeOf(queries.dtype);
+    pairs->by_query().AddStep(program_, bytes, [=, this](Part rows) {
+      return SparseAttentionParams{rows, pairs->by_query().pattern(), masks(), queries.dtype, q, k, v,
+                                   output, queries.dim, values.dim, scale()};
+    });
+  }
+
+  // In the wide type, since rounding them would cost the probabilities their accuracy.
+  PerEntry AddProducts() const {
+    const PerEntry products = pairs->Scratch(queries.dtype);
+    pairs->Dots(queries, q, k, products);
+    return products;
+  }
+
+  void AddSoftmax(PerEntry products, PerEntry probabilities) const {
+    pairs->by_query().AddStep(program_, 0, [=, this](Part part) {
+      return SoftmaxParams{.rows = rows(part),
+                           .x = products.values(),
+                           .y = probabilities.values(),
+                           .scale = scale(),
+                           .masks = masks()};
+    });
+  }
+
+  // Turns the gradient of the probabilities into that of the products.
+  void AddSoftmaxBackward(PerEntry probabilities, PerEntry grad) const {
+    pairs->by_query().AddStep(program_, 0, [=, this](Part part) {
+      return SoftmaxBackwardParams{rows(part), grad.dtype, probabilities.data,
+                                   grad.data,  grad.data,  scale()};
+    });
+  }
+
+  Matrices queries;
+  Matrices values;
+  std::optional<Pairs> pairs;
+  Operand q;
+  Operand k;
+  Operand v;
+
+ private:
+  absl::StatusOr<Operand> TakeMask(Caller& caller, const v1::Tensor& mask, const std::string& field,
+                                   const Shape& shape, absl::string_view meaning) {
+    WINNOW_RETURN_IF_ERROR(CheckOperand(mask, field));
+    WINNOW_RETURN_IF_ERROR(CheckShape(mask, field, shape, meaning));
+    if (DTypeOf(mask) == DType::kUInt8) return program_.In(mask, field);
+    WINNOW_ASSIGN_OR_RETURN(flags_.emplace_back(), caller.ReadFlags(mask, field));
+    return program_.In(flags_.back());
+  }
+
+  double scale() const { return 1 / std::sqrt(queries.dim); }
+  Masks masks() const {
+    return {padding_, mask_, static_cast<int>(queries.leading[1]), static_cast<int>(queries.rows),
+            static_cast<int>(values.rows)};
+  }
+  SoftmaxRows rows(Part part) const {
+    const Index& index = pairs->layout().by_query;
+    return {part, pairs->by_query().pattern(), index.pairs / static_cast<int>(index.rows.size())};
+  }
+
+  Program& program_;
+  std::deque<std::vector<uint8_t>> flags_;
+  Operand padding_;
+  Operand mask_;
+};
+
+}  // namespace
+
+absl::Status SparseAttention(Caller& caller, const v1::SparseAttentionRequest& request,
+                             v1::SparseAttentionResponse& response) {
+  Program program(caller, KeepOf(request));
+  Attention in(program);
+  WINNOW_RETURN_IF_ERROR(in.Take(caller, request.inputs()));
+  const Pairs& pairs = *in.pairs;
+  const DType dtype = in.queries.dtype;
+  const Operand output = program.Out(*response.mutable_output(), "output", dtype, in.output_shape());
+  if (request.return_scores()) {
+    pairs.Dots(in.queries, in.q, in.k, pairs.Out(*response.mutable_scores(), "scores", dtype));
+  }
+  if (!request.return_probabilities() &&
+      SparseAttentionParams::Suits(dtype, in.queries.dim, in.values.dim)) {
+    if (output.bytes() > 0) in.AddFused(output);
+    return program.Run();
+  }
+
+  const PerEntry weights = in.AddProducts();
+  if (request.return_probabilities()) {
+    in.AddSoftmax(weights, pairs.Out(*response.mutable_probabilities(), "probabilities", dtype));
+  }
+  in.AddSoftmax(weights, weights);
+  pairs.SumKeys(in.values, weights, in.v, output);
+  return program.Run();
+}
+
+absl::Status SparseAttentionBackward(Caller& caller,
+                                     const v1::SparseAttentionBackwardRequest& request,
+                                     v1::SparseAttentionBackwardResponse& response) {
+  Program program(caller, KeepOf(request));
+  Attention in(program);
+  WINNOW_RETURN_IF_ERROR(in.Take(caller, request.inputs()));
+  Pairs& pairs = *in.pairs;
+  const DType dtype = in.queries.dtype;
+  WINNOW_RETURN_IF_ERROR(CheckOperand(request.grad(), "grad", dtype, in.output_shape(),
+                                      "[batch, heads, queries, value_dim]"));
+  const Operand grad = program.In(request.grad(), "grad");
+  const auto out = [&](v1::Tensor* tensor, const std::string& field, const v1::Tensor& like) {
+    return program.Out(*tensor, field, dtype, ShapeOf(like));
+  };
+
+  const PerEntry weights = in.AddProducts();
+  const PerEntry slopes = pairs.Scratch(dtype);
+  in.AddSoftmax(weights, weights);
+  pairs.Dots(in.values, grad, in.v, slopes);
+  in.AddSoftmaxBackward(weights, slopes);
+  const v1::SparseAttentionInputs& like = request.inputs();
+  pairs.SumKeys(in.queries, slopes, in.k, out(response.mutable_grad_q(), "grad_q", like.q()));
+  pairs.SumQueries(in.queries, slopes, in.q, out(response.mutable_grad_k(), "grad_k", like.k()));
+  pairs.SumQueries(in.values, weights, grad, out(response.mutable_grad_v(), "grad_v", like.v()));
+  return program.Run();
+}
+
+}  // namespace winnow::ops

@@ -1,0 +1,105 @@
+import math
+
+import pytest
+import torch
+
+import operator_oracle as oracle
+from operator_harness import assert_close, check, choices, each_dtype, normal
+
+TRANSPORTS = ["lane"]
+QUERIES, KEYS = 21, 30
+
+
+def pattern():
+    """Rows that are empty, unsorted, with repeats and longer than any dim, and an unused tail."""
+    counts = choices(0, 12, 2, 3, QUERIES)
+    counts[..., 0], counts[..., 7], counts[1, 1] = 0, 150, 0
+    offsets = torch.cat([torch.zeros(2, 3, 1, dtype=int), counts.cumsum(2)], 2)
+    columns = choices(0, KEYS, 2, 3, 400)
+    columns[torch.arange(400) >= offsets[..., -1:]] = -77
+    return offsets, columns.int()
+
+
+def inputs(dtype, dim, value_dim):
+    shapes = [(QUERIES, dim), (KEYS, dim), (KEYS, value_dim)]
+    return [normal(dtype, 2, 3, *shape, salt=i) for i, shape in enumerate(shapes)]
+
+
+def check_attention(ops, values, **masks):
+    return check(
+        lambda *x: ops.sparse_attention(*x, *pattern(), **masks).output,
+        lambda *x: oracle.sparse_attention(*x, *pattern(), **masks)[0],
+        *values,
+    )
+
+
+@pytest.mark.sanitize
+@each_dtype
+@pytest.mark.parametrize(
+    "dims", [(1, 1), (4, 4), (15, 15), (64, 64), (24, 128), (256, 200), (2048, 2048)], ids=str
+)
+def test_attention_and_its_gradients(ops, dtype, dims):
+    output, (grad_q, _, _) = check_attention(ops, inputs(dtype, *dims))
+    assert not output[:, :, 0].any()
+    assert not grad_q[1, 1].any()
+
+
+@each_dtype
+@pytest.mark.parametrize("dim", [15, 16])
+@pytest.mark.parametrize("names", ["padding", "pairs", "padding and pairs"])
+def test_masks(ops, dtype, dim, names):
+    masks = {}
+    if "padding" in names:
+        masks["key_padding_mask"] = -2.5 * choices(0, 3, 2, KEYS)
+    if "pairs" in names:
+        masks["attn_mask"] = choices(0, 3, QUERIES, KEYS) > 0
+        masks["attn_mask"][7] = False
+    values = inputs(dtype, dim, dim)
+    output, (grad_q, _, _) = check_attention(ops, values, **masks)
+    assert output[:, :, 7].any() == grad_q[:, :, 7].any() == ("pairs" not in names)
+
+    stored = {name: ops.store(mask) for name, mask in masks.items()}
+    assert torch.equal(ops.sparse_attention(*values, *pattern(), **stored).output, output)
+
+    result = ops.sparse_attention(
+        *values, *pattern(), **masks, return_scores=True, return_probabilities=True
+    )
+    expected = oracle.sparse_attention(*(x.double() for x in values), *pattern(), **masks)
+    for one, other in zip(vars(result).values(), expected, strict=True):
+        assert_close(one, other, dtype)
+        assert not one[other == 0].any()
+        if dtype.itemsize > 2:
+            torch.testing.assert_close(one.double(), other, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dim", [15, 16])
+def test_what_padding_holds_has_no_effect(ops, dim):
+    q, k, v = inputs(torch.float32, dim, dim)
+    padding = (torch.arange(KEYS) % 3 > 0).expand(2, -1)
+    results = []
+    for filler in (0, math.nan):
+        k[:, :, ::3] = v[:, :, ::3] = filler
+        arguments = q, k, v, *pattern(), padding
+        output = ops.sparse_attention(*arguments).output
+        results.append([output, *ops.sparse_attention_backward(*arguments, grad=q)])
+    assert all(map(torch.equal, *results))
+
+
+def test_logits_of_any_size(ops):
+    q, k, v = inputs(torch.float64, 16, 16)
+    assert_close(
+        ops.sparse_attention(1e3 * q, k, v, *pattern()).output,
+        oracle.sparse_attention(1e3 * q, k, v, *pattern())[0],
+        torch.float64,
+        slack=1e3,
+    )
+
+
+@each_dtype
+def test_a_full_pattern_gives_dense_attention(ops, dtype):
+    q, k, v = (normal(dtype, 1, 5, 300, 64, salt=i) for i in range(3))
+    offsets, columns = torch.arange(301) * 300, torch.arange(300).repeat(300)
+    result = ops.sparse_attention(q, k, v, offsets.expand(1, 5, -1), columns.expand(1, 5, -1))
+    expected = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in (q, k, v)))
+    assert_close(result.output, expected, dtype)
+    assert result.scores is result.probabilities is None
