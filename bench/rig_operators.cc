@@ -60,9 +60,11 @@ void RunSpmm(const Call* call, const Rows* rows, int dim) {
                        nullptr, call->b, call->result, dim});
 }
 
-void RunAttention(const Call* call, const Rows* rows, int dim) {
-  call->Run(SparseAttentionParams{{0, rows->count}, rows->pattern, {}, call->type(), call->a,
-                                  call->b, call->c, call->result, dim, dim, 1 / std::sqrt(dim)});
+// For a sorted pattern.
+void RunAttention(const Call* call, const Rows* rows, int length, int dim, int pairs) {
+  call->Run(SparseAttentionParams{{0, rows->count}, rows->pattern, {.queries = length, .keys = length}, call->type(), call->a,
+                                  call->b, call->c, call->result, dim, dim, 1 / std::sqrt(dim),
+ pairs / static_cast<double>(rows->count * length)});
 }
 
 void RunSoftmax(const Call* call, int rows, int height, int width, bool causal, bool log) {

@@ -53,6 +53,7 @@ class Pattern:
         self._rows, self._columns = self._rows.int(), columns.flatten().int()
         self._entries = None if entries is None else entries.int()
         pointers = (None if x is None else x.data_ptr() for x in (self._columns, self._entries))
+        self.pairs = int(counts.sum())
         self.pointer = ctypes.byref(_Rows(self._rows.data_ptr(), *pointers, len(counts)))
 
     @classmethod
@@ -85,7 +86,8 @@ def spmm(pattern: Pattern, weights: Tensor, x: Tensor) -> Tensor:
 
 
 def attention(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return _run("RunAttention", [q, k, v], torch.empty_like(q), pattern.pointer, q.shape[-1])
+    y = torch.empty_like(q)
+    return _run("RunAttention", [q, k, v], y, pattern.pointer, *q.shape[2:], pattern.pairs)
 
 
 def softmax(operands: list[Tensor], causal: bool, log: bool) -> Tensor:

@@ -34,7 +34,7 @@ add_library(cuda_kernels OBJECT
   cuda/operators/block_matmul.cu cuda/operators/block_matvec.cu cuda/operators/block_means.cu
   cuda/operators/cluster.cu cuda/operators/products.cu cuda/operators/sampled_product.cu
   cuda/operators/softmax.cu cuda/operators/softmax_registers.cu cuda/operators/sparse_attention.cu
-  cuda/operators/top_k.cu)
+  cuda/operators/top_k.cu cuda/operators/window_attention.cu)
 list(TRANSFORM WINNOW_CUDA_TARGETS PREPEND "--generate-code=" OUTPUT_VARIABLE gencode)
 target_compile_options(cuda_kernels PRIVATE ${gencode} --expt-relaxed-constexpr)
 target_include_directories(cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/common)

@@ -112,6 +112,8 @@ struct SparseAttentionParams {
   int dim;
   int value_dim;
   double scale;
+  // The share of all pairs that the pattern has, if every row's columns rise. Otherwise 0.
+  double sorted_density = 0;
 
   // Other shapes take the three steps one by one.
   static constexpr bool Suits(DType dtype, int64_t dim, int64_t value_dim) {
@@ -136,7 +138,11 @@ struct SoftmaxRows {
   constexpr int length(int64_t row) const { return dense() ? width : pattern.rows[row].count; }
   // How many of those are not masked by `causal`.
   constexpr int visible(int64_t row) const {
-    return causal ? static_cast<int>(std::min<int64_t>(row % height + 1, width)) : length(row);
+    if (!causal) return length(row);
+    // A GPU divides 32-bit numbers several times faster.
+    const bool small = (row | height) >> 32 == 0;
+    const int64_t within = small ? uint32_t(row) % uint32_t(height) : row % height;
+    return static_cast<int>(std::min<int64_t>(within + 1, width));
   }
 };
 

@@ -45,6 +45,32 @@ __device__ inline void AwaitCopies(int pending) {
   pending == 1 ? AwaitCopies<1>() : AwaitCopies<0>();
 }
 
+// A barrier in shared memory at which arriving and waiting are apart.
+__device__ inline void InitBarrier(uint64_t& barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(SharedAddress(&barrier)), "r"(arrivals)
+               : "memory");
+}
+
+__device__ inline void Arrive(uint64_t& barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
+                   SharedAddress(&barrier))
+               : "memory");
+}
+
+// Waits until all have arrived for the `round`-th time, counted from 0.
+__device__ inline void AwaitBarrier(uint64_t& barrier, int round) {
+  for (int done = 0; done == 0;) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+#else
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+#endif
+                 : "=r"(done)
+                 : "r"(SharedAddress(&barrier)), "r"(round % 2)
+                 : "memory");
+  }
+}
+
 // Loads 8 x 8 matrices of 16-bit elements. Lane `8 * i + r` points at row r of matrix i.
 __device__ inline uint4 LoadFourMatrices(const void* row) {
   uint4 m;

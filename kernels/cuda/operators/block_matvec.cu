@@ -7,46 +7,53 @@ namespace winnow::cuda {
 namespace {
 
 constexpr int kOutputs = 8;
-constexpr int kThreads = 256;
-constexpr int kLoads = 16;  // In flight, per thread.
+constexpr int kThreads = 512;
+constexpr int kLoads = 2;  // In flight, per thread.
 
-template <typename T>
+// A piece of weights runs along the inputs, or if flipped, along the outputs.
+template <typename T, bool kFlipped>
 __global__ void __launch_bounds__(kThreads) Multiply(const BlockMatmulParams p) {
-  __shared__ Wide<T> partials[kOutputs][kThreads / kOutputs + 1];
-  const int first = p.tiles.begin * p.block_outputs + blockIdx.x * kOutputs;
-  const Row line = p.pattern.rows[first / p.block_outputs];
-  const T* x = static_cast<const T*>(p.x) + int64_t{blockIdx.y} * p.inputs;
+  constexpr int kInputsEach = kFlipped ? 1 : Piece<T>::kSize;
+  constexpr int kOutputsEach = kFlipped ? Piece<T>::kSize : 1;
+  constexpr int kLanes = kThreads * kOutputsEach / kOutputs;  // That share an output.
+  using Inputs = Piece<T, !kFlipped>;
+  __shared__ Wide<T> partials[kOutputs][kLanes];
 
-  // Neighbouring threads read neighbouring weights.
-  const int own = p.flipped ? Thread() % kOutputs : Warp();
-  const int lane = p.flipped ? Thread() / kOutputs : Lane();
+  const int first = p.tiles.begin * p.block_outputs + blockIdx.x * kOutputs;
+  const Row line = p.pattern.rows[first >> (__ffs(p.block_outputs) - 1)];
+  const T* x = static_cast<const T*>(p.x) + int64_t{blockIdx.y} * p.inputs;
+  const int own = Thread() / kLanes * kOutputsEach;
   const int output = (first + own) & (p.block_outputs - 1);
   const int shift = __ffs(p.block_inputs) - 1;
   const int depth = line.count << shift;
-  Wide<T> sum = 0;
-  for (int base = lane; base < depth; base += kLoads * 32) {
-    T left[kLoads];
-    T right[kLoads];
+
+  Wide<T> sums[kOutputsEach] = {};
+  constexpr int kStride = kLanes * kInputsEach;
+  for (int base = Thread() % kLanes * kInputsEach; base < depth; base += kLoads * kStride) {
+    Inputs inputs[kLoads];
+    Piece<T> weights[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const int at = min(base + 32 * i, depth - 1);
+      const int at = min(base + i * kStride, depth - kInputsEach);
       const int input = at & (p.block_inputs - 1);
       const int64_t slot = p.pattern.entries[line.first_slot + (at >> shift)];
-      left[i] = x[(p.pattern.column(line, at >> shift) << shift) + input];
-      right[i] = static_cast<const T*>(p.blocks)[(slot * p.block_outputs << shift) +
-                                                 (p.flipped ? input * p.block_outputs + output
-                                                            : (output << shift) + input)];
+      inputs[i] = Inputs::At(x + (p.pattern.column(line, at >> shift) << shift) + input);
+      weights[i] = Piece<T>::At(static_cast<const T*>(p.blocks) + (slot * p.block_outputs << shift) +
+                                (kFlipped ? input * p.block_outputs + output : (output << shift) + input));
     }
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (base + 32 * i < depth) sum += static_cast<Wide<T>>(left[i]) * static_cast<Wide<T>>(right[i]);
+    for (int n = 0; n < kLoads * Piece<T>::kSize; ++n) {
+      const int i = n / Piece<T>::kSize, c = n % Piece<T>::kSize;
+      sums[c % kOutputsEach] += base + i * kStride < depth ? inputs[i][c] * weights[i][c] : 0;
     }
   }
 
-  static_assert(kThreads == 32 * kOutputs);
-  partials[own][lane] = sum;
+  for (int c = 0; c < kOutputsEach; ++c) partials[own + c][Thread() % kLanes] = sums[c];
   __syncthreads();
-  sum = LaneSum(partials[Warp()][Lane()]);
+  if (Warp() >= kOutputs) return;
+  Wide<T> sum = 0;
+  for (int lane = 0; lane < kLanes; lane += 32) sum += partials[Warp()][lane + Lane()];
+  sum = LaneSum(sum);
   if (Lane() > 0) return;
   static_cast<T*>(p.y)[int64_t{blockIdx.y} * p.outputs() + first + Warp()] = static_cast<T>(sum);
 }
@@ -55,8 +62,10 @@ __global__ void __launch_bounds__(kThreads) Multiply(const BlockMatmulParams p) 
 
 void MultiplyFewRows(const BlockMatmulParams& params, const Target& on) {
   const dim3 blocks(params.tiles.size() * params.block_outputs / kOutputs, params.rows);
-  ForFloatType(params.dtype,
-               [&]<typename T>(T) { Multiply<T><<<blocks, kThreads, 0, on.stream>>>(params); });
+  ForFloatType(params.dtype, [&]<typename T>(T) {
+    const auto kernel = params.flipped ? Multiply<T, true> : Multiply<T, false>;
+    kernel<<<blocks, kThreads, 0, on.stream>>>(params);
+  });
 }
 
 }  // namespace winnow::cuda

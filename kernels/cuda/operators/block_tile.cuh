@@ -19,8 +19,8 @@ struct BlockStage {
 
   __device__ std::byte* x(int row, int chunk) const { return Panels<kRows>{data}.at(row, chunk); }
   // The chunk that starts at this weight. It runs along the inputs, or if flipped, the outputs.
-  __device__ std::byte* weights(int output, int input) const {
-    const int chunk = (kFlipped ? input * kOutputs + output : output * kDepth + input) / kSize;
+  __device__ std::byte* weights(unsigned output, unsigned input) const {
+    const unsigned chunk = (kFlipped ? input * kOutputs + output : output * kDepth + input) / kSize;
     return Panels<kOutputs>{data + Panels<kRows>::kBytes}.at(chunk / kPanelChunks,
                                                              chunk % kPanelChunks);
   }
@@ -82,17 +82,17 @@ struct FmaTile {
   }
 
   __device__ void Add(BlockStage<T, kFlipped> stage, int depth) {
-#pragma unroll 2
-    for (int k = 0; k < depth; k += kSize) {
+#pragma unroll 1
+    for (unsigned chunk = 0; chunk * kSize < depth; ++chunk) {
       Piece<T> x[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) x[i] = Piece<T>::At(stage.x(row(i), k / kSize));
+      for (int i = 0; i < 8; ++i) x[i] = Piece<T>::At(stage.x(row(i), chunk % kPanelChunks));
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
         // The n-th chunk of weights starts at this output and input.
         const int j = kFlipped ? n / kSize * kSize : n;
         const int c = kFlipped ? n % kSize : 0;
-        const Piece<T> w = Piece<T>::At(stage.weights(output(j), k + c));
+        const Piece<T> w = Piece<T>::At(stage.weights(output(j), chunk % kPanelChunks * kSize + c));
 #pragma unroll
         for (int e = 0; e < kSize; ++e) {
 #pragma unroll

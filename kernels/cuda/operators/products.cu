@@ -7,8 +7,11 @@ namespace {
 constexpr int kMostRows = 1024;  // Of a block.
 
 template <typename T, bool kWhole>
-__global__ void __launch_bounds__(kMaxTeamThreads) Sddmm(const SddmmParams p, int run) {
-  ForEachRow(p.rows, run, p.pattern, [&](int64_t index, Row row, int longest, bool /*own*/) {
+__global__ void __launch_bounds__(kMaxTeamThreads, 1) Sddmm(const SddmmParams p, int run) {
+  const auto ahead = [&](int64_t index, Row /*row*/) {
+    PrefetchToL2(static_cast<const T*>(p.a) + index * p.dim + Member() * p.dim / kTeam);
+  };
+  ForEachRow(p.rows, run, p.pattern, ahead, [&](int64_t index, Row row, int longest, bool /*own*/) {
     const T* a = static_cast<const T*>(p.a) + index * p.dim;
     int next = ColumnAt(p.pattern, row, Member());
     for (int i = Member(); i - Member() < longest; i += kTeam) {
@@ -21,12 +24,19 @@ __global__ void __launch_bounds__(kMaxTeamThreads) Sddmm(const SddmmParams p, in
 }
 
 template <typename T, bool kWhole>
-__global__ void __launch_bounds__(kMaxTeamThreads) Spmm(const SpmmParams p, int run) {
+__global__ void __launch_bounds__(kMaxTeamThreads, 1) Spmm(const SpmmParams p, int run) {
   using P = Piece<T, kWhole>;
   constexpr int kChannels = kTeam * P::kSize;
+  const auto ahead = [&](int64_t /*index*/, Row row) {
+    const int i = min(8 * Member(), row.count - 1);
+    if (p.pattern.entries != nullptr) return PrefetchToL2(p.pattern.entries + row.first_slot + i);
+    if (p.weights.data == nullptr) return;
+    PrefetchToL2(static_cast<std::byte*>(p.weights.data) +
+                 int64_t{row.first_entry + i} * SizeOf(p.weights.dtype));
+  };
   for (int first = blockIdx.y * kChannels; first < p.dim; first += gridDim.y * kChannels) {
     const int channel = first + Member() * P::kSize;
-    ForEachRow(p.rows, run, p.pattern, [&](int64_t index, Row row, int longest, bool own) {
+    ForEachRow(p.rows, run, p.pattern, ahead, [&](int64_t index, Row row, int longest, bool own) {
       const auto weight_at = [&](int i) -> Wide<T> {
         if (i >= row.count) return 0;
         return p.weights.data == nullptr ? 1 : Load<Wide<T>>(p.weights, p.pattern.entry(row, i));

@@ -32,6 +32,8 @@ void Run(const ClusterParams& params, const Target& on);
 // Softmax's quick ways, which return false for what they do not suit.
 bool RunInRegisters(const SoftmaxParams& params, const Target& on);
 bool RunInRegisters(const SoftmaxBackwardParams& params, const Target& on);
+// Attention's, likewise.
+bool RunInWindow(const SparseAttentionParams& params, const Target& on);
 // BlockMatmul's for a few rows.
 void MultiplyFewRows(const BlockMatmulParams& params, const Target& on);
 

@@ -15,27 +15,38 @@ struct Share {
   static constexpr int kSize = Piece<T>::kSize;
 
   __device__ explicit Share(const SoftmaxRows& rows)
-      : row(rows.part.begin + int64_t{blockIdx.x} * blockDim.y + threadIdx.y),
+      : row(rows.part.begin + (blockIdx.x * blockDim.y + threadIdx.y)),
         first(row * rows.width),
         width(row < rows.part.end ? rows.width : 0),
         visible(rows.causal ? min(width, rows.visible(row)) : width) {}
 
   __device__ static int column(int i) { return (i * Threads() + Thread()) * kSize; }
-  // What a causal row cannot see is not read.
-  __device__ bool sees(int i) const { return column(i) < visible; }
-  __device__ Piece<T> Load(const void* data, int i) const {
-    return sees(i) ? Piece<T>::At(static_cast<const T*>(data) + first + column(i)) : Piece<T>{};
+
+  // What is not visible is not read, and has the bits of `filler` instead.
+  template <int kPieces>
+  __device__ void Load(const void* data, float filler, Piece<T> (&pieces)[kPieces]) const {
+    uint32_t fill = __float_as_uint(filler);
+    if constexpr (sizeof(T) == 2) fill = Pack<T>(filler, filler);
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      pieces[i] = column(i) < visible ? Piece<T>::At(static_cast<const T*>(data) + first + column(i))
+                                      : Piece<T>{{fill, fill, fill, fill}};
+    }
+    if (visible % kSize == 0) return;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      if (column(i) != visible / kSize * kSize) continue;
+      uint4& bits = pieces[i].bits;
+      int seen = visible % kSize * 8 * sizeof(T);
+      for (uint32_t* word : {&bits.x, &bits.y, &bits.z, &bits.w}) {
+        *word = seen <= 0 ? fill : seen == 16 ? __byte_perm(*word, fill, 0x5410) : *word;
+        seen -= 32;
+      }
+    }
   }
+
   __device__ void Store(void* data, int i, const float (&values)[kSize]) const {
     if (column(i) < width) Piece<T>::Store(static_cast<T*>(data) + first + column(i), values);
-  }
-  // Unpacks a piece, with `filler` for what is not visible.
-  __device__ void Unpack(Piece<T> piece, int i, float filler, float (&values)[kSize]) const {
-#pragma unroll
-    for (int c = 0; c < kSize; ++c) values[c] = piece[c];
-    if (column(i) + kSize <= visible) return;
-#pragma unroll
-    for (int c = 0; c < kSize; ++c) values[c] = column(i) + c < visible ? values[c] : filler;
   }
 
   int64_t row;
@@ -44,27 +55,26 @@ struct Share {
   int visible;
 };
 
+template <typename T, int kPieces, typename Body>
+__device__ void ForEachElement(const Body& body) {
+#pragma unroll
+  for (int n = 0; n < kPieces * Piece<T>::kSize; ++n) body(n / Piece<T>::kSize, n % Piece<T>::kSize);
+}
+
 template <typename T, int kPieces, bool kLog>
 __global__ void __launch_bounds__(kMaxThreads) Forward(const SoftmaxParams p) {
   const Share<T> share(p.rows);
   Piece<T> pieces[kPieces];
-#pragma unroll
-  for (int i = 0; i < kPieces; ++i) pieces[i] = share.Load(p.x.data, i);
-
+  share.Load(p.x.data, -kInfinity, pieces);
   float x[kPieces][Share<T>::kSize];
-  float largest = Largest::kNeutral<float>;
-#pragma unroll
-  for (int i = 0; i < kPieces; ++i) share.Unpack(pieces[i], i, -kInfinity, x[i]);
+  ForEachElement<T, kPieces>([&](int i, int c) { x[i][c] = pieces[i][c]; });
   if (p.bias.data != nullptr) {
     const T* bias = static_cast<const T*>(p.bias.data) + share.row % p.bias_rows * p.rows.width;
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      float terms[Share<T>::kSize];
-      share.Unpack(share.Load(bias - share.first, i), i, 0, terms);
-#pragma unroll
-      for (int c = 0; c < Share<T>::kSize; ++c) x[i][c] += terms[c];
-    }
+    share.Load(bias - share.first, 0, pieces);
+    ForEachElement<T, kPieces>([&](int i, int c) { x[i][c] += pieces[i][c]; });
   }
+
+  float largest = Largest::kNeutral<float>;
   for (const auto& piece : x) {
     for (const float value : piece) largest = fmaxf(largest, value);
   }
@@ -91,29 +101,21 @@ __global__ void __launch_bounds__(kMaxThreads) Backward(const SoftmaxBackwardPar
   const Share<T> share(p.rows);
   Piece<T> y[kPieces];
   Piece<T> grad[kPieces];
-#pragma unroll
-  for (int i = 0; i < kPieces; ++i) y[i] = share.Load(p.y, i), grad[i] = share.Load(p.grad_y, i);
+  share.Load(p.y, kLog ? -kInfinity : 0, y);
+  share.Load(p.grad_y, 0, grad);
+  const auto slope = [&](int i, int c) { return Slope<float>{y[i][c], grad[i][c], kLog}; };
 
   float total = 0;
-  float values[Share<T>::kSize];
-#pragma unroll
-  for (int i = 0; i < kPieces; ++i) {
-    share.Unpack(y[i], i, kLog ? -kInfinity : 0, values);
-#pragma unroll
-    for (int c = 0; c < Share<T>::kSize; ++c) total += Slope{values[c], grad[i][c], kLog}.term();
-  }
+  ForEachElement<T, kPieces>([&](int i, int c) { total += slope(i, c).term(); });
   total = AcrossRow<Total>(total);
 #pragma unroll
   for (int i = 0; i < kPieces; ++i) {
     // Unpacking again takes fewer registers than keeping what was unpacked.
-    for (Piece<T>* piece : {&y[i], &grad[i]}) {
-      asm("" : "+r"(piece->bits.x), "+r"(piece->bits.y), "+r"(piece->bits.z), "+r"(piece->bits.w));
+    for (uint4* bits : {&y[i].bits, &grad[i].bits}) {
+      asm volatile("" : "+r"(bits->x), "+r"(bits->y), "+r"(bits->z), "+r"(bits->w));
     }
-    share.Unpack(y[i], i, kLog ? -kInfinity : 0, values);
-#pragma unroll
-    for (int c = 0; c < Share<T>::kSize; ++c) {
-      values[c] = Slope{values[c], grad[i][c], kLog}.result(total);
-    }
+    float values[Share<T>::kSize];
+    ForEachElement<T, 1>([&](int, int c) { values[c] = slope(i, c).result(total); });
     share.Store(p.grad_x, i, values);
   }
 }

@@ -4,15 +4,17 @@
 namespace winnow::cuda {
 namespace {
 
+constexpr int kThreads = 512;
+
 // A team sums kPasses lines of 128 bytes of the output. Wider values take several blocks.
 template <typename T, int kPasses>
-__global__ void __launch_bounds__(kMaxTeamThreads) Attend(const SparseAttentionParams p, int run) {
+__global__ void __launch_bounds__(kThreads, 1) Attend(const SparseAttentionParams p, int run) {
   using P = Piece<T>;
   using Real = Wide<T>;
   const auto channel = [](int pass) {
     return static_cast<int>(((blockIdx.y * kPasses + pass) * kTeam + Member()) * P::kSize);
   };
-  ForEachRow(p.rows, run, p.pattern, [&](int index, Row row, int longest, bool own) {
+  ForEachRow(p.rows, run, p.pattern, [](int, Row) {}, [&](int index, Row row, int longest, bool own) {
     const T* q = static_cast<const T*>(p.q) + int64_t{index} * p.dim;
     const Masks::OfRow masks = p.masks.of(index);
     typename P::Sums sums[kPasses] = {};
@@ -54,8 +56,9 @@ __global__ void __launch_bounds__(kMaxTeamThreads) Attend(const SparseAttentionP
 }  // namespace
 
 void Run(const SparseAttentionParams& params, const Target& on) {
+  if (RunInWindow(params, on)) return;
   const int passes = CeilDiv(params.value_dim * SizeOf(params.dtype), 16 * kTeam);
-  const TeamGrid grid(params.rows, kMaxTeamThreads / kTeam, CeilDiv(passes, 2), on.limits);
+  const TeamGrid grid(params.rows, kThreads / kTeam, CeilDiv(passes, 2), on.limits);
   ForFloatType(params.dtype, [&]<typename T>(T) {
     const auto kernel = passes == 1 ? Attend<T, 1> : Attend<T, 2>;
     kernel<<<grid.blocks, grid.threads, 0, on.stream>>>(params, grid.run);

@@ -33,16 +33,26 @@ struct TeamGrid {
 
 // Calls `body(index, row, longest, own)` for each of the team's rows. A warp's teams stay in step,
 // so `longest` is their longest row, and a team with none left repeats an index without owning it.
-template <typename Body>
-__device__ void ForEachRow(Part rows, int run, const Pattern& pattern, const Body& body) {
+// `ahead(index, row)` comes a turn earlier, to prefetch.
+template <typename Ahead, typename Body>
+__device__ void ForEachRow(Part rows, int run, const Pattern& pattern, const Ahead& ahead,
+                           const Body& body) {
   const int first = static_cast<int>(rows.begin + int64_t{blockIdx.x} * run);
   const int size = static_cast<int>(min(int64_t{run}, rows.end - first));
-  const auto row_at = [&](int i) { return i < size ? pattern.rows[first + i] : Row{}; };
   const int teams = Threads() / kTeam;
-  Row next = row_at(Thread() / kTeam);
+  const auto row_at = [&](int i) { return i < size ? pattern.rows[first + i] : Row{}; };
+  const auto prefetch = [&](int i) {
+    const Row row = row_at(i);
+    if (row.count == 0) return;
+    PrefetchToL2(pattern.columns + row.first_slot + min(8 * Member(), row.count - 1));
+    ahead(first + i, row);
+  };
+  // This brings the later rows into the L1 cache.
+  if (Thread() < size) asm volatile("" ::"r"(row_at(Thread()).count));
   for (int i = Thread() / kTeam; i - Lane() / kTeam < size; i += teams) {
-    const Row row = next;
-    next = row_at(i + teams);
+    if (i < teams) prefetch(i);
+    prefetch(i + teams);
+    const Row row = row_at(i);
     body(first + min(i, size - 1), row, __reduce_max_sync(kWholeWarp, row.count), i < size);
   }
 }

@@ -76,11 +76,12 @@ absl::StatusOr<Layout> ParseFixed(Caller& caller, const v1::Pattern& pattern, co
   return layout;
 }
 
-absl::StatusOr<Layout> ParseCsr(Caller& caller, const v1::Pattern& pattern, Shape queries,
+absl::StatusOr<Layout> ParseCsr(Caller& caller, const v1::Pattern& pattern, const Shape& queries,
                                 int64_t keys) {
-  if (queries.back() != kAny) ++queries.back();
+  Shape shape = queries;
+  if (shape.back() != kAny) ++shape.back();
   WINNOW_ASSIGN_OR_RETURN(const Indices offsets, caller.ReadIndices(pattern.offsets(), "offsets",
-                                                                    queries, "[..., queries + 1]"));
+                                                                    shape, "[..., queries + 1]"));
   const Shape leading = WithoutLast(ShapeOf(pattern.offsets()));
   const int64_t rows = ShapeOf(pattern.offsets()).back() - 1;
   WINNOW_RETURN_IF_ERROR(CheckRange("the last dimension of offsets", rows + 1, 1, kMaxCount));
@@ -132,7 +133,12 @@ absl::StatusOr<Layout> ParsePattern(Caller& caller, const v1::Pattern& pattern,
   if (fixed == csr || !pattern.handle().empty()) {
     return Invalid("a pattern must have just one of these: topk, offsets and columns, or a handle");
   }
-  return csr ? ParseCsr(caller, pattern, queries, keys) : ParseFixed(caller, pattern, queries, keys);
+  WINNOW_ASSIGN_OR_RETURN(Layout layout,
+                          (csr ? ParseCsr : ParseFixed)(caller, pattern, queries, keys));
+  layout.sorted = std::ranges::all_of(layout.by_query.rows, [&](Row row) {
+    return std::ranges::is_sorted(std::span(layout.by_query.slots).subspan(row.first_slot, row.count));
+  });
+  return layout;
 }
 
 absl::StatusOr<Layout> ParseGroups(Caller& caller, const v1::Tensor& groups, const Shape& queries,

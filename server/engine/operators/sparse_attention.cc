@@ -45,7 +45,7 @@ class Attention {
     const int64_t bytes = (queries.dim + values.dim) * SizeOf(queries.dtype);
     pairs->by_query().AddStep(program_, bytes, [=, this](Part rows) {
       return SparseAttentionParams{rows, pairs->by_query().pattern(), masks(), queries.dtype, q, k, v,
-                                   output, queries.dim, values.dim, scale()};
+                                   output, queries.dim, values.dim, scale(), sorted_density()};
     });
   }
 
@@ -92,6 +92,11 @@ class Attention {
   }
 
   double scale() const { return 1 / std::sqrt(queries.dim); }
+  double sorted_density() const {
+    const Layout& layout = pairs->layout();
+    const double all = static_cast<double>(layout.by_query.rows.size() * layout.keys);
+    return layout.sorted ? layout.by_query.pairs / std::max(all, 1.0) : 0;
+  }
   Masks masks() const {
     return {padding_, mask_, static_cast<int>(queries.leading[1]), static_cast<int>(queries.rows),
             static_cast<int>(values.rows)};

@@ -95,6 +95,35 @@ def test_logits_of_any_size(ops):
     )
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dims", [(64, 64), (8, 40), (128, 96)], ids=str)
+@pytest.mark.parametrize("masked", [False, True])
+def test_long_sorted_patterns(ops, dtype, dims, masked):
+    """Keys that are spread, bunched, far apart, repeated or absent, with ever larger logits."""
+    queries, keys = 300, 2100
+    counts = (choices(0, 50, 2, 2, queries, keys) == 0).long()
+    counts[:, :, 5, 700:1100], counts[:, :, 9], counts[1, 0, 256:], counts[1, 1, :, :900] = 2, 0, 0, 0
+    counts[:, :, 17, 1:-1] = 0
+    counts[:, :, 17, -1] = 1
+    offsets = torch.nn.functional.pad(counts.sum(3).cumsum(2), (1, 0))
+    lists = [torch.arange(keys).repeat(queries).repeat_interleave(x.flatten()) for x in counts.flatten(0, 1)]
+    columns = torch.nn.utils.rnn.pad_sequence(lists, batch_first=True).view(2, 2, -1)
+    q, k, v = (
+        normal(dtype, 2, 2, *shape, salt=i)
+        for i, shape in enumerate([(queries, dims[0]), (keys, dims[0]), (keys, dims[1])])
+    )
+    k[0] *= torch.linspace(0.1, 12, keys)[:, None]
+    masks = [choices(0, 3, 2, keys) > 0, choices(0, 3, queries, keys) > 0] if masked else []
+    if masked:
+        counts = counts * masks[0][:, None, None] * masks[1]
+    logits = q.double() @ k.double().mT / math.sqrt(dims[0])
+    expected = oracle.softmax(logits, mask=counts.double().log()) @ v.double()
+    if masked:
+        k, v = (x.masked_fill(~masks[0][:, None, :, None], math.nan) for x in (k, v))
+    assert_close(ops.sparse_attention(q, k, v, offsets, columns, *masks).output, expected, dtype)
+
+
 @each_dtype
 def test_a_full_pattern_gives_dense_attention(ops, dtype):
     q, k, v = (normal(dtype, 1, 5, 300, 64, salt=i) for i in range(3))
