@@ -13,6 +13,9 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Compiling and analysing a file is mostly reading Protobuf's and gRPC's headers, so files share that.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile each target's files in batches")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 15)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 

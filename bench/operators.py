@@ -189,7 +189,7 @@ def matmul() -> Iterator[Row]:
                 # PyTorch's product takes whole blocks of rows.
                 padded = torch.cat([x, x.new_zeros(-rows % 32, 1024)])
                 yield race(
-                    f"{str(dtype).removeprefix('torch.')}, {rows:,} rows, {sparsity:.0%} sparse",
+                    f"{str(dtype).removeprefix('torch.')}, x of {rows:,}, {sparsity:.0%} sparse",
                     partial(ours.block_matmul, pattern, x, bsr.values().contiguous(), 2048),
                     dense=partial(linear, x, w),
                     BSR=partial(lambda x, w, rows: linear(x, w)[:rows], padded, bsr, rows),
@@ -199,7 +199,7 @@ def matmul() -> Iterator[Row]:
 def main(only: report.Only = None, output: report.Output = Path("benchmarks")) -> None:
     """Time the sparse operators against PyTorch: eager, compiled and sparse."""
     cases = {case.__name__: case for case in (products, softmax, attention, matmul)}
-    warnings.filterwarnings("ignore", module="torch.sparse")
+    warnings.filterwarnings("ignore", "Sparse ")
     torch._dynamo.config.recompile_limit = 64
     names = report.choose(only, list(cases))
     report.run({name: cases[name] for name in names}, output / "operators")

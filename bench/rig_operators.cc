@@ -49,10 +49,10 @@ int64_t TopKScratchBytes(int rows, int length) {
   return TopKParams{.count = rows * length, .longest = length}.scratch_bytes();
 }
 
-void RunSddmm(const Call* call, const Rows* rows, int dim) {
+void RunSddmm(const Call* call, const Rows* rows, int dim, int picks) {
   call->Run(SddmmParams{
       {0, rows->count}, rows->pattern, call->type(), call->a, call->b, {call->result, call->type()},
-      dim});
+      dim, picks});
 }
 
 void RunSpmm(const Call* call, const Rows* rows, int dim) {

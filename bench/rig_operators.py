@@ -77,7 +77,7 @@ def top_k(scores: Tensor, offsets: Tensor, result_offsets: Tensor, k: int) -> Te
 
 def sddmm(pattern: Pattern, a: Tensor, b: Tensor, picks: int) -> Tensor:
     products = a.new_empty(*a.shape[:-1], picks)
-    return _run("RunSddmm", [a, b], products, pattern.pointer, a.shape[-1])
+    return _run("RunSddmm", [a, b], products, pattern.pointer, a.shape[-1], picks)
 
 
 def spmm(pattern: Pattern, weights: Tensor, x: Tensor) -> Tensor:

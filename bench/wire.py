@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 import typer
 
+import operator_calls
 import peers
 import report
 import winnow
@@ -134,6 +135,16 @@ class Cases:
                 "p99 beside appends": beside["p99"],
                 "ratio": beside["p99"] / alone["p99"],
             }
+
+    def operators(self) -> Iterator[Row]:
+        """Operator calls, and the p99 of 8 × 128K beside a loop of them, over shared memory"""
+        alone = load(self._shared, 8, CONTEXT, duration=2)["p99"]
+        with winnow.connect(self._shared.address, shared_memory=True) as client:
+            for name, call in operator_calls.calls(client.ops).items():
+                seconds = operator_calls.median_seconds(call)
+                with operator_calls.repeating(call):
+                    beside = load(self._shared, 8, CONTEXT, duration=2)["p99"]
+                yield {"call": name, "its time": seconds, "p99 alone": alone, "p99 beside": beside}
 
     def host(self) -> Iterator[Row]:
         """The host's time against the context, over shared memory"""

@@ -8,3 +8,6 @@ endif()
 
 add_executable(winnow-example decode.cc)
 target_link_libraries(winnow-example PRIVATE winnow::client)
+
+add_executable(winnow-operators-example operators.cc)
+target_link_libraries(winnow-operators-example PRIVATE winnow::client)

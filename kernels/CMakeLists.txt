@@ -6,6 +6,8 @@ add_library(kernels STATIC
   cpu/attend.cc cpu/backend.cc cpu/pages.cc cpu/represent.cc cpu/score.cc cpu/simd.cc cpu/top_k.cc
   cpu/weigh.cc cpu/operators/block_means.cc cpu/operators/block_products.cc cpu/operators/cluster.cc
   cpu/operators/products.cc cpu/operators/softmax.cc)
+# Highway includes this file once per instruction set.
+set_source_files_properties(cpu/simd.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(kernels PUBLIC ${PROJECT_SOURCE_DIR})
 target_compile_options(kernels PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O3>)
 target_link_libraries(kernels PUBLIC common PRIVATE absl::synchronization hwy::hwy OpenMP::OpenMP_CXX)

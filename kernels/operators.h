@@ -84,6 +84,8 @@ struct SddmmParams {
   const void* b;  // [columns, dim]
   Values products;
   int dim;
+  // If above 0, the pattern has pairs, each row has this many or none, and starts at a multiple of it.
+  int picks = 0;
 };
 
 // y[row] = factors[row] * sum of weights[entry] * x[column]. A weight of zero hides even a NaN, and

@@ -25,6 +25,6 @@ target_link_libraries(messages PUBLIC common protobuf::libprotobuf)
 add_library(services STATIC ${service_sources} winnow/framing.cc)
 target_link_libraries(services PUBLIC messages gRPC::grpc++)
 
-# Generated code compiles several times faster as one unit.
 set_target_properties(messages services PROPERTIES PREFIX libwinnow_)
-set_target_properties(services PROPERTIES UNITY_BUILD ON)
+# Protobuf's files have private names in common.
+set_source_files_properties(${message_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -23,6 +23,20 @@ def test_the_cpp_example(server, client):
     assert run("winnow-example", server.address) == EXPECTED
 
 
+def test_the_cpp_example_of_operators(start_server):
+    output = run("winnow-operators-example", start_server().address)
+    assert output.split() == ["1", "0.5", "0.5", "1", "0.5", "0.5"]
+
+
+def test_the_operators_page_runs(ops, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/operators.md").read_text(), re.DOTALL)
+    names = {"ops": ops}
+    exec("".join(blocks).replace("ops = winnow.connect().ops", ""), names)
+    assert names["parameter"].grad.shape == (64, 32, 32)
+    names.clear()
+
+
 def test_the_installed_cmake_package(tmp_path):
     run("cmake", "--install", ROOT / "build", "--prefix", tmp_path)
     run(

@@ -26,7 +26,7 @@ void BindArguments(nb::module_& m) {
       .def(nb::init<View, View, Maybe<int64_t>, View, View, bool, uint64_t>());
 }
 
-void BindResults(nb::module_& m) {
+void BindOutcomes(nb::module_& m) {
   nb::class_<TopKResult>(m, "TopKResult")
       .def_ro("values", &TopKResult::values)
       .def_ro("indices", &TopKResult::indices)
@@ -70,7 +70,7 @@ void BindMatrix(nb::module_& m) {
 
 void BindOperators(nb::module_& m) {
   BindArguments(m);
-  BindResults(m);
+  BindOutcomes(m);
   BindMatrix(m);
   nb::class_<Operators>(m, "Operators")
       .def("keeping", &Operators::Keeping)

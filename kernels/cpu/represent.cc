@@ -11,7 +11,7 @@
 namespace winnow::cpu {
 namespace {
 
-using Row = std::array<float, kMaxHeadDim>;
+using Channels = std::array<float, kMaxHeadDim>;
 
 // One head's keys in a unit.
 struct Keys {
@@ -19,15 +19,15 @@ struct Keys {
   const Unit& unit;
   int head;
 
-  void Load(int i, Row& key) const {
+  void Load(int i, Channels& key) const {
     const int token = unit.index * g.unit_tokens() + i;
     Widen(g.key(g.block(unit.pages, head, token), token), g.dtype, key.data());
   }
 
   template <typename Combine>
-  Row Fold(const Combine& combine) const {
-    Row result{};
-    Row key;
+  Channels Fold(const Combine& combine) const {
+    Channels result{};
+    Channels key;
     Load(0, result);
     for (int i = 1; i < g.unit_tokens(); ++i) {
       Load(i, key);
@@ -36,8 +36,8 @@ struct Keys {
     return result;
   }
 
-  Row Mean() const {
-    Row mean = Fold(std::plus());
+  Channels Mean() const {
+    Channels mean = Fold(std::plus());
     for (float& sum : mean) sum /= static_cast<float>(g.unit_tokens());
     return mean;
   }
@@ -49,8 +49,8 @@ void Summarize(const Keys& keys) {
   if (g.representation == Representation::kMean) {
     return Narrow(keys.Mean().data(), g.head_dim, g.dtype, summary);
   }
-  const Row low = keys.Fold([](float a, float b) { return std::min(a, b); });
-  const Row high = keys.Fold([](float a, float b) { return std::max(a, b); });
+  const Channels low = keys.Fold([](float a, float b) { return std::min(a, b); });
+  const Channels high = keys.Fold([](float a, float b) { return std::max(a, b); });
   Narrow(low.data(), g.head_dim, g.dtype, summary);
   Narrow(high.data(), g.head_dim, g.dtype, summary + g.key_bytes());
 }
@@ -75,7 +75,7 @@ void Sketch(const Keys& keys) {
   auto& steps = reinterpret_cast<SketchLayout::Steps*>(span + layout.steps_offset())[group];
 
   // Residuals are taken from the mean as stored, so that its rounding costs nothing.
-  Row mean = keys.Mean();
+  Channels mean = keys.Mean();
   Address mean_codes = span + layout.mean_offset(group);
   steps.mean = Encode<int8_t>(std::span(mean).first(32 * layout.words), kMeanLimit, mean_codes);
   for (int c = 0; c < g.head_dim; ++c) {
@@ -83,8 +83,8 @@ void Sketch(const Keys& keys) {
   }
 
   std::array<float, kGroupTokens> magnitudes;
-  Row residual{};
-  Row directions;
+  Channels residual{};
+  Channels directions;
   for (int i = 0; i < kGroupTokens; ++i) {
     keys.Load(i, residual);
     for (int c = 0; c < g.head_dim; ++c) residual[c] -= mean[c];

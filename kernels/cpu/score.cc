@@ -11,7 +11,7 @@
 namespace winnow::cpu {
 namespace {
 
-using Row = std::array<float, kMaxHeadDim>;
+using Channels = std::array<float, kMaxHeadDim>;
 
 // One head of one query token.
 class QueryHead {
@@ -46,7 +46,7 @@ class QueryHead {
   // The exact mass of blocks that are read anyway.
   void Measure(Range blocks) {
     std::array<float, kMaxBlockSize> logits;
-    Row key;
+    Channels key;
     for (int block = blocks.begin; block < blocks.end; ++block) {
       int count = 0;
       for (int token = block * g_.block_size; token < (block + 1) * g_.block_size; ++token) {
@@ -78,7 +78,7 @@ class QueryHead {
   };
 
   Codes Encode() const {
-    Row rotated = q_;
+    Channels rotated = q_;
     Rotate(rotated.data(), g_.head_dim);
     Codes codes;
     for (const float x : rotated) codes.step = std::max(codes.step, std::abs(x) / kQueryLimit);
@@ -101,7 +101,7 @@ class QueryHead {
     const auto steps =
         reinterpret_cast<const SketchLayout::Steps*>(span + layout.steps_offset())[group];
 
-    Row mean;
+    Channels mean;
     std::copy_n(reinterpret_cast<const int8_t*>(span + layout.mean_offset(group)), g_.head_dim,
                 mean.begin());
     const float base = steps.mean * Dot(q_.data(), mean.data(), g_.head_dim);
@@ -137,7 +137,7 @@ class QueryHead {
   int q_head_;
   int kv_head_;
   float* masses_;
-  Row q_{};
+  Channels q_{};
 };
 
 // `heads` are the query heads that have a say.

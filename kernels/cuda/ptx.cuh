@@ -31,6 +31,13 @@ __device__ inline void PrefetchToL2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// Unlike `if (wanted) value = *global`, this never waits for the load in order to merge it.
+__device__ inline void LoadIf(bool wanted, const int* global, int& value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(global), "r"(int{wanted}));
+}
+
 // Closes a group of this thread's copies.
 __device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -61,7 +68,7 @@ __device__ inline void Arrive(uint64_t& barrier) {
 __device__ inline void AwaitBarrier(uint64_t& barrier, int round) {
   for (int done = 0; done == 0;) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 100000; selp.b32 %0, 1, 0, p; }"
 #else
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
 #endif
@@ -72,22 +79,29 @@ __device__ inline void AwaitBarrier(uint64_t& barrier, int round) {
 }
 
 // Loads 8 x 8 matrices of 16-bit elements. Lane `8 * i + r` points at row r of matrix i.
-__device__ inline uint4 LoadFourMatrices(const void* row) {
+__device__ inline uint4 LoadFourMatrices(uint32_t row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-               : "r"(SharedAddress(row))
+               : "r"(row)
                : "memory");
   return m;
 }
 
-__device__ inline uint4 LoadFourMatricesTransposed(const void* row) {
+__device__ inline uint4 LoadFourMatricesTransposed(uint32_t row) {
   uint4 m;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w)
-               : "r"(SharedAddress(row))
+               : "r"(row)
                : "memory");
   return m;
+}
+
+__device__ inline uint4 LoadFourMatrices(const void* row) {
+  return LoadFourMatrices(SharedAddress(row));
+}
+__device__ inline uint4 LoadFourMatricesTransposed(const void* row) {
+  return LoadFourMatricesTransposed(SharedAddress(row));
 }
 
 __device__ inline uint32_t TransposeMatrix(uint32_t matrix) {
@@ -110,6 +124,22 @@ __device__ void Mma(uint4 a, uint2 b, float (&c)[4]) {
         "{%8, %9}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+  }
+}
+
+// The same for a[16 x 8] b[8 x 8].
+template <typename T>
+__device__ void MmaHalfDepth(uint2 a, uint32_t b, float (&c)[4]) {
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(b));
+  } else {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(b));
   }
 }
 

@@ -82,17 +82,18 @@ struct FmaTile {
   }
 
   __device__ void Add(BlockStage<T, kFlipped> stage, int depth) {
-#pragma unroll 1
-    for (unsigned chunk = 0; chunk * kSize < depth; ++chunk) {
+#pragma unroll
+    for (int chunk = 0; chunk < kPanelChunks; ++chunk) {
+      if (chunk * kSize >= depth) break;
       Piece<T> x[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) x[i] = Piece<T>::At(stage.x(row(i), chunk % kPanelChunks));
+      for (int i = 0; i < 8; ++i) x[i] = Piece<T>::At(stage.x(row(i), chunk));
 #pragma unroll
       for (int n = 0; n < 8; ++n) {
         // The n-th chunk of weights starts at this output and input.
         const int j = kFlipped ? n / kSize * kSize : n;
         const int c = kFlipped ? n % kSize : 0;
-        const Piece<T> w = Piece<T>::At(stage.weights(output(j), chunk % kPanelChunks * kSize + c));
+        const Piece<T> w = Piece<T>::At(stage.weights(output(j), chunk * kSize + c));
 #pragma unroll
         for (int e = 0; e < kSize; ++e) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// Attention on tensor cores for 8 queries that share no keys, two keys for each at a time.
+// Attention on tensor cores for 8 queries that share no keys, four keys for each at a time.
 //
 // Row r of a matrix of keys, and column r of the queries, belong to query r. So the wanted logits
 // are on the product's diagonal, and the weights that multiply the values are diagonal too. Most of
@@ -28,41 +28,49 @@ class Octet {
     }
   }
 
-  // `row` is the key, followed by the value, of pair `lane / 8 % 2` of query `lane % 8`. It counts if
-  // that lane's bit is set in `present`, and must otherwise be finite.
-  __device__ void Add(const std::byte* row, unsigned present, float scale_log2) {
-    const auto chunks = [&](int j) { return row + ((j + Lane() / 16) ^ Lane() % 8) * 16; };
-    float products[4] = {};
+  // `row` is the shared address of the key, followed by the value, of pair `lane / 8` of query
+  // `lane % 8`. It counts if the lane's bit is set in `present`, and must otherwise be finite.
+  __device__ void Add(uint32_t row, unsigned present, float scale_log2) {
+    const auto chunk = [](uint32_t first, int j) { return (first ^ j % 8 * 16) + j / 8 * 128; };
+    row += Lane() % 8 * 16;
+    float products[2][4] = {};
 #pragma unroll
-    for (int j = 0; j < kChunks; j += 2) {
-      Mma<T>(LoadFourMatrices(chunks(j)), {q_[j], q_[j + 1]}, products);
+    for (int j = 0; j < kChunks; ++j) {
+      const uint4 k = LoadFourMatrices(chunk(row, j));
+      MmaHalfDepth<T>({k.x, k.y}, q_[j], products[0]);
+      MmaHalfDepth<T>({k.z, k.w}, q_[j], products[1]);
     }
 
     const int query = Lane() / 4;
     const bool odd = query % 2 == 1;
-    float logits[2];
+    const unsigned own = Lane() % 4 == query / 2 ? present >> query : 0;
+    float weights[4];
+    float top = -kInfinity;
 #pragma unroll
-    for (int pair = 0; pair < 2; ++pair) {
-      const unsigned own = Lane() % 4 == query / 2 ? 1U << (8 * pair + query) : 0;
-      const float product = odd ? products[2 * pair + 1] : products[2 * pair];
-      logits[pair] = (present & own) != 0 ? product * scale_log2 : -kInfinity;
+    for (int pair = 0; pair < 4; ++pair) {
+      const float* two = &products[pair / 2][pair % 2 * 2];
+      weights[pair] = (own & 1 << 8 * pair) != 0 ? (odd ? two[1] : two[0]) * scale_log2 : -kInfinity;
+      top = fmaxf(top, weights[pair]);
     }
-
     // Weights may reach 2^8 before the reference moves, so it seldom does.
-    const float top = fmaxf(logits[0], logits[1]);
     if (const bool moves = top > reference_ + 8; __any_sync(kWholeWarp, moves)) {
       Scale(moves ? Exp2(reference_ - top) : 1);
       if (moves) reference_ = top;
     }
-    const float first = Exp2(logits[0] - reference_);
-    const float second = Exp2(logits[1] - reference_);
-    total_ += first + second;
-    const uint32_t both = Pack<T>(first, second);
-    const uint2 weights = odd ? uint2{both << 16, both & 0xFFFF0000} : uint2{both & 0xFFFF, both >> 16};
+    for (float& weight : weights) total_ += weight = Exp2(weight - reference_);
+
+    // A product takes two chunks of two pairs, so neighbouring lanes now read the same row.
 #pragma unroll
-    for (int j = 0; j < kChunks; j += 2) {
-      const uint4 v = LoadFourMatricesTransposed(chunks(j) + kRowBytes);
-      Mma<T>({v.x, v.z, v.y, v.w}, weights, sums_[j / 2]);
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t first =
+          __shfl_sync(kWholeWarp, row, (Lane() & ~8) + 8 * half) ^ (Lane() & 8) * 2;
+      const uint32_t both = Pack<T>(weights[half], weights[half + 2]);
+      const unsigned place = odd ? 0x1044 : 0x4410;
+      const uint2 diagonals = {__byte_perm(both, 0, place), __byte_perm(both >> 16, 0, place)};
+#pragma unroll
+      for (int j = 0; j < kChunks; j += 2) {
+        Mma<T>(LoadFourMatricesTransposed(chunk(first, j) + kRowBytes), diagonals, sums_[j / 2]);
+      }
     }
   }
 

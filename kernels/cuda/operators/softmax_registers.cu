@@ -7,7 +7,6 @@ namespace winnow::cuda {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-constexpr int kMaxPieces = 4;  // Of a thread.
 
 // A thread's share of its row. Piece i starts at column(i).
 template <typename T>
@@ -22,27 +21,36 @@ struct Share {
 
   __device__ static int column(int i) { return (i * Threads() + Thread()) * kSize; }
 
-  // What is not visible is not read, and has the bits of `filler` instead.
+  // What is not visible is not read, and is `filler` instead.
+  __device__ Piece<T> Load(const void* data, int i, float filler) const {
+    const uint32_t fill = Repeat(filler);
+    if (column(i) >= visible) return {{fill, fill, fill, fill}};
+    return Piece<T>::At(static_cast<const T*>(data) + first + column(i));
+  }
+
   template <int kPieces>
   __device__ void Load(const void* data, float filler, Piece<T> (&pieces)[kPieces]) const {
-    uint32_t fill = __float_as_uint(filler);
-    if constexpr (sizeof(T) == 2) fill = Pack<T>(filler, filler);
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      pieces[i] = column(i) < visible ? Piece<T>::At(static_cast<const T*>(data) + first + column(i))
-                                      : Piece<T>{{fill, fill, fill, fill}};
-    }
+    for (int i = 0; i < kPieces; ++i) pieces[i] = Load(data, i, filler);
     if (visible % kSize == 0) return;
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      if (column(i) != visible / kSize * kSize) continue;
-      uint4& bits = pieces[i].bits;
-      int seen = visible % kSize * 8 * sizeof(T);
-      for (uint32_t* word : {&bits.x, &bits.y, &bits.z, &bits.w}) {
-        *word = seen <= 0 ? fill : seen == 16 ? __byte_perm(*word, fill, 0x5410) : *word;
-        seen -= 32;
-      }
+    for (int i = 0; i < kPieces; ++i) HideRest(pieces[i], i, filler);
+  }
+
+  // For the piece in which a causal row ends.
+  __device__ void HideRest(Piece<T>& piece, int i, float filler) const {
+    if (column(i) != visible / kSize * kSize) return;
+    const uint32_t fill = Repeat(filler);
+    int seen = visible % kSize * 8 * sizeof(T);
+    for (uint32_t* word : {&piece.bits.x, &piece.bits.y, &piece.bits.z, &piece.bits.w}) {
+      *word = seen <= 0 ? fill : seen == 16 ? __byte_perm(*word, fill, 0x5410) : *word;
+      seen -= 32;
     }
+  }
+
+  __device__ static uint32_t Repeat(float value) {
+    if constexpr (sizeof(T) == 2) return Pack<T>(value, value);
+    return __float_as_uint(value);
   }
 
   __device__ void Store(void* data, int i, const float (&values)[kSize]) const {
@@ -61,8 +69,9 @@ __device__ void ForEachElement(const Body& body) {
   for (int n = 0; n < kPieces * Piece<T>::kSize; ++n) body(n / Piece<T>::kSize, n % Piece<T>::kSize);
 }
 
+// With more registers, a multiprocessor would hold fewer rows.
 template <typename T, int kPieces, bool kLog>
-__global__ void __launch_bounds__(kMaxThreads) Forward(const SoftmaxParams p) {
+__global__ void __maxnreg__(56) Forward(const SoftmaxParams p) {
   const Share<T> share(p.rows);
   Piece<T> pieces[kPieces];
   share.Load(p.x.data, -kInfinity, pieces);
@@ -70,8 +79,12 @@ __global__ void __launch_bounds__(kMaxThreads) Forward(const SoftmaxParams p) {
   ForEachElement<T, kPieces>([&](int i, int c) { x[i][c] = pieces[i][c]; });
   if (p.bias.data != nullptr) {
     const T* bias = static_cast<const T*>(p.bias.data) + share.row % p.bias_rows * p.rows.width;
-    share.Load(bias - share.first, 0, pieces);
-    ForEachElement<T, kPieces>([&](int i, int c) { x[i][c] += pieces[i][c]; });
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) {
+      Piece<T> terms = share.Load(bias - share.first, i, 0);
+      share.HideRest(terms, i, 0);
+      ForEachElement<T, 1>([&](int, int c) { x[i][c] += terms[c]; });
+    }
   }
 
   float largest = Largest::kNeutral<float>;
@@ -120,45 +133,57 @@ __global__ void __launch_bounds__(kMaxThreads) Backward(const SoftmaxBackwardPar
   }
 }
 
-template <typename T, int kPieces>
-auto KernelFor(const SoftmaxParams& params) {
-  return params.rows.log ? Forward<T, kPieces, true> : Forward<T, kPieces, false>;
-}
-template <typename T, int kPieces>
-auto KernelFor(const SoftmaxBackwardParams& params) {
-  return params.rows.log ? Backward<T, kPieces, true> : Backward<T, kPieces, false>;
+// Of 16 bytes, or 0 if the rows do not suit these kernels.
+int PiecesOfRow(const SoftmaxRows& rows, DType dtype, double scale) {
+  const int64_t bytes = int64_t{rows.width} * SizeOf(dtype);
+  const bool suits = rows.dense() && scale == 1 && dtype != DType::kFloat64 && bytes % 16 == 0;
+  return suits ? static_cast<int>(bytes / 16) : 0;
 }
 
 template <typename Params>
-bool LaunchIfSuited(const Params& params, DType dtype, const Target& on) {
-  const SoftmaxRows& rows = params.rows;
-  const int64_t bytes = int64_t{rows.width} * SizeOf(dtype);
-  if (!rows.dense() || params.scale != 1 || dtype == DType::kFloat64 || bytes % 16 != 0 ||
-      bytes > 16 * kMaxPieces * kMaxThreads) {
-    return false;
-  }
-  const int pieces = static_cast<int>(bytes / 16);
-  const bool few = pieces <= 2 * kMaxThreads && pieces * rows.part.size() < (1 << 19);
-  const int wanted = CeilDiv(pieces, few ? 2 : kMaxPieces);
-  const int threads = wanted < 32 ? std::bit_ceil<unsigned>(wanted) : RoundUp(wanted, 32);
+void LaunchRows(void (*kernel)(Params), const Params& params, int row_threads, const Target& on) {
+  const int threads =
+      row_threads < 32 ? std::bit_ceil<unsigned>(row_threads) : RoundUp(row_threads, 32);
   const dim3 block(threads, std::max(1, 128 / threads));
-  ForCacheType(dtype, [&]<typename T>(T) {
-    const auto kernel = few ? KernelFor<T, 2>(params) : KernelFor<T, kMaxPieces>(params);
-    kernel<<<CeilDiv(rows.part.size(), block.y), block, 0, on.stream>>>(params);
+  kernel<<<CeilDiv(params.rows.part.size(), block.y), block, 0, on.stream>>>(params);
+}
+
+template <int kPieces>
+void Start(const SoftmaxParams& params, int pieces, const Target& on) {
+  ForCacheType(params.x.dtype, [&]<typename T>(T) {
+    LaunchRows(params.rows.log ? Forward<T, kPieces, true> : Forward<T, kPieces, false>, params,
+               CeilDiv(pieces, kPieces), on);
   });
-  return true;
+}
+
+template <int kPieces>
+void Start(const SoftmaxBackwardParams& params, int pieces, const Target& on) {
+  ForCacheType(params.dtype, [&]<typename T>(T) {
+    LaunchRows(params.rows.log ? Backward<T, kPieces, true> : Backward<T, kPieces, false>, params,
+               CeilDiv(pieces, kPieces), on);
+  });
 }
 
 }  // namespace
 
+// The shares of a thread were chosen by measurement. The forward pass needs more in flight, since
+// it reads half as much and waits at two barriers.
 bool RunInRegisters(const SoftmaxParams& params, const Target& on) {
   const DType dtype = params.x.dtype;
-  return params.y.dtype == dtype && (params.bias.data == nullptr || params.bias.dtype == dtype) &&
-         LaunchIfSuited(params, dtype, on);
+  const int pieces = PiecesOfRow(params.rows, dtype, params.scale);
+  if (pieces == 0 || pieces > 4 * kMaxThreads || params.y.dtype != dtype ||
+      (params.bias.data != nullptr && params.bias.dtype != dtype)) {
+    return false;
+  }
+  pieces <= 64 ? Start<2>(params, pieces, on) : Start<4>(params, pieces, on);
+  return true;
 }
 
 bool RunInRegisters(const SoftmaxBackwardParams& params, const Target& on) {
-  return LaunchIfSuited(params, params.dtype, on);
+  const int pieces = PiecesOfRow(params.rows, params.dtype, params.scale);
+  if (pieces == 0 || pieces > 3 * kMaxThreads) return false;
+  pieces <= kMaxThreads ? Start<1>(params, pieces, on) : Start<3>(params, pieces, on);
+  return true;
 }
 
 }  // namespace winnow::cuda

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kThreads, 1) Attend(const SparseAttentionParam
   const auto channel = [](int pass) {
     return static_cast<int>(((blockIdx.y * kPasses + pass) * kTeam + Member()) * P::kSize);
   };
-  ForEachRow(p.rows, run, p.pattern, [](int, Row) {}, [&](int index, Row row, int longest, bool own) {
+  ForEachRow(p.rows, run, p.pattern, [&](int index, Row row, int longest, bool own) {
     const T* q = static_cast<const T*>(p.q) + int64_t{index} * p.dim;
     const Masks::OfRow masks = p.masks.of(index);
     typename P::Sums sums[kPasses] = {};

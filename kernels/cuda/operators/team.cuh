@@ -20,10 +20,12 @@ __device__ T FromMember(T value, int member) {
 // Neighbouring rows read the same matrix, so a block takes a run of them, and has a multiprocessor
 // and its L1 cache to itself.
 struct TeamGrid {
+  static constexpr int kMostColumns = 65535;
+
   TeamGrid(Part rows, int most_rows, int columns_of_blocks, const DeviceLimits& limits)
       : run(static_cast<int>(std::min<int64_t>(
             RoundUp(CeilDiv(rows.size(), limits.multiprocessors), 32 / kTeam), most_rows))),
-        blocks(CeilDiv(rows.size(), run), std::min(columns_of_blocks, 65535)),
+        blocks(CeilDiv(rows.size(), run), std::min(columns_of_blocks, kMostColumns)),
         threads(std::min(run * kTeam, kMaxTeamThreads)) {}
 
   int run;
@@ -33,26 +35,16 @@ struct TeamGrid {
 
 // Calls `body(index, row, longest, own)` for each of the team's rows. A warp's teams stay in step,
 // so `longest` is their longest row, and a team with none left repeats an index without owning it.
-// `ahead(index, row)` comes a turn earlier, to prefetch.
-template <typename Ahead, typename Body>
-__device__ void ForEachRow(Part rows, int run, const Pattern& pattern, const Ahead& ahead,
-                           const Body& body) {
+template <typename Body>
+__device__ void ForEachRow(Part rows, int run, const Pattern& pattern, const Body& body) {
   const int first = static_cast<int>(rows.begin + int64_t{blockIdx.x} * run);
   const int size = static_cast<int>(min(int64_t{run}, rows.end - first));
-  const int teams = Threads() / kTeam;
   const auto row_at = [&](int i) { return i < size ? pattern.rows[first + i] : Row{}; };
-  const auto prefetch = [&](int i) {
-    const Row row = row_at(i);
-    if (row.count == 0) return;
-    PrefetchToL2(pattern.columns + row.first_slot + min(8 * Member(), row.count - 1));
-    ahead(first + i, row);
-  };
-  // This brings the later rows into the L1 cache.
-  if (Thread() < size) asm volatile("" ::"r"(row_at(Thread()).count));
+  const int teams = Threads() / kTeam;
+  Row next = row_at(Thread() / kTeam);
   for (int i = Thread() / kTeam; i - Lane() / kTeam < size; i += teams) {
-    if (i < teams) prefetch(i);
-    prefetch(i + teams);
-    const Row row = row_at(i);
+    const Row row = next;
+    next = row_at(i + teams);
     body(first + min(i, size - 1), row, __reduce_max_sync(kWholeWarp, row.count), i < size);
   }
 }
@@ -83,6 +75,34 @@ struct Columns {
   unsigned all[kTeam];
 };
 
+// sums[j] += own . the piece of the j-th column's row that starts at `channel`.
+template <typename T, bool kWhole>
+__device__ void AddProducts(Piece<T, kWhole> own, const T* channel, int dim, const Columns& columns,
+                            Wide<T> (&sums)[kTeam]) {
+  Piece<T, kWhole> others[kTeam];
+  columns.Gather(channel, dim, others);
+#pragma unroll
+  for (int j = 0; j < kTeam; ++j) {
+#pragma unroll
+    for (int c = 0; c < Piece<T, kWhole>::kSize; ++c) sums[j] += own[c] * others[j][c];
+  }
+}
+
+// Gives member j the team's total of sums[j]. Members trade halves, until each is left with one.
+template <typename Real>
+__device__ Real OwnTotal(Real (&sums)[kTeam]) {
+#pragma unroll
+  for (int half = kTeam / 2; half > 0; half /= 2) {
+    const bool upper = (Member() & half) != 0;
+#pragma unroll
+    for (int j = 0; j < half; ++j) {
+      const Real given = upper ? sums[j] : sums[j + half];
+      sums[j] = (upper ? sums[j + half] : sums[j]) + __shfl_xor_sync(kWholeWarp, given, half);
+    }
+  }
+  return sums[0];
+}
+
 // Gives each member a . b[its column].
 template <typename T, bool kWhole>
 __device__ Wide<T> Dots(const T* a, const T* b, int dim, const Columns& columns) {
@@ -90,26 +110,9 @@ __device__ Wide<T> Dots(const T* a, const T* b, int dim, const Columns& columns)
   Wide<T> sums[kTeam] = {};
 #pragma unroll 1
   for (int channel = Member() * P::kSize; channel < dim; channel += kTeam * P::kSize) {
-    const P own = P::At(a + channel);
-    P others[kTeam];
-    columns.Gather(b + channel, dim, others);
-#pragma unroll
-    for (int j = 0; j < kTeam; ++j) {
-#pragma unroll
-      for (int c = 0; c < P::kSize; ++c) sums[j] += own[c] * others[j][c];
-    }
+    AddProducts(P::At(a + channel), b + channel, dim, columns, sums);
   }
-  // Members trade halves of their sums, until each is left with the total of one.
-#pragma unroll
-  for (int half = kTeam / 2; half > 0; half /= 2) {
-    const bool upper = (Member() & half) != 0;
-#pragma unroll
-    for (int j = 0; j < half; ++j) {
-      const Wide<T> given = upper ? sums[j] : sums[j + half];
-      sums[j] = (upper ? sums[j + half] : sums[j]) + __shfl_xor_sync(kWholeWarp, given, half);
-    }
-  }
-  return sums[0];
+  return OwnTotal(sums);
 }
 
 // sums += each member's weight * x[its column], from `channel` on. Zero weights add nothing.

@@ -16,54 +16,41 @@ constexpr int kSegmentBytes = 32 << 10;
 constexpr int kSegments = 7;
 // A warp may be this many segments ahead of the slowest, less one.
 constexpr int kLag = 2;
-// What is neither being loaded, nor still in use by the slowest.
-constexpr int kOpenSegments = kSegments - 2 * kLag;
+// Those that the slowest warp has loaded its share of, from the fastest warp's on.
+constexpr int kOpenSegments = kSegments - 2 * kLag + 1;
 
 constexpr int ThreadsFor(int panels) { return 1024 / panels; }
-// A row of zeros follows the segments.
-constexpr int kSharedBytes = kSegments * kSegmentBytes + 512;
+constexpr unsigned kWindowBytes = kSegments * kSegmentBytes;
+// A row of zeros follows the window.
+constexpr int kSharedBytes = kWindowBytes + 512;
 
-// Walks the columns of query `lane % 8`, whose four lanes hold four at a time.
+__device__ unsigned Wrap(unsigned bytes) { return min(bytes, bytes - kWindowBytes); }
+
+// Walks every fourth pair of a row, from pair `lane / 8` on.
 class Cursor {
  public:
-  static constexpr int kEnd = INT_MAX;
-
-  __device__ Cursor(const Pattern& pattern, Row row)
-      : next_(pattern.columns + row.first_slot + Lane() / 8), left_(row.count - Lane() / 8) {
-    for (int i = Lane() / 8 * 32; i < row.count; i += 128) PrefetchToL2(next_ - Lane() / 8 + i);
-    held_ = Fetch();
-    ahead_ = Fetch();
+  __device__ Cursor(const int* columns, Row row)
+      : columns_(columns), slot_(row.first_slot + Lane() / 8), end_(row.first_slot + row.count) {
+    for (int i = Lane() / 8 * 32; i < row.count; i += 128) PrefetchToL2(columns + row.first_slot + i);
+    LoadIf(slot_ < end_, columns + slot_, ahead_);
+    AdvanceIf(true);
   }
 
-  // The column of pair `lane / 8 % 2` of the next two.
-  __device__ int Peek() const {
-    const int index = used_ + Lane() / 8 % 2;
-    const int column = __shfl_sync(kWholeWarp, held_, 8 * index + Lane() % 8);
-    return index < 4 ? column : kEnd;
-  }
+  // Past the end, it is beyond any.
+  __device__ int column() const { return column_; }
 
-  // Past the pairs whose lanes are set in `taken`.
-  __device__ void Advance(unsigned taken) {
-    used_ += __popc(taken & 0x101 << Lane() % 8);
-    if (used_ < 4) return;
-    used_ = 0;
-    held_ = ahead_;
-    ahead_ = Fetch();
+  __device__ void AdvanceIf(bool advances) {
+    if (advances) column_ = slot_ < end_ ? ahead_ : INT_MAX;
+    if (advances) slot_ += 4;
+    LoadIf(advances && slot_ < end_, columns_ + slot_, ahead_);
   }
 
  private:
-  __device__ int Fetch() {
-    const int column = left_ > 0 ? *next_ : kEnd;
-    next_ += 4;
-    left_ -= 4;
-    return column;
-  }
-
-  const int* next_;
-  int left_;
-  int held_;
-  int ahead_;
-  int used_ = 0;
+  const int* columns_;
+  int slot_;  // Of `ahead_`.
+  int end_;
+  int column_ = 0;
+  int ahead_ = 0;
 };
 
 // From the least of the block's columns to past the greatest.
@@ -97,49 +84,52 @@ __global__ void __launch_bounds__(ThreadsFor(kPanels), 1) Attend(const SparseAtt
   const Row row = own.contains(index) ? p.pattern.rows[index] : Row{};
   const int64_t query = first + Lane() / 4;
   Queries queries(own.contains(query) ? static_cast<const T*>(p.q) + query * p.dim : nullptr, p.dim);
-  Cursor cursor(p.pattern, row);
+  Cursor cursor(p.pattern.columns, row);
 
-  std::byte* zeros = window + kSegments * kSegmentBytes;
+  std::byte* zeros = window + kWindowBytes;
   if (Thread() < kKeyBytes / 4) reinterpret_cast<int*>(zeros)[Thread()] = 0;
   if (Thread() < kLag) InitBarrier(barriers[Thread()], Threads() / 32);
   const Range columns = ColumnsOfBlock(p.pattern, row);
 
-  // A thread copies the same chunk of several keys, or values.
-  const int chunk = Thread() % Queries::kChunks;
-  const bool of_values = Thread() / Queries::kChunks % 2 == 1;
-  const int width = of_values ? p.value_dim : p.dim;
-  const T* source = static_cast<const T*>(of_values ? p.v : p.k) + 8 * chunk;
-  const auto load = [&](unsigned segment) {
+  // Each call starts copying the next segment. A thread takes the same chunk of several rows.
+  constexpr int kKeysAtOnce = 16 * ThreadsFor(kPanels) / kKeyBytes;
+  const int chunk = threadIdx.x % Queries::kChunks;
+  const bool of_values = (threadIdx.x & Queries::kChunks) != 0;
+  const unsigned row_bytes = (of_values ? p.value_dim : p.dim) * sizeof(T);
+  const std::byte* source = static_cast<const std::byte*>(of_values ? p.v : p.k) + 16 * chunk;
+  unsigned key = columns.begin + 16 * threadIdx.x / kKeyBytes;
+  unsigned free_bytes = 0;
+  const auto load = [&] {
 #pragma unroll
-    for (int bytes = 0; bytes < kSegmentBytes; bytes += 16 * ThreadsFor(kPanels)) {
-      const int key = columns.begin + segment * kSegmentKeys + (bytes + 16 * Thread()) / kKeyBytes;
-      if (key >= columns.end) break;
-      CopyAsync(window + segment % kSegments * kSegmentBytes + bytes + 16 * Thread(),
-                source + int64_t{key} * width, 8 * chunk < width);
+    for (int i = 0; i < kSegmentKeys; i += kKeysAtOnce, key += kKeysAtOnce) {
+      CopyAsync(window + free_bytes + i * kKeyBytes + 16 * threadIdx.x,
+                source + uint64_t{key} * row_bytes, key < columns.end && 16 * chunk < row_bytes);
     }
     CommitCopies();
+    free_bytes = Wrap(free_bytes + kSegmentBytes);
   };
-  for (int segment = 0; segment < kSegments - kLag; ++segment) load(segment);
-  AwaitCopies<1>();
+  for (int segment = 0; segment < kSegments - kLag; ++segment) load();
+  AwaitCopies<0>();
   __syncthreads();
 
   const auto scale = static_cast<float>(p.scale) * kLog2E;
   const bool masked = p.masks.padding != nullptr || p.masks.pairs != nullptr;
-  int column = cursor.Peek();
-  for (int segment = 0; segment * kSegmentKeys < columns.size(); ++segment) {
+  unsigned segment = 0;
+  for (int start = columns.begin; start < columns.end; start += kSegmentKeys, ++segment) {
     if (segment >= kLag) AwaitBarrier(barriers[segment % kLag], segment / kLag - 1);
-    load(segment + kSegments - kLag);
-    const int start = columns.begin + segment * kSegmentKeys;
-    while (__any_sync(kWholeWarp, column < start + kSegmentKeys)) {
-      const bool open = column < start + kOpenSegments * kSegmentKeys;
-      const bool kept = open && (!masked || p.masks.of(index).keeps(column));
-      const unsigned place = static_cast<unsigned>(column - columns.begin) % (kSegments * kSegmentKeys);
-      cursor.Advance(__ballot_sync(kWholeWarp, open));
-      column = cursor.Peek();
-      queries.Add(kept ? window + place * kKeyBytes : zeros, __ballot_sync(kWholeWarp, kept), scale);
+    const unsigned start_bytes = Wrap(free_bytes + kLag * kSegmentBytes);
+    load();
+    while (__any_sync(kWholeWarp, cursor.column() < start + kSegmentKeys)) {
+      const bool open = cursor.column() < start + kOpenSegments * kSegmentKeys;
+      bool kept = open;
+      if (masked) kept = open && p.masks.of(index).keeps(cursor.column());
+      const unsigned place = Wrap(start_bytes + (cursor.column() - start) * unsigned{kKeyBytes});
+      cursor.AdvanceIf(open);
+      queries.Add(SharedAddress(window) + (kept ? place : kWindowBytes),
+                  __ballot_sync(kWholeWarp, kept), scale);
     }
     // Passing this barrier says both that the segment is free, and that a later one has landed.
-    AwaitCopies<1>();
+    AwaitCopies<0>();
     __syncwarp();
     if (Lane() == 0) Arrive(barriers[segment % kLag]);
   }

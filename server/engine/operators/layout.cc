@@ -73,6 +73,7 @@ absl::StatusOr<Layout> ParseFixed(Caller& caller, const v1::Pattern& pattern, co
       AddRow(layout.by_query, known ? (matrix * lists + list) * n : 0, row * n, known ? n : 0);
     }
   }
+  if (layout.by_query.pairs > 0) layout.picks = static_cast<int>(n);
   return layout;
 }
 

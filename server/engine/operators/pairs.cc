@@ -47,8 +47,8 @@ PerEntry Pairs::Scratch(DType dtype) const {
 }
 
 void Pairs::Dots(const Matrices& like, Operand a, Operand b, PerEntry products) const {
-  by_query_.AddStep(*program_, like.dim * SizeOf(like.dtype), [=, index = by_query_](Part rows) {
-    return SddmmParams{rows, index.pattern(), like.dtype, a, b, products.values(), like.dim};
+  by_query_.AddStep(*program_, like.dim * SizeOf(like.dtype), [=, index = by_query_, picks = layout_->picks](Part rows) {
+    return SddmmParams{rows, index.pattern(), like.dtype, a, b, products.values(), like.dim, picks};
   });
 }
 

@@ -45,10 +45,10 @@ def test_the_reference_shape_is_within_its_absolute_tolerance(ops):
 
 @pytest.mark.sanitize
 @each_dtype
-@pytest.mark.parametrize("dim", [15, 64])
-def test_clustered_products_give_strangers_zeros(ops, dtype, dim):
+@pytest.mark.parametrize(("dim", "picks"), [(15, 12), (32, 96), (64, 32)])
+def test_clustered_products_give_strangers_zeros(ops, dtype, dim, picks):
     q, k = normal(dtype, 2, 3, 50, dim), normal(dtype, 2, 3, 9, dim)
-    pattern = {"topk": choices(0, 9, 2, 3, 4, 12), "groups": choices(-2, 6, 2, 3, 50)}
+    pattern = {"topk": choices(0, 9, 2, 3, 4, picks), "groups": choices(-2, 6, 2, 3, 50)}
     products, (grad_q, _) = check(
         partial(ops.clustered_sparse_dot_product, **pattern),
         partial(oracle.clustered_sparse_dot_product, **pattern),

@@ -26,7 +26,7 @@ def test_rows_of_every_width(ops, dtype, form):
 
 
 @each_form
-def test_enough_rows_for_the_longest_shares(ops, form):
+def test_many_rows_and_the_widest_that_fit_in_registers(ops, form):
     check_softmax(ops, normal(torch.float32, 2, 1031, 1036), form)
     check_softmax(ops, normal(torch.bfloat16, 3, 32768), form)
 

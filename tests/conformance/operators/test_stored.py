@@ -111,6 +111,9 @@ def every_operator(ops):
     yield ops.sparse_dot_product(q, k, topk)
     yield from ops.sparse_weighted_average_backward(q, k, topk, q)
     yield ops.sparse_attention(q, k, k, pattern).output
+    yield ops.sparse_dot_product(q.half(), k.half(), topk)
+    in_order = ops.pattern(topk=topk.sort().values, keys=200)
+    yield ops.sparse_attention(q.half(), k.half(), k.half(), in_order).output
     yield from ops.sparse_attention_backward(q, k, k, pattern, grad=q)
     yield from (ops.softmax(q, causal=True), ops.softmax_backward(q, k, causal=True))
     yield from ops.cluster_queries(q, [200, 90], 50, 2)
