@@ -126,7 +126,9 @@ def top_k() -> Iterator[Row]:
     for rows, length, k in shapes:
         scores = torch.randn(rows, length, device="cuda")
         numbers = torch.arange(rows + 1, dtype=torch.int32, device="cuda")
-        ours = partial(rig_operators.top_k, offsets=numbers * length, result_offsets=numbers * k, k=k)
+        ours = partial(
+            rig_operators.top_k, offsets=numbers * length, result_offsets=numbers * k, k=k
+        )
         for x in (scores, scores.round()):
             best = x.sort(descending=True, stable=True).indices[:, :k].sort().values
             if not torch.equal(ours(x).long() % length, best):

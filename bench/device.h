@@ -39,10 +39,10 @@ class Device {
   double TimeCold(const StepParams& params) {
     // Reading other memory empties the L2 cache, and lets the host enqueue all that follows.
     constexpr int64_t kWidth = 1 << 18;
-    cuda::Run(BlockMeansParams{DType::kFloat32, other_.get(),
-                               reinterpret_cast<int*>(first_page_.get()), Scratch<float>(kWidth), 1,
-                               kBytes / 4 / kWidth, kWidth},
-              On(steps_->stream()));
+    cuda::Run(
+        BlockMeansParams{DType::kFloat32, other_.get(), reinterpret_cast<int*>(first_page_.get()),
+                         Scratch<float>(kWidth), 1, kBytes / 4 / kWidth, kWidth},
+        On(steps_->stream()));
     used_ = 0;
     steps_->Start(params);
     while (true) {

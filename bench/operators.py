@@ -1,4 +1,4 @@
-"""Times the sparse operators' kernels and PyTorch's. docs/operators.md describes the method."""
+"""Times the sparse operators' kernels and PyTorch's. See docs/operator-performance.md."""
 
 import math
 import warnings
@@ -76,7 +76,7 @@ def products() -> Iterator[Row]:
         return gathered(q, k, topk), (grad[..., None] * k[head, topk]).sum(2), grad_k
 
     def dense(topk: Tensor) -> Tensor:
-        return (q @ k.mT).gather(2, topk)
+        return torch.gather(q @ k.mT, 2, topk)
 
     def dense_both(topk: Tensor) -> tuple[Tensor, ...]:
         spread = q.new_zeros(heads, length, length).scatter_add_(2, topk, grad)
@@ -92,7 +92,7 @@ def products() -> Iterator[Row]:
         flipped = csr.t().to_sparse_csr()
         flat_q, flat_k = q.flatten(0, 1), k.flatten(0, 1)
 
-        def sparse() -> Tensor:
+        def sparse() -> Any:
             return torch.sparse.sampled_addmm(csr, flat_q, flat_k.T, beta=0).values()
 
         forward = partial(ours.sddmm, by_query, q, k, picks)
@@ -134,7 +134,10 @@ def softmax() -> Iterator[Row]:
         copy = replay_seconds(partial(torch.empty_like(x).copy_, x))
         for log in (False, True):
             forward = partial(torch.log_softmax if log else torch.softmax, dim=-1)
-            for operands, function in (([x], forward), ([forward(x), grad], partial(backward, log=log))):
+            for operands, function in (
+                ([x], forward),
+                ([forward(x), grad], partial(backward, log=log)),
+            ):
                 name = ", ".join([str(shape), *["log"] * log, *["backward"] * (len(operands) - 1)])
                 row = race(
                     name,
@@ -160,7 +163,7 @@ def attention() -> Iterator[Row]:
         rows, columns = mask.flatten(0, 2).nonzero().T
         pattern = Pattern.of_pairs(rows, rows // 4096 * 4096 + columns, 32 * 4096, mapped=False)
         bias = q.new_zeros(mask.shape).masked_fill_(~mask, -math.inf)
-        tiles = create_block_mask(lambda b, h, i, j: mask[b, h, i, j], *mask.shape, device="cuda")
+        tiles = create_block_mask(lambda b, h, i, j: mask[b, h, i, j], 4, 8, 4096, 4096, "cuda")
         return race(
             f"{name}, {mask.sum() / mask.numel():.1%} dense",
             partial(ours.attention, pattern, q, k, v),
@@ -171,7 +174,9 @@ def attention() -> Iterator[Row]:
 
     yield compare("Random", torch.rand(4, 8, 4096, 4096, device="cuda") < 0.02)
     # Each row of blocks has its diagonal one, so that none is empty.
-    blocks = (torch.rand(4, 8, 64, 64, device="cuda") < 0.0045) | torch.eye(64, device="cuda").bool()
+    blocks = (torch.rand(4, 8, 64, 64, device="cuda") < 0.0045) | torch.eye(
+        64, device="cuda"
+    ).bool()
     yield compare("Blocks of 64", blocks.repeat_interleave(64, 2).repeat_interleave(64, 3))
 
 
@@ -184,8 +189,9 @@ def matmul() -> Iterator[Row]:
                 mask = kept.repeat_interleave(32, 0).repeat_interleave(32, 1)
                 w = torch.randn(2048, 1024, device="cuda", dtype=dtype) * mask
                 x = torch.randn(rows, 1024, device="cuda", dtype=dtype)
+                lines, columns = kept.nonzero().T
                 bsr = w.to_sparse_bsr(32)
-                pattern = Pattern.of_pairs(*kept.nonzero().T, count=64, mapped=True)
+                pattern = Pattern.of_pairs(lines, columns, 64, mapped=True)
                 # PyTorch's product takes whole blocks of rows.
                 padded = torch.cat([x, x.new_zeros(-rows % 32, 1024)])
                 yield race(

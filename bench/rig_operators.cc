@@ -33,16 +33,16 @@ extern "C" {
 // The call's b and c are the offsets of scores and of results.
 void RunTopK(const Call* call, int* indices, void* scratch, int rows, int length, int k) {
   call->Run(TopKParams{.dtype = call->type(),
-                      .scores = call->a,
-                      .offsets = static_cast<int*>(call->b),
-                      .result_offsets = static_cast<int*>(call->c),
-                      .values = call->result,
-                      .indices = indices,
-                      .scratch = scratch,
-                      .segments = rows,
-                      .results = rows * k,
-                      .count = rows * length,
-                      .longest = length});
+                       .scores = call->a,
+                       .offsets = static_cast<int*>(call->b),
+                       .result_offsets = static_cast<int*>(call->c),
+                       .values = call->result,
+                       .indices = indices,
+                       .scratch = scratch,
+                       .segments = rows,
+                       .results = rows * k,
+                       .count = rows * length,
+                       .longest = length});
 }
 
 int64_t TopKScratchBytes(int rows, int length) {
@@ -50,21 +50,41 @@ int64_t TopKScratchBytes(int rows, int length) {
 }
 
 void RunSddmm(const Call* call, const Rows* rows, int dim, int picks) {
-  call->Run(SddmmParams{
-      {0, rows->count}, rows->pattern, call->type(), call->a, call->b, {call->result, call->type()},
-      dim, picks});
+  call->Run(SddmmParams{{0, rows->count},
+                        rows->pattern,
+                        call->type(),
+                        call->a,
+                        call->b,
+                        {call->result, call->type()},
+                        dim,
+                        picks});
 }
 
 void RunSpmm(const Call* call, const Rows* rows, int dim) {
-  call->Run(SpmmParams{{0, rows->count}, rows->pattern, call->type(), {call->a, call->type()},
-                       nullptr, call->b, call->result, dim});
+  call->Run(SpmmParams{{0, rows->count},
+                       rows->pattern,
+                       call->type(),
+                       {call->a, call->type()},
+                       nullptr,
+                       call->b,
+                       call->result,
+                       dim});
 }
 
 // For a sorted pattern.
 void RunAttention(const Call* call, const Rows* rows, int length, int dim, int pairs) {
-  call->Run(SparseAttentionParams{{0, rows->count}, rows->pattern, {.queries = length, .keys = length}, call->type(), call->a,
-                                  call->b, call->c, call->result, dim, dim, 1 / std::sqrt(dim),
- pairs / static_cast<double>(rows->count * length)});
+  call->Run(SparseAttentionParams{{0, rows->count},
+                                  rows->pattern,
+                                  {.queries = length, .keys = length},
+                                  call->type(),
+                                  call->a,
+                                  call->b,
+                                  call->c,
+                                  call->result,
+                                  dim,
+                                  dim,
+                                  1 / std::sqrt(dim),
+                                  pairs / static_cast<double>(rows->count * length)});
 }
 
 void RunSoftmax(const Call* call, int rows, int height, int width, bool causal, bool log) {
@@ -80,8 +100,16 @@ void RunSoftmaxBackward(const Call* call, int rows, int height, int width, bool 
 
 void RunBlockMatmul(const Call* call, const Rows* lines, int rows, int inputs, int block) {
   call->Run(BlockMatmulParams{{0, CeilDiv(rows, BlockMatmulParams::kTileRows) * lines->count},
-                              lines->pattern, call->type(), call->a, call->b, call->result, rows,
-                              inputs, static_cast<int>(lines->count), block, block});
+                              lines->pattern,
+                              call->type(),
+                              call->a,
+                              call->b,
+                              call->result,
+                              rows,
+                              inputs,
+                              static_cast<int>(lines->count),
+                              block,
+                              block});
 }
 }
 

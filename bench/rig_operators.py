@@ -49,7 +49,9 @@ class Pattern:
         first_slots: Tensor | None = None,
     ) -> None:
         starts = counts.cumsum(0) - counts
-        self._rows = torch.stack([starts if first_slots is None else first_slots, starts, counts], 1)
+        self._rows = torch.stack(
+            [starts if first_slots is None else first_slots, starts, counts], 1
+        )
         self._rows, self._columns = self._rows.int(), columns.flatten().int()
         self._entries = None if entries is None else entries.int()
         pointers = (None if x is None else x.data_ptr() for x in (self._columns, self._entries))

@@ -84,7 +84,8 @@ struct SddmmParams {
   const void* b;  // [columns, dim]
   Values products;
   int dim;
-  // If above 0, the pattern has pairs, each row has this many or none, and starts at a multiple of it.
+  // If above 0, the pattern has pairs, each row has this many or none, and starts at a multiple of
+  // it.
   int picks = 0;
 };
 
@@ -226,9 +227,8 @@ struct ClusterParams {
   int bits;
 };
 
-using Operation =
-    std::variant<CopyParams, BlockMeansParams, TopKParams, SddmmParams, SpmmParams,
-                 SparseAttentionParams, SoftmaxParams, SoftmaxBackwardParams, BlockMatmulParams,
-                 SampledProductParams, ClusterParams>;
+using Operation = std::variant<CopyParams, BlockMeansParams, TopKParams, SddmmParams, SpmmParams,
+                               SparseAttentionParams, SoftmaxParams, SoftmaxBackwardParams,
+                               BlockMatmulParams, SampledProductParams, ClusterParams>;
 
 }  // namespace winnow

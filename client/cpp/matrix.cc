@@ -32,11 +32,14 @@ v1::SampledProductRequest& PutFactors(OperatorCall& call, const Handle& matrix, 
 
 absl::StatusOr<BlockMatrix> Operators::CreateMatrix(const BlockMatrixSpec& spec,
                                                     const BlockMatrixSource& source) const {
-  const auto several = [](const auto&... choices) { return (static_cast<bool>(choices) + ...) > 1; };
+  const auto several = [](const auto&... choices) {
+    return (static_cast<bool>(choices) + ...) > 1;
+  };
   if (several(source.positions, source.mask, source.count) ||
       several(source.dense, source.values, source.random)) {
     return absl::InvalidArgumentError(
-        "a matrix takes only one of positions, mask and count, and one of dense, values and random");
+        "a matrix takes only one of positions, mask and count, and one of dense, values and "
+        "random");
   }
   OperatorCall call(core_, /*keep=*/true);
   auto& request = call.Begin(call->mutable_create_matrix());

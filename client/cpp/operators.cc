@@ -46,7 +46,8 @@ absl::Status Operators::Release(const Handle& handle) const {
   return call.Send().status();
 }
 
-absl::StatusOr<Tensor> Operators::BlockMeans(const TensorView& keys, const TensorView& block_table) const {
+absl::StatusOr<Tensor> Operators::BlockMeans(const TensorView& keys,
+                                             const TensorView& block_table) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_block_means());
   call.Put(request, "keys", keys);
@@ -54,7 +55,8 @@ absl::StatusOr<Tensor> Operators::BlockMeans(const TensorView& keys, const Tenso
   return call.Result();
 }
 
-absl::StatusOr<TopKResult> Operators::TopK(const TensorView& scores, const TensorView& offsets, const TensorView& k, bool sorted) const {
+absl::StatusOr<TopKResult> Operators::TopK(const TensorView& scores, const TensorView& offsets,
+                                           const TensorView& k, bool sorted) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_top_k());
   call.Put(request, "scores", scores);
@@ -65,7 +67,8 @@ absl::StatusOr<TopKResult> Operators::TopK(const TensorView& scores, const Tenso
   return TopKResult{std::move(results[0]), std::move(results[1]), std::move(results[2])};
 }
 
-absl::StatusOr<Tensor> Operators::SparseDotProduct(const TensorView& q, const TensorView& k, const SparsePattern& pattern) const {
+absl::StatusOr<Tensor> Operators::SparseDotProduct(const TensorView& q, const TensorView& k,
+                                                   const SparsePattern& pattern) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_sparse_dot_product());
   call.Put(request, "q", q);
@@ -74,7 +77,10 @@ absl::StatusOr<Tensor> Operators::SparseDotProduct(const TensorView& q, const Te
   return call.Result();
 }
 
-absl::StatusOr<Gradients> Operators::SparseDotProductBackward(const TensorView& q, const TensorView& k, const SparsePattern& pattern, const TensorView& grad) const {
+absl::StatusOr<Gradients> Operators::SparseDotProductBackward(const TensorView& q,
+                                                              const TensorView& k,
+                                                              const SparsePattern& pattern,
+                                                              const TensorView& grad) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_sparse_dot_product_backward());
   call.Put(request, "q", q);
@@ -84,7 +90,9 @@ absl::StatusOr<Gradients> Operators::SparseDotProductBackward(const TensorView& 
   return call.Results();
 }
 
-absl::StatusOr<Tensor> Operators::SparseWeightedAverage(const TensorView& weights, const TensorView& v, const SparsePattern& pattern) const {
+absl::StatusOr<Tensor> Operators::SparseWeightedAverage(const TensorView& weights,
+                                                        const TensorView& v,
+                                                        const SparsePattern& pattern) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_sparse_weighted_average());
   call.Put(request, "weights", weights);
@@ -93,7 +101,10 @@ absl::StatusOr<Tensor> Operators::SparseWeightedAverage(const TensorView& weight
   return call.Result();
 }
 
-absl::StatusOr<Gradients> Operators::SparseWeightedAverageBackward(const TensorView& weights, const TensorView& v, const SparsePattern& pattern, const TensorView& grad) const {
+absl::StatusOr<Gradients> Operators::SparseWeightedAverageBackward(const TensorView& weights,
+                                                                   const TensorView& v,
+                                                                   const SparsePattern& pattern,
+                                                                   const TensorView& grad) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_sparse_weighted_average_backward());
   call.Put(request, "weights", weights);
@@ -103,7 +114,8 @@ absl::StatusOr<Gradients> Operators::SparseWeightedAverageBackward(const TensorV
   return call.Results();
 }
 
-absl::StatusOr<Clusters> Operators::ClusterQueries(const TensorView& q, const ClusterOptions& options) const {
+absl::StatusOr<Clusters> Operators::ClusterQueries(const TensorView& q,
+                                                   const ClusterOptions& options) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_cluster_queries());
   call.Put(request, "q", q);
@@ -116,7 +128,8 @@ absl::StatusOr<Clusters> Operators::ClusterQueries(const TensorView& q, const Cl
   return Clusters{std::move(results[0]), std::move(results[1])};
 }
 
-absl::StatusOr<Tensor> Operators::Aggregate(const TensorView& x, const TensorView& groups, const TensorView& factors) const {
+absl::StatusOr<Tensor> Operators::Aggregate(const TensorView& x, const TensorView& groups,
+                                            const TensorView& factors) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_aggregate());
   call.Put(request, "x", x);
@@ -125,7 +138,8 @@ absl::StatusOr<Tensor> Operators::Aggregate(const TensorView& x, const TensorVie
   return call.Result();
 }
 
-absl::StatusOr<Tensor> Operators::Broadcast(const TensorView& y, const TensorView& groups, const TensorView& factors) const {
+absl::StatusOr<Tensor> Operators::Broadcast(const TensorView& y, const TensorView& groups,
+                                            const TensorView& factors) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_broadcast());
   call.Put(request, "y", y);
@@ -134,7 +148,8 @@ absl::StatusOr<Tensor> Operators::Broadcast(const TensorView& y, const TensorVie
   return call.Result();
 }
 
-absl::StatusOr<Tensor> Operators::Softmax(const TensorView& x, SoftmaxOptions options, const std::optional<TensorView>& mask) const {
+absl::StatusOr<Tensor> Operators::Softmax(const TensorView& x, SoftmaxOptions options,
+                                          const std::optional<TensorView>& mask) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_softmax());
   call.Put(request, "x", x);
@@ -144,7 +159,8 @@ absl::StatusOr<Tensor> Operators::Softmax(const TensorView& x, SoftmaxOptions op
   return call.Result();
 }
 
-absl::StatusOr<Tensor> Operators::SoftmaxBackward(const TensorView& y, const TensorView& grad, SoftmaxOptions options) const {
+absl::StatusOr<Tensor> Operators::SoftmaxBackward(const TensorView& y, const TensorView& grad,
+                                                  SoftmaxOptions options) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_softmax_backward());
   call.Put(request, "y", y);
@@ -154,7 +170,8 @@ absl::StatusOr<Tensor> Operators::SoftmaxBackward(const TensorView& y, const Ten
   return call.Result();
 }
 
-absl::StatusOr<SparseAttentionResult> Operators::SparseAttention(const SparseAttentionInputs& inputs, bool return_scores, bool return_probabilities) const {
+absl::StatusOr<SparseAttentionResult> Operators::SparseAttention(
+    const SparseAttentionInputs& inputs, bool return_scores, bool return_probabilities) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_sparse_attention());
   Put(call, *request.mutable_inputs(), inputs);
@@ -167,7 +184,8 @@ absl::StatusOr<SparseAttentionResult> Operators::SparseAttention(const SparseAtt
   return result;
 }
 
-absl::StatusOr<Gradients> Operators::SparseAttentionBackward(const SparseAttentionInputs& inputs, const TensorView& grad) const {
+absl::StatusOr<Gradients> Operators::SparseAttentionBackward(const SparseAttentionInputs& inputs,
+                                                             const TensorView& grad) const {
   OperatorCall call(core_, keep_);
   auto& request = call.Begin(call->mutable_sparse_attention_backward());
   call.Put(request, "grad", grad);

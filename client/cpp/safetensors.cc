@@ -53,9 +53,10 @@ absl::StatusOr<Tensor> Parse(const Value& entry, absl::string_view data) {
   for (const int64_t size : tensor.shape) bytes *= size < 0 ? NAN : static_cast<double>(size);
   if (ends.size() != 2 || ends[0] < 0 || ends[1] > std::ssize(data) ||
       bytes != static_cast<double>(ends[1] - ends[0])) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "has shape [%s] and data_offsets [%s], which must agree and lie within the %d bytes of data",
-        absl::StrJoin(tensor.shape, ", "), absl::StrJoin(ends, ", "), data.size()));
+    return absl::InvalidArgumentError(
+        absl::StrFormat("has shape [%s] and data_offsets [%s], which must agree and lie within the "
+                        "%d bytes of data",
+                        absl::StrJoin(tensor.shape, ", "), absl::StrJoin(ends, ", "), data.size()));
   }
   tensor.bytes = std::string(data.substr(ends[0], ends[1] - ends[0]));
   return tensor;
@@ -82,17 +83,17 @@ absl::StatusOr<Safetensors> Safetensors::Load(const std::string& path) {
                tensor.ok()) {
       file.tensors[name] = *std::move(tensor);
     } else {
-      return absl::InvalidArgumentError(absl::StrFormat("in %s, \"%s\" %s", path,
-                                                        absl::CEscape(name.substr(0, 64)),
-                                                        tensor.status().message()));
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "in %s, \"%s\" %s", path, absl::CEscape(name.substr(0, 64)), tensor.status().message()));
     }
   }
   return file;
 }
 
 absl::Status Safetensors::Save(const std::string& path) const {
-  std::string header = absl::StrFormat(R"({"%s":{"%s"})", kMetadata,
-                                       absl::StrJoin(metadata, R"(",")", absl::PairFormatter(R"(":")")));
+  std::string header =
+      absl::StrFormat(R"({"%s":{"%s"})", kMetadata,
+                      absl::StrJoin(metadata, R"(",")", absl::PairFormatter(R"(":")")));
   for (size_t offset = 0; const auto& [name, tensor] : tensors) {
     absl::StrAppendFormat(&header, R"(,"%s":{"dtype":"%s","shape":[%s],"data_offsets":[%d,%d]})",
                           name, kDTypes[static_cast<int>(tensor.dtype) - 1],

@@ -9,7 +9,8 @@ using View = Maybe<TensorView>;
 void BindArguments(nb::module_& m) {
   nb::class_<SparsePattern>(m, "SparsePattern")
       .def(nb::init<View, View, View, View>())
-      .def_static("stored", [](const Stored& stored) { return SparsePattern{.handle = stored.handle}; });
+      .def_static("stored",
+                  [](const Stored& stored) { return SparsePattern{.handle = stored.handle}; });
   nb::class_<ClusterOptions>(m, "ClusterOptions")
       .def(nb::init<int64_t, int64_t, int64_t, uint64_t, View>());
   nb::class_<SoftmaxOptions>(m, "SoftmaxOptions").def(nb::init<bool, bool>());

@@ -32,7 +32,9 @@ struct Tensor {
   std::string bytes;
   Handle handle;  // In place of bytes, if it is on a server.
 
-  TensorView view() const { return {.data = bytes.data(), .dtype = dtype, .shape = shape, .handle = handle}; }
+  TensorView view() const {
+    return {.data = bytes.data(), .dtype = dtype, .shape = shape, .handle = handle};
+  }
 
   template <typename T>
   std::span<const T> as() const {

@@ -18,7 +18,8 @@ absl::Status Check(cudaError_t error, absl::string_view doing) {
 }
 
 // The runtime remembers a thread's latest error until it is asked for. The calls that enqueue work
-// rely on that, and the methods that return a status ask. The current device belongs to a thread too.
+// rely on that, and the methods that return a status ask. The current device belongs to a thread
+// too.
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(int ordinal) : ordinal_(ordinal) {}

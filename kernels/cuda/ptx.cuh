@@ -59,22 +59,29 @@ __device__ inline void InitBarrier(uint64_t& barrier, int arrivals) {
 }
 
 __device__ inline void Arrive(uint64_t& barrier) {
-  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(
-                   SharedAddress(&barrier))
-               : "memory");
+  asm volatile(
+      "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(SharedAddress(&barrier))
+      : "memory");
 }
 
-// Waits until all have arrived for the `round`-th time, counted from 0.
-__device__ inline void AwaitBarrier(uint64_t& barrier, int round) {
-  for (int done = 0; done == 0;) {
+// Whether all have arrived for the `round`-th time, counted from 0. Hopper first sleeps on it.
+__device__ inline bool HaveArrived(uint64_t& barrier, int round) {
+  int done = 0;
+  asm volatile("{ .reg .pred p; "
 #if __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 100000; selp.b32 %0, 1, 0, p; }"
+               "mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 100000; "
 #else
-    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+               "mbarrier.test_wait.parity.shared.b64 p, [%1], %2; "
 #endif
-                 : "=r"(done)
-                 : "r"(SharedAddress(&barrier)), "r"(round % 2)
-                 : "memory");
+               "selp.b32 %0, 1, 0, p; }"
+               : "=r"(done)
+               : "r"(SharedAddress(&barrier)), "r"(round % 2)
+               : "memory");
+  return done != 0;
+}
+
+__device__ inline void AwaitBarrier(uint64_t& barrier, int round) {
+  while (!HaveArrived(barrier, round)) {
   }
 }
 
@@ -136,6 +143,7 @@ __device__ void MmaHalfDepth(uint2 a, uint32_t b, float (&c)[4]) {
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a.x), "r"(a.y), "r"(b));
   } else {
+    static_assert(std::is_same_v<T, __nv_bfloat16>);
     asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
         "{%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])

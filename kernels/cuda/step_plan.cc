@@ -16,8 +16,8 @@ std::span<T> StepPlan::Stage(std::span<const T> list) {
 }
 
 Queries StepPlan::StageQueries(const StepParams& params, std::span<const Query> list) {
-  return {params.geometry, params.q_heads, params.group(),
-          Stage(list).data(), static_cast<int>(list.size())};
+  return {params.geometry, params.q_heads, params.group(), Stage(list).data(),
+          static_cast<int>(list.size())};
 }
 
 ScoreWork StepPlan::PlanScoring(const StepParams& params) {

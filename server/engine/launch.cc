@@ -98,8 +98,8 @@ absl::Status Launch::Start() {
   Address device = mirror_.device.get();
   uploads_.push_back({host + inputs_.begin, device + inputs_.begin, inputs_.first});
   downloads_.push_back({device + outputs_.begin, host + outputs_.begin, outputs_.first});
-  return backend_->Start(
-      {geometry_, q_heads_, uploads_, copies, appends, units, queries, reads, operations, downloads_});
+  return backend_->Start({geometry_, q_heads_, uploads_, copies, appends, units, queries, reads,
+                          operations, downloads_});
 }
 
 absl::StatusOr<std::optional<Seconds>> Launch::Collect() {
@@ -113,7 +113,7 @@ absl::StatusOr<std::optional<Seconds>> Launch::Collect() {
     }
   }
   [](auto&... lists) { (lists.clear(), ...); }(uploads_, copies, appends, units, queries, reads,
-operations, downloads_, deliveries_);
+                                               operations, downloads_, deliveries_);
   for (Area* area : {&inputs_, &outputs_, &scratch_}) area->first = area->last = 0;
   return Seconds(*seconds);
 }

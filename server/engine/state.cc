@@ -25,7 +25,7 @@ Usage State::usage() const {
                  .pages = arena.pages_in_use(),
                  .caches = std::ssize(caches),
                  .sequences = 0,
-.stored = stored};
+                 .stored = stored};
   for (const auto& [name, cache] : caches) usage.sequences += cache->sequences;
   return usage;
 }

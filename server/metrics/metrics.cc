@@ -63,7 +63,8 @@ Metrics::Metrics()
       pages_(Family(BuildGauge(), *registry_, "pages", "Pages in use.").Add({})),
       caches_(Family(BuildGauge(), *registry_, "caches", "Caches declared.").Add({})),
       sequences_(Family(BuildGauge(), *registry_, "sequences", "Live sequences.").Add({})),
-      stored_(Family(BuildGauge(), *registry_, "stored", "Stored tensors, patterns and matrices.").Add({})),
+      stored_(Family(BuildGauge(), *registry_, "stored", "Stored tensors, patterns and matrices.")
+                  .Add({})),
       lanes_(Family(BuildGauge(), *registry_, "lanes", "Open shared-memory lanes.").Add({})) {}
 
 absl::StatusOr<std::string> Metrics::Serve(const std::string& address) {

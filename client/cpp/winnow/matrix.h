@@ -54,7 +54,8 @@ class BlockMatrix {
   // The same matrix, but that its products stay on the server.
   BlockMatrix Keeping() const;
 
-  // x W' with `transpose`, or else x W. Each is the other's backward. `values` stand in for W's own.
+  // x W' with `transpose`, or else x W. Each is the other's backward. `values` stand in for W's
+  // own.
   absl::StatusOr<Tensor> Matmul(const TensorView& x, bool transpose = true,
                                 const std::optional<TensorView>& values = {}) const;
   // a' b on W's blocks, which is the gradient of its values. The second makes that its values.

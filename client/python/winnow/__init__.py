@@ -22,7 +22,13 @@ from winnow.errors import (
 from winnow.future import Future
 from winnow.local import LocalServer
 from winnow.operators import (
- BlockIndex, BlockMatrix, Clusters, Operators, Pattern, SparseAttention, StoredTensor,
+    BlockIndex,
+    BlockMatrix,
+    Clusters,
+    Operators,
+    Pattern,
+    SparseAttention,
+    StoredTensor,
 )
 from winnow.results import (
     CacheInfo,
@@ -40,11 +46,13 @@ from winnow.sequence import Sequence
 __all__ = [
     "DENSE",
     "AlreadyExistsError",
-    "BlockIndex", "BlockMatrix", "Clusters", "Pattern", "SparseAttention", "StoredTensor",
+    "BlockIndex",
+    "BlockMatrix",
     "Cache",
     "CacheInfo",
     "CacheSpec",
     "Client",
+    "Clusters",
     "DeadlineExceededError",
     "FailedPreconditionError",
     "Future",
@@ -52,6 +60,7 @@ __all__ = [
     "LocalServer",
     "NotFoundError",
     "Operators",
+    "Pattern",
     "Representations",
     "ResourceExhaustedError",
     "Result",
@@ -60,7 +69,9 @@ __all__ = [
     "Sequence",
     "SequenceInfo",
     "SequenceLostError",
+    "SparseAttention",
     "Status",
+    "StoredTensor",
     "TopK",
     "UnavailableError",
     "WinnowError",

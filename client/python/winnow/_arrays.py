@@ -3,6 +3,7 @@
 import functools
 import operator
 import sys
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any, TypeAlias, TypeVar, overload
 
@@ -109,13 +110,12 @@ def real(value: Any, name: str) -> float | None:
 _Member = TypeVar("_Member", bound=Enum)
 
 
-def member(choices: type[_Member], name: str, field: str) -> _Member:
+def member(choices: Iterable[_Member], name: str, field: str) -> _Member:
     """One of an enum's members, by name."""
-    if name not in choices.__members__:
-        raise InvalidArgumentError(
-            f"{field} is {name!r}, and must be one of {', '.join(choices.__members__)}"
-        )
-    return choices[name]
+    named = {choice.name: choice for choice in choices}
+    if name not in named:
+        raise InvalidArgumentError(f"{field} is {name!r}, and must be one of {', '.join(named)}")
+    return named[name]
 
 
 def per_item(values: Array, name: str, count: int) -> list[int]:

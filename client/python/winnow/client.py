@@ -9,6 +9,7 @@ from winnow.operators import Operators
 from winnow.results import CacheInfo, Status, from_native
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_CACHE_DTYPES = (_native.DType.float16, _native.DType.bfloat16, _native.DType.float32)
 
 
 class Client:
@@ -72,7 +73,7 @@ class Client:
             integer(layers, "layers"),
             integer(kv_heads, "kv_heads"),
             integer(head_dim, "head_dim"),
-            member(_native.DType, dtype_name(dtype), "dtype"),
+            member(_CACHE_DTYPES, dtype_name(dtype), "dtype"),
             integer(value_dim, "value_dim"),
             integer(block_size, "block_size"),
             member(_native.Representation, representation, "representation"),

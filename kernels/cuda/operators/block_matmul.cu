@@ -51,8 +51,9 @@ struct Strip {
       const int input = kFlipped ? at / Stage::kOutputs : at % Stage::kDepth;
       if (output >= outputs || first + input >= depth()) continue;
       const int64_t slot = p.pattern.entry(line, block_of(first + input));
-      const int offset = kFlipped ? within(first + input) * p.block_outputs + first_output + output
-                                  : (first_output + output) * p.block_inputs + within(first + input);
+      const int offset = kFlipped
+                             ? within(first + input) * p.block_outputs + first_output + output
+                             : (first_output + output) * p.block_inputs + within(first + input);
       CopyAsync(stage.weights(output, input),
                 static_cast<const T*>(p.blocks) + slot * p.block_inputs * p.block_outputs + offset);
     }

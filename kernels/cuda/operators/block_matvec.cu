@@ -38,8 +38,9 @@ __global__ void __launch_bounds__(kThreads) Multiply(const BlockMatmulParams p) 
       const int input = at & (p.block_inputs - 1);
       const int64_t slot = p.pattern.entries[line.first_slot + (at >> shift)];
       inputs[i] = Inputs::At(x + (p.pattern.column(line, at >> shift) << shift) + input);
-      weights[i] = Piece<T>::At(static_cast<const T*>(p.blocks) + (slot * p.block_outputs << shift) +
-                                (kFlipped ? input * p.block_outputs + output : (output << shift) + input));
+      weights[i] =
+          Piece<T>::At(static_cast<const T*>(p.blocks) + (slot * p.block_outputs << shift) +
+                       (kFlipped ? input * p.block_outputs + output : (output << shift) + input));
     }
 #pragma unroll
     for (int n = 0; n < kLoads * Piece<T>::kSize; ++n) {

@@ -63,7 +63,8 @@ struct MmaTile {
     for (int n = 0; n < 32; ++n) {
       const int i = n / 8, j = n / 2 % 4, lower = n % 2;
       T* pair = at(64 * Warp() + 16 * i + 8 * lower + Lane() / 4, 8 * j + Lane() % 4 * 2);
-      *reinterpret_cast<uint32_t*>(pair) = Pack<T>(sums[i][j][2 * lower], sums[i][j][2 * lower + 1]);
+      *reinterpret_cast<uint32_t*>(pair) =
+          Pack<T>(sums[i][j][2 * lower], sums[i][j][2 * lower + 1]);
     }
   }
 };
@@ -97,7 +98,8 @@ struct FmaTile {
 #pragma unroll
         for (int e = 0; e < kSize; ++e) {
 #pragma unroll
-          for (int i = 0; i < 8; ++i) sums[i][kFlipped ? j + e : j] += x[i][kFlipped ? c : e] * w[e];
+          for (int i = 0; i < 8; ++i)
+            sums[i][kFlipped ? j + e : j] += x[i][kFlipped ? c : e] * w[e];
         }
       }
     }

@@ -49,7 +49,8 @@ class Octet {
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
       const float* two = &products[pair / 2][pair % 2 * 2];
-      weights[pair] = (own & 1 << 8 * pair) != 0 ? (odd ? two[1] : two[0]) * scale_log2 : -kInfinity;
+      weights[pair] =
+          (own & 1 << 8 * pair) != 0 ? (odd ? two[1] : two[0]) * scale_log2 : -kInfinity;
       top = fmaxf(top, weights[pair]);
     }
     // Weights may reach 2^8 before the reference moves, so it seldom does.
@@ -81,7 +82,8 @@ class Octet {
     for (int j = 0; j < kChunks; ++j) {
       const float* two = &sums_[j / 2][j % 2 * 2];
       const uint32_t word = TransposeMatrix(Pack<T>(two[0], two[1]));
-      if (y != nullptr && Channel(j) < value_dim) *reinterpret_cast<uint32_t*>(y + Channel(j)) = word;
+      if (y != nullptr && Channel(j) < value_dim)
+        *reinterpret_cast<uint32_t*>(y + Channel(j)) = word;
     }
   }
 

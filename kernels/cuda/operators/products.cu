@@ -20,8 +20,8 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1) Sddmm(const SddmmParams p,
   });
 }
 
-// For rows of one line, and picks in multiples of 32. With so little to read for each pair, the rest
-// counts: a member takes four pairs in one access, and loads a row ahead.
+// For rows of one line, and picks in multiples of 32. With so little to read for each pair, the
+// rest counts: a member takes four pairs in one access, and loads a row ahead.
 template <typename T>
 __global__ void __launch_bounds__(kMaxTeamThreads, 1) ShortSddmm(const SddmmParams p, int run) {
   struct alignas(4 * sizeof(T)) Four {
@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1) ShortSddmm(const SddmmPara
     return *reinterpret_cast<const uint4*>(p.pattern.columns + row.first_slot + at);
   };
   const auto piece_at = [&](int i) {
-    return Piece<T>::At(static_cast<const T*>(p.a) + int64_t{first + min(i, size - 1)} * kDim + channel);
+    return Piece<T>::At(static_cast<const T*>(p.a) + int64_t{first + min(i, size - 1)} * kDim +
+                        channel);
   };
 
   int i = Thread() / kTeam;
@@ -95,8 +96,9 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1) Spmm(const SpmmParams p, i
 
 void Run(const SddmmParams& params, const Target& on) {
   const int groups = params.picks % 32 == 0 ? params.picks / 32 : 0;
-  if (groups > 0 && groups <= TeamGrid::kMostColumns && params.dim * SizeOf(params.dtype) == 16 * kTeam &&
-      params.products.dtype == params.dtype && params.dtype != DType::kFloat64) {
+  if (groups > 0 && groups <= TeamGrid::kMostColumns &&
+      params.dim * SizeOf(params.dtype) == 16 * kTeam && params.products.dtype == params.dtype &&
+      params.dtype != DType::kFloat64) {
     const TeamGrid grid(params.rows, kMostRows, groups, on.limits);
     return ForCacheType(params.dtype, [&]<typename T>(T) {
       ShortSddmm<T><<<grid.blocks, grid.threads, 0, on.stream>>>(params, grid.run);

@@ -50,7 +50,9 @@ __device__ Real AcrossRow(Real value) {
 template <typename Real>
 struct Normalizer {
   __device__ Normalizer(Real total, bool is_log)
-      : value(total == 0 ? 0 : is_log ? log(total) : 1 / total) {}
+      : value(total == 0 ? 0
+              : is_log   ? log(total)
+                         : 1 / total) {}
 
   // A NaN elsewhere in the row leaves what is masked as it is.
   __device__ Real Share(Real weight) const { return weight == 0 ? 0 : weight * value; }

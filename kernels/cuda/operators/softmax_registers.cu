@@ -66,7 +66,8 @@ struct Share {
 template <typename T, int kPieces, typename Body>
 __device__ void ForEachElement(const Body& body) {
 #pragma unroll
-  for (int n = 0; n < kPieces * Piece<T>::kSize; ++n) body(n / Piece<T>::kSize, n % Piece<T>::kSize);
+  for (int n = 0; n < kPieces * Piece<T>::kSize; ++n)
+    body(n / Piece<T>::kSize, n % Piece<T>::kSize);
 }
 
 // With more registers, a multiprocessor would hold fewer rows.

@@ -99,8 +99,7 @@ void SortResults(const TopKParams& params, cudaStream_t stream) {
   cub::DeviceSegmentedRadixSort::SortPairsDescending(
       scratch + 3 * n, spare_bytes, ranks, indices, params.results, params.segments,
       params.result_offsets, params.result_offsets + 1, 0, 8 * sizeof(Wide<T>), stream);
-  GatherSorted<T>
-      <<<blocks, kGatherThreads, 0, stream>>>(params, indices.Current());
+  GatherSorted<T><<<blocks, kGatherThreads, 0, stream>>>(params, indices.Current());
 }
 
 }  // namespace

@@ -31,7 +31,8 @@ class Cursor {
  public:
   __device__ Cursor(const int* columns, Row row)
       : columns_(columns), slot_(row.first_slot + Lane() / 8), end_(row.first_slot + row.count) {
-    for (int i = Lane() / 8 * 32; i < row.count; i += 128) PrefetchToL2(columns + row.first_slot + i);
+    for (int i = Lane() / 8 * 32; i < row.count; i += 128)
+      PrefetchToL2(columns + row.first_slot + i);
     LoadIf(slot_ < end_, columns + slot_, ahead_);
     AdvanceIf(true);
   }
@@ -83,7 +84,8 @@ __global__ void __launch_bounds__(ThreadsFor(kPanels), 1) Attend(const SparseAtt
   const int index = first + Lane() % 8;
   const Row row = own.contains(index) ? p.pattern.rows[index] : Row{};
   const int64_t query = first + Lane() / 4;
-  Queries queries(own.contains(query) ? static_cast<const T*>(p.q) + query * p.dim : nullptr, p.dim);
+  Queries queries(own.contains(query) ? static_cast<const T*>(p.q) + query * p.dim : nullptr,
+                  p.dim);
   Cursor cursor(p.pattern.columns, row);
 
   std::byte* zeros = window + kWindowBytes;

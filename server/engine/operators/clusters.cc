@@ -63,10 +63,9 @@ absl::Status ClusterQueries(Caller& caller, const v1::ClusterQueriesRequest& req
   using enum ClusterParams::Stage;
   const auto add = [&](ClusterParams::Stage stage, int64_t units, int64_t steps_each) {
     program.Add(units, Program::Each(8.0 * steps_each), [&, stage](Part part) {
-      return ClusterParams{stage,  part,   {data, q.dtype}, planes,
-                           lengths, hashes, centroids,       groups,
-                           counts, ones,   static_cast<int>(q.rows), q.dim,
-                           clusters, bits};
+      return ClusterParams{
+          stage,  part, {data, q.dtype},          planes, lengths,  hashes, centroids, groups,
+          counts, ones, static_cast<int>(q.rows), q.dim,  clusters, bits};
     });
   };
   add(kHash, all_rows, std::ssize(normals));

@@ -7,7 +7,8 @@ Index Index::Transposed(int64_t columns) const {
   const Pattern pattern = view();
   const auto for_each_pair = [&](const auto& visit) {
     for (int number = 0; const Row row : rows) {
-      for (int i = 0; i < row.count; ++i) visit(number, pattern.column(row, i), pattern.entry(row, i));
+      for (int i = 0; i < row.count; ++i)
+        visit(number, pattern.column(row, i), pattern.entry(row, i));
       ++number;
     }
   };

@@ -15,8 +15,9 @@ absl::StatusOr<Layout> Begin(const Caller& caller, const Shape& leading, int64_t
   WINNOW_RETURN_IF_ERROR(CheckRange("the number of matrices", batch, 0, kMaxCount));
   WINNOW_RETURN_IF_ERROR(CheckRange("the number of queries", queries, 0, most));
   WINNOW_RETURN_IF_ERROR(CheckRange("the number of keys", keys, 0, most));
-  WINNOW_RETURN_IF_ERROR(CheckRange("the last dimension of the pattern", entries.back(), 0,
-                                    kMaxCount / std::max<int64_t>(Product(WithoutLast(entries)), 1)));
+  WINNOW_RETURN_IF_ERROR(
+      CheckRange("the last dimension of the pattern", entries.back(), 0,
+                 kMaxCount / std::max<int64_t>(Product(WithoutLast(entries)), 1)));
   WINNOW_RETURN_IF_ERROR(caller.CheckRoom(
       "the pattern", batch * (queries + keys) * int64_t{sizeof(Row)} + 4 * Product(entries)));
   layout.by_query.rows.reserve(batch * queries);
@@ -48,7 +49,8 @@ absl::StatusOr<Layout> ParseFixed(Caller& caller, const v1::Pattern& pattern, co
   const v1::Tensor& groups = pattern.groups();
   std::optional<Indices> chosen;
   if (pattern.has_groups()) {
-    WINNOW_ASSIGN_OR_RETURN(chosen, caller.ReadIndices(groups, "groups", queries, "[..., queries]"));
+    WINNOW_ASSIGN_OR_RETURN(chosen,
+                            caller.ReadIndices(groups, "groups", queries, "[..., queries]"));
   }
   WINNOW_ASSIGN_OR_RETURN(
       const Indices indices,
@@ -61,7 +63,8 @@ absl::StatusOr<Layout> ParseFixed(Caller& caller, const v1::Pattern& pattern, co
   const int64_t n = shape.back();
   const int64_t rows = chosen ? ShapeOf(groups).back() : lists;
   WINNOW_RETURN_IF_ERROR(CheckRange("the size of topk", indices.size(), 0, kMaxCount));
-  WINNOW_ASSIGN_OR_RETURN(Layout layout, Begin(caller, leading, rows, keys, With(leading, {rows, n})));
+  WINNOW_ASSIGN_OR_RETURN(Layout layout,
+                          Begin(caller, leading, rows, keys, With(leading, {rows, n})));
 
   layout.by_query.slots.resize(indices.size());
   for (int64_t matrix = 0, batch = Product(leading); matrix < batch; ++matrix) {
@@ -137,7 +140,8 @@ absl::StatusOr<Layout> ParsePattern(Caller& caller, const v1::Pattern& pattern,
   WINNOW_ASSIGN_OR_RETURN(Layout layout,
                           (csr ? ParseCsr : ParseFixed)(caller, pattern, queries, keys));
   layout.sorted = std::ranges::all_of(layout.by_query.rows, [&](Row row) {
-    return std::ranges::is_sorted(std::span(layout.by_query.slots).subspan(row.first_slot, row.count));
+    return std::ranges::is_sorted(
+        std::span(layout.by_query.slots).subspan(row.first_slot, row.count));
   });
   return layout;
 }
@@ -152,7 +156,8 @@ absl::StatusOr<Layout> ParseGroups(Caller& caller, const v1::Tensor& groups, con
   Index& index = layout.by_query;
   for (int64_t row = 0; row < chosen.size(); ++row) {
     const bool known = chosen[row] >= 0 && chosen[row] < clusters;
-    if (known) index.slots.push_back(static_cast<int>(row / layout.queries * clusters + chosen[row]));
+    if (known)
+      index.slots.push_back(static_cast<int>(row / layout.queries * clusters + chosen[row]));
     AddRow(index, index.pairs, index.pairs, known ? 1 : 0);
   }
   index.mapped = true;

@@ -11,7 +11,7 @@ struct Layout final : About {
   int64_t queries = 0;
   int64_t keys = 0;
   Shape entries;
-  int picks = 0;  // As in SddmmParams.
+  int picks = 0;        // As in SddmmParams.
   bool sorted = false;  // Whether no query's keys ever fall.
   Index by_query;
   Index by_key;  // Empty until IndexKeys().

@@ -37,11 +37,18 @@ struct MatrixSpec {
   absl::StatusOr<Position> ReadPosition(const Indices& indices, absl::string_view field,
                                         int64_t i) const;
   // `count` of the positions that are not `taken`, at random. There must be that many.
-  std::vector<Position> ChooseFree(std::vector<Position> taken, int64_t count, Random& random) const;
+  std::vector<Position> ChooseFree(std::vector<Position> taken, int64_t count,
+                                   Random& random) const;
 };
 
 struct Matrix final : About {
-  enum Page : uint8_t { kValues, kPositions, kByRow, kByColumn = kByRow + PlacedIndex::kPages, kPages = kByColumn + PlacedIndex::kPages };
+  enum Page : uint8_t {
+    kValues,
+    kPositions,
+    kByRow,
+    kByColumn = kByRow + PlacedIndex::kPages,
+    kPages = kByColumn + PlacedIndex::kPages
+  };
 
   // An error if two slots have the same position.
   static absl::StatusOr<std::shared_ptr<Matrix>> Create(const MatrixSpec& spec,

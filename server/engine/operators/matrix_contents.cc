@@ -11,8 +11,9 @@ absl::StatusOr<std::vector<Position>> ChoosePositions(Caller& caller,
                                                       const MatrixSpec& spec, Random& random) {
   std::vector<Position> positions;
   if (request.has_positions()) {
-    WINNOW_ASSIGN_OR_RETURN(const Indices indices, caller.ReadIndices(request.positions(), "positions",
-                                                                      {kAny, 2}, "[slots, 2]"));
+    WINNOW_ASSIGN_OR_RETURN(
+        const Indices indices,
+        caller.ReadIndices(request.positions(), "positions", {kAny, 2}, "[slots, 2]"));
     for (int64_t i = 0; i < indices.size(); i += 2) {
       WINNOW_ASSIGN_OR_RETURN(positions.emplace_back(), spec.ReadPosition(indices, "positions", i));
     }
@@ -30,8 +31,10 @@ absl::StatusOr<std::vector<Position>> ChoosePositions(Caller& caller,
     WINNOW_RETURN_IF_ERROR(caller.CheckRoom("the matrix", count * spec.block_bytes()));
     positions = spec.ChooseFree({}, count, random);
   }
-  WINNOW_RETURN_IF_ERROR(CheckRange("the number of slots", std::ssize(positions), 0, kMaxCount / 2));
-  WINNOW_RETURN_IF_ERROR(caller.CheckRoom("the matrix", std::ssize(positions) * spec.block_bytes()));
+  WINNOW_RETURN_IF_ERROR(
+      CheckRange("the number of slots", std::ssize(positions), 0, kMaxCount / 2));
+  WINNOW_RETURN_IF_ERROR(
+      caller.CheckRoom("the matrix", std::ssize(positions) * spec.block_bytes()));
   return positions;
 }
 
@@ -103,8 +106,10 @@ absl::Status Describe(const Matrix& matrix, int64_t limit, v1::MatrixIndex& out)
   const MatrixSpec& spec = matrix.spec;
   v1::Tensor& mask = *out.mutable_mask();
   v1::Tensor& positions = *out.mutable_positions();
-  WINNOW_RETURN_IF_ERROR(Allocate(mask, "mask", DType::kUInt8, {spec.rows(), spec.columns()}, limit));
-  WINNOW_RETURN_IF_ERROR(Allocate(positions, "positions", DType::kInt32, {matrix.slots(), 2}, limit));
+  WINNOW_RETURN_IF_ERROR(
+      Allocate(mask, "mask", DType::kUInt8, {spec.rows(), spec.columns()}, limit));
+  WINNOW_RETURN_IF_ERROR(
+      Allocate(positions, "positions", DType::kInt32, {matrix.slots(), 2}, limit));
   std::ranges::copy(matrix.positions, Elements<Position>(positions).begin());
   for (const auto [row, column] : matrix.positions) {
     Elements<uint8_t>(mask)[int64_t{row} * spec.columns() + column] = 1;

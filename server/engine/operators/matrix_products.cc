@@ -83,9 +83,9 @@ absl::Status SampledProduct(Caller& caller, const v1::SampledProductRequest& req
                                                            spec.dtype, matrix.values_shape());
   program.Add(matrix.slots(), Program::Each(RowCost(spec) * static_cast<double>(rows + 16)),
               [&](Part slots) {
-                return SampledProductParams{slots, positions, spec.dtype, a, b, blocks, rows,
-                                            spec.height, spec.width, spec.block_height,
-                                            spec.block_width};
+                return SampledProductParams{
+                    slots,      positions,         spec.dtype,      a, b, blocks, rows, spec.height,
+                    spec.width, spec.block_height, spec.block_width};
               });
   if (request.overwrite()) ReplaceValues(program, found, blocks);
   return program.Run();

@@ -17,10 +17,14 @@ absl::Status BlockMeans(Caller&, const v1::BlockMeansRequest&, v1::BlockMeansRes
 absl::Status TopK(Caller&, const v1::TopKRequest&, v1::TopKResponse&);
 
 // products.cc
-absl::Status SparseDotProduct(Caller&, const v1::SparseDotProductRequest&, v1::SparseDotProductResponse&);
-absl::Status SparseDotProductBackward(Caller&, const v1::SparseDotProductBackwardRequest&, v1::SparseDotProductBackwardResponse&);
-absl::Status SparseWeightedAverage(Caller&, const v1::SparseWeightedAverageRequest&, v1::SparseWeightedAverageResponse&);
-absl::Status SparseWeightedAverageBackward(Caller&, const v1::SparseWeightedAverageBackwardRequest&, v1::SparseWeightedAverageBackwardResponse&);
+absl::Status SparseDotProduct(Caller&, const v1::SparseDotProductRequest&,
+                              v1::SparseDotProductResponse&);
+absl::Status SparseDotProductBackward(Caller&, const v1::SparseDotProductBackwardRequest&,
+                                      v1::SparseDotProductBackwardResponse&);
+absl::Status SparseWeightedAverage(Caller&, const v1::SparseWeightedAverageRequest&,
+                                   v1::SparseWeightedAverageResponse&);
+absl::Status SparseWeightedAverageBackward(Caller&, const v1::SparseWeightedAverageBackwardRequest&,
+                                           v1::SparseWeightedAverageBackwardResponse&);
 
 // clusters.cc
 absl::Status ClusterQueries(Caller&, const v1::ClusterQueriesRequest&, v1::ClusterQueriesResponse&);
@@ -29,11 +33,14 @@ absl::Status Broadcast(Caller&, const v1::BroadcastRequest&, v1::BroadcastRespon
 
 // softmax.cc
 absl::Status Softmax(Caller&, const v1::SoftmaxRequest&, v1::SoftmaxResponse&);
-absl::Status SoftmaxBackward(Caller&, const v1::SoftmaxBackwardRequest&, v1::SoftmaxBackwardResponse&);
+absl::Status SoftmaxBackward(Caller&, const v1::SoftmaxBackwardRequest&,
+                             v1::SoftmaxBackwardResponse&);
 
 // sparse_attention.cc
-absl::Status SparseAttention(Caller&, const v1::SparseAttentionRequest&, v1::SparseAttentionResponse&);
-absl::Status SparseAttentionBackward(Caller&, const v1::SparseAttentionBackwardRequest&, v1::SparseAttentionBackwardResponse&);
+absl::Status SparseAttention(Caller&, const v1::SparseAttentionRequest&,
+                             v1::SparseAttentionResponse&);
+absl::Status SparseAttentionBackward(Caller&, const v1::SparseAttentionBackwardRequest&,
+                                     v1::SparseAttentionBackwardResponse&);
 
 // matrix_contents.cc
 absl::Status CreateMatrix(Caller&, const v1::CreateMatrixRequest&, v1::CreateMatrixResponse&);

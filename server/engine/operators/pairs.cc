@@ -47,9 +47,11 @@ PerEntry Pairs::Scratch(DType dtype) const {
 }
 
 void Pairs::Dots(const Matrices& like, Operand a, Operand b, PerEntry products) const {
-  by_query_.AddStep(*program_, like.dim * SizeOf(like.dtype), [=, index = by_query_, picks = layout_->picks](Part rows) {
-    return SddmmParams{rows, index.pattern(), like.dtype, a, b, products.values(), like.dim, picks};
-  });
+  by_query_.AddStep(*program_, like.dim * SizeOf(like.dtype),
+                    [=, index = by_query_, picks = layout_->picks](Part rows) {
+                      return SddmmParams{rows, index.pattern(),   like.dtype, a,
+                                         b,    products.values(), like.dim,   picks};
+                    });
 }
 
 void Pairs::SumKeys(const Matrices& like, PerEntry weights, Operand x, Operand y) const {

@@ -45,8 +45,8 @@ absl::Status SparseDotProductBackward(Caller& caller,
   WINNOW_ASSIGN_OR_RETURN(const auto factors, CheckFactors(request));
   const auto& [q, k] = factors;
   Program program(caller, KeepOf(request));
-  WINNOW_ASSIGN_OR_RETURN(
-      Pairs pairs, Pairs::Of(caller, program, request.pattern(), With(q.leading, {q.rows}), k.rows));
+  WINNOW_ASSIGN_OR_RETURN(Pairs pairs, Pairs::Of(caller, program, request.pattern(),
+                                                 With(q.leading, {q.rows}), k.rows));
   WINNOW_ASSIGN_OR_RETURN(const PerEntry grad,
                           TakePerEntry(program, pairs, request.grad(), "grad", q.dtype));
   pairs.SumKeys(q, grad, program.In(request.k(), "k"),

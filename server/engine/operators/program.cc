@@ -26,7 +26,7 @@ template <typename Copy>
 auto InPieces(int64_t total, int64_t (Launch::*room)(int64_t) const, Copy copy) {
   return [=, done = int64_t{0}](Launch& launch) mutable {
     const int64_t bytes =
-        std::min(total - done, (launch.*room)(Launch::kAlignment) * Launch::kAlignment);
+        std::min(total - done, (launch.*room)(Launch::kAlignment)*Launch::kAlignment);
     if (bytes > 0) launch.operations.emplace_back(copy(launch, done, bytes));
     return (done += bytes) == total;
   };
@@ -53,7 +53,8 @@ class Program::Runner final : public Job {
 
   bool Stage(Launch& launch) override {
     for (; next_ < program_.steps_.size(); ++next_) {
-      if (launch.allowance <= 0 || !launch.Fits({}) || !program_.steps_[next_](launch)) return false;
+      if (launch.allowance <= 0 || !launch.Fits({}) || !program_.steps_[next_](launch))
+        return false;
     }
     return true;
   }
@@ -90,7 +91,8 @@ Operand Program::In(const v1::Tensor& tensor, const std::string& field) {
     WINNOW_ASSIGN_OR_RETURN(place.owner, UseStored(state, tensor.handle(), field));
     const auto* about = dynamic_cast<const TensorAbout*>(place.owner->about.get());
     if (about == nullptr) return Invalid("%s has a handle that is not a tensor's", field);
-    if (about->dtype == DTypeOf(tensor) && about->bytes == place.bytes) return place.owner->pages[0];
+    if (about->dtype == DTypeOf(tensor) && about->bytes == place.bytes)
+      return place.owner->pages[0];
     return Invalid("%s is %s of shape %s, and must match its handle's %d elements of %s", field,
                    NameOf(DTypeOf(tensor)), Format(ShapeOf(tensor)),
                    about->bytes / SizeOf(about->dtype), NameOf(about->dtype));
@@ -119,11 +121,11 @@ void Program::Return(Operand operand, v1::Tensor& tensor, const std::string& fie
   status_.Update(caller_.CheckRoom(field, operand.bytes()));
   if (!status_.ok()) return;
   status_ = Allocate(tensor, field, dtype, shape, caller_.options().max_request_bytes);
-  downloads_.emplace_back(InPieces(
-      operand.bytes(), &Launch::output_room,
-      [operand, to = Elements(tensor).data()](Launch& launch, int64_t at, int64_t bytes) {
-        return CopyParams{Address{operand} + at, launch.Output({to + at, bytes}), bytes};
-      }));
+  downloads_.emplace_back(
+      InPieces(operand.bytes(), &Launch::output_room,
+               [operand, to = Elements(tensor).data()](Launch& launch, int64_t at, int64_t bytes) {
+                 return CopyParams{Address{operand} + at, launch.Output({to + at, bytes}), bytes};
+               }));
 }
 
 Operand Program::Out(v1::Tensor& tensor, const std::string& field, DType dtype,

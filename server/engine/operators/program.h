@@ -105,7 +105,9 @@ class Program {
 
 using Operand = Program::Operand;
 
-const v1::Keep* KeepOf(const auto& request) { return request.has_keep() ? &request.keep() : nullptr; }
+const v1::Keep* KeepOf(const auto& request) {
+  return request.has_keep() ? &request.keep() : nullptr;
+}
 
 void Report(const auto& stored, auto& reply) {
   reply.set_handle(stored.handle);

@@ -66,8 +66,8 @@ absl::Status TopK(Caller& caller, const v1::TopKRequest& request, v1::TopKRespon
   const v1::Tensor& scores = request.scores();
   WINNOW_RETURN_IF_ERROR(CheckFloats(scores, "scores"));
   WINNOW_RETURN_IF_ERROR(CheckShape(scores, "scores", {kAny}, "[n]"));
-  WINNOW_ASSIGN_OR_RETURN(const Indices given,
-                          caller.ReadIndices(request.offsets(), "offsets", {kAny}, "[segments + 1]"));
+  WINNOW_ASSIGN_OR_RETURN(const Indices given, caller.ReadIndices(request.offsets(), "offsets",
+                                                                  {kAny}, "[segments + 1]"));
   WINNOW_ASSIGN_OR_RETURN(const auto offsets, Narrow(given, "offsets", scores.shape(0)));
   WINNOW_RETURN_IF_ERROR(CheckRange("the length of offsets", std::ssize(offsets), 1, kMaxCount));
   WINNOW_ASSIGN_OR_RETURN(const auto results, ResultOffsets(caller, given, request.k()));

@@ -44,8 +44,12 @@ class Attention {
   void AddFused(Operand output) const {
     const int64_t bytes = (queries.dim + values.dim) * SizeOf(queries.dtype);
     pairs->by_query().AddStep(program_, bytes, [=, this](Part rows) {
-      return SparseAttentionParams{rows, pairs->by_query().pattern(), masks(), queries.dtype, q, k, v,
-                                   output, queries.dim, values.dim, scale(), sorted_density()};
+      return SparseAttentionParams{rows,        pairs->by_query().pattern(),
+                                   masks(),     queries.dtype,
+                                   q,           k,
+                                   v,           output,
+                                   queries.dim, values.dim,
+                                   scale(),     sorted_density()};
     });
   }
 
@@ -121,7 +125,8 @@ absl::Status SparseAttention(Caller& caller, const v1::SparseAttentionRequest& r
   WINNOW_RETURN_IF_ERROR(in.Take(caller, request.inputs()));
   const Pairs& pairs = *in.pairs;
   const DType dtype = in.queries.dtype;
-  const Operand output = program.Out(*response.mutable_output(), "output", dtype, in.output_shape());
+  const Operand output =
+      program.Out(*response.mutable_output(), "output", dtype, in.output_shape());
   if (request.return_scores()) {
     pairs.Dots(in.queries, in.q, in.k, pairs.Out(*response.mutable_scores(), "scores", dtype));
   }

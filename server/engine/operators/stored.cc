@@ -1,6 +1,6 @@
 // Tensors and patterns that are uploaded once.
-#include "server/engine/operators/operators.h"
 #include "server/engine/operators/layout.h"
+#include "server/engine/operators/operators.h"
 
 namespace winnow::ops {
 

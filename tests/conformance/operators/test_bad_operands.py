@@ -101,13 +101,17 @@ def test_bad_arguments(ops, operator, arguments, message):
 def test_stored_things_are_checked_too(ops):
     with pytest.raises(InvalidArgumentError, match=r"topk\[0, 0, 0\] is 4"):
         ops.sparse_dot_product(X, X, ops.store(PICKS + 4))
-    with pytest.raises(InvalidArgumentError, match=r"pattern has shape \[2, 4, 5\], .* \[2, 4, 4\]"):
+    with pytest.raises(
+        InvalidArgumentError, match=r"pattern has shape \[2, 4, 5\], .* \[2, 4, 4\]"
+    ):
         ops.sparse_dot_product(X, X, ops.pattern(topk=PICKS, keys=5))
     with pytest.raises(InvalidArgumentError, match="takes the place of both topk and groups"):
         ops.sparse_dot_product(X, X, ops.pattern(topk=PICKS, keys=4), groups=GROUPS)
     with pytest.raises(InvalidArgumentError, match="the number of keys is -1"):
         ops.pattern(topk=PICKS, keys=-1)
-    with pytest.raises(InvalidArgumentError, match=r"shape is \[7, -1\], and must have 64 elements"):
+    with pytest.raises(
+        InvalidArgumentError, match=r"shape is \[7, -1\], and must have 64 elements"
+    ):
         ops.store(X).reshape(7, -1)
     with ops.store(X) as stored, pytest.raises(InvalidArgumentError, match="not a matrix's"):
         ops.block_sparse.adopt(stored.handle)

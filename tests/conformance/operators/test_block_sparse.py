@@ -86,7 +86,9 @@ def test_from_dense_and_back(ops, dtype):
     assert torch.equal(ops.block_sparse.from_dense(dense, (16, 32)).to_dense(), dense)
     w = ops.block_sparse.from_dense(ops.store(dense), 32, [(1, 2), (0, 1), (1, 0)])
     assert (w.shape, w.block, w.dtype, w.slots) == ((64, 96), (32, 32), str(dtype)[6:], 3)
-    assert torch.equal(w.values(), torch.stack([dense[:32, 32:64], dense[32:, :32], dense[32:, 64:]]))
+    assert torch.equal(
+        w.values(), torch.stack([dense[:32, 32:64], dense[32:, :32], dense[32:, 64:]])
+    )
     assert_close(w.block_norm(), w.values().double().norm(dim=(1, 2)), max_dtype(dtype))
     w.set_values(-w.values())
     assert torch.equal(w.to_dense()[32:, :32], -dense[32:, :32])

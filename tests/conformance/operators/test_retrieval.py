@@ -67,5 +67,3 @@ def test_block_means(client, dtype):
     means = client.ops.block_means(keys, table)
     assert means.dtype == keys.dtype
     assert_close(means, oracle.wide(keys)[table].mean(2), TOLERANCES[dtype])
-
-

@@ -21,7 +21,15 @@ def check_softmax(ops, x, form):
 @each_dtype
 @each_form
 def test_rows_of_every_width(ops, dtype, form):
-    for shape in [(2, 37, 8), (3, 21, 15), (70, 40), (2, 9, 768), (5, 1032), (3, 12288), (2, 40001)]:
+    for shape in [
+        (2, 37, 8),
+        (3, 21, 15),
+        (70, 40),
+        (2, 9, 768),
+        (5, 1032),
+        (3, 12288),
+        (2, 40001),
+    ]:
         check_softmax(ops, normal(dtype, *shape), form)
 
 

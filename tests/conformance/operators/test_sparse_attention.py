@@ -103,11 +103,19 @@ def test_long_sorted_patterns(ops, dtype, dims, masked):
     """Keys that are spread, bunched, far apart, repeated or absent, with ever larger logits."""
     queries, keys = 300, 2100
     counts = (choices(0, 50, 2, 2, queries, keys) == 0).long()
-    counts[:, :, 5, 700:1100], counts[:, :, 9], counts[1, 0, 256:], counts[1, 1, :, :900] = 2, 0, 0, 0
+    counts[:, :, 5, 700:1100], counts[:, :, 9], counts[1, 0, 256:], counts[1, 1, :, :900] = (
+        2,
+        0,
+        0,
+        0,
+    )
     counts[:, :, 17, 1:-1] = 0
     counts[:, :, 17, -1] = 1
     offsets = torch.nn.functional.pad(counts.sum(3).cumsum(2), (1, 0))
-    lists = [torch.arange(keys).repeat(queries).repeat_interleave(x.flatten()) for x in counts.flatten(0, 1)]
+    lists = [
+        torch.arange(keys).repeat(queries).repeat_interleave(x.flatten())
+        for x in counts.flatten(0, 1)
+    ]
     columns = torch.nn.utils.rnn.pad_sequence(lists, batch_first=True).view(2, 2, -1)
     q, k, v = (
         normal(dtype, 2, 2, *shape, salt=i)

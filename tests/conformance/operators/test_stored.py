@@ -145,4 +145,4 @@ def test_slices_of_any_size_give_the_same_results(start_server, ops):
     assert all(map(torch.equal, sliced, every_operator(ops)))
     metrics = read_metrics(server)
     assert metrics["compute_seconds_count"] - len(steps) > 500
-    assert metrics['requests_total{code="OK",method="SparseAttention"}'] == 1
+    assert metrics['requests_total{code="OK",method="SparseAttention"}'] == 2

@@ -96,9 +96,12 @@ class BlockMatrix(Stored):
         """
         views = floats(a, "a"), floats(b, "b")
         if overwrite and keep:
-            raise InvalidArgumentError("keep is True, but with overwrite there is no result to keep")
+            raise InvalidArgumentError(
+                "keep is True, but with overwrite there is no result to keep"
+            )
         if overwrite:
-            return self._changing().overwrite_with_product(*views)
+            self._changing().overwrite_with_product(*views)
+            return None
         call = Call(self._ops, keep, a, b)
         return call.result(
             self._on(keep).sampled_product(*views),
@@ -132,7 +135,7 @@ class BlockMatrix(Stored):
         return self._kind(self._native.block_norm())
 
     def block_replace(self, moves: Array) -> None:
-        """Moves slots with their values, given as (row, column, slot), all at once or not at all."""
+        """Moves slots, all at once or not at all. A move is (row, column, slot)."""
         self._changing().block_replace(_tuples(moves, "moves", 3))
 
     def prune(self, ratio: float, seed: int = 0) -> Array:
@@ -169,7 +172,7 @@ class BlockMatrices:
         return self._create(np.shape(dense), block, dense, positions=blocks, dense=view)
 
     def from_mask(self, mask: Array, values: Array) -> BlockMatrix:
-        """`values` is [slots, *block], with a slot for each element of the mask that is not zero."""
+        """`values` is [slots, *block], with a slot for each non-zero element of the mask."""
         view = floats(values, "values")
         block = _pair(np.shape(values)[1:], "the shape of a slot of values")
         rows, columns = _pair(np.shape(mask), "the shape of mask")
