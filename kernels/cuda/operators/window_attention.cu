@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(ThreadsFor(kPanels), 1) Attend(const SparseAtt
 
   std::byte* zeros = window + kWindowBytes;
   if (Thread() < kKeyBytes / 4) reinterpret_cast<int*>(zeros)[Thread()] = 0;
-  if (Thread() < kLag) InitBarrier(barriers[Thread()], Threads() / 32);
+  if (Thread() < kLag) InitBarrier(barriers[Thread()], Threads());
   const Range columns = ColumnsOfBlock(p.pattern, row);
 
   // Each call starts copying the next segment. A thread takes the same chunk of several rows.
@@ -132,8 +132,7 @@ __global__ void __launch_bounds__(ThreadsFor(kPanels), 1) Attend(const SparseAtt
     }
     // Passing this barrier says both that the segment is free, and that a later one has landed.
     AwaitCopies<0>();
-    __syncwarp();
-    if (Lane() == 0) Arrive(barriers[segment % kLag]);
+    Arrive(barriers[segment % kLag]);
   }
   queries.Finish(own.contains(query) ? static_cast<T*>(p.y) + query * p.value_dim : nullptr,
                  p.value_dim);
