@@ -4,6 +4,7 @@ import functools
 import socket
 import tempfile
 import time
+import timeit
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -145,6 +146,30 @@ class Cases:
                 with operator_calls.repeating(call):
                     beside = load(self._shared, 8, CONTEXT, duration=2)["p99"]
                 yield {"call": name, "its time": seconds, "p99 alone": alone, "p99 beside": beside}
+
+    def export(self) -> Iterator[Row]:
+        """Saving, loading and moving 512K tokens (2 GiB), with the file in memory"""
+        x = torch.randn(64 * K, 8, 128).bfloat16()
+        for transport in (self._shared, self._tcp):
+            connect = functools.partial(winnow.connect, shared_memory=transport.shared_memory)
+            with (
+                winnow.LocalServer(device="cuda", memory="3GiB") as other,
+                connect(transport.address) as client,
+                connect(other.address) as target,
+                tempfile.TemporaryDirectory(dir="/dev/shm") as folder,
+            ):
+                cache = client.cache("export", layers=8, kv_heads=8, head_dim=128)
+                sequence = cache.create_sequence()
+                for layer in range(8):
+                    cache.append([sequence], layer, x, x, lengths=[len(x)])
+                for name, call in {
+                    "save": functools.partial(sequence.save, f"{folder}/chat"),
+                    "load": functools.partial(cache.load, f"{folder}/chat"),
+                    "move": functools.partial(sequence.move, target),
+                }.items():
+                    rate = 16 * x.nbytes / timeit.timeit(call, number=1) / 1e9
+                    yield {"transport, call": f"{transport.name}, {name}", "GB/s": rate}
+                client.delete_cache("export", force=True)
 
     def host(self) -> Iterator[Row]:
         """The host's time against the context, over shared memory"""

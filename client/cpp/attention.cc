@@ -1,6 +1,6 @@
 // Cache's calls on batches.
 #include "convert.h"
-#include "tracker.h"
+#include "visit.h"
 #include "winnow/client.h"
 #include "winnow/status.h"
 #include "winnow/status_macros.h"
@@ -35,8 +35,8 @@ absl::Status AddBulk(const TensorView& view, const std::string& field, v1::Tenso
   return absl::OkStatus();
 }
 
-absl::StatusOr<AttentionResult> TakeResult(Flight& flight) {
-  WINNOW_ASSIGN_OR_RETURN(auto reply, flight.Take());
+absl::StatusOr<AttentionResult> TakeResult(const client::Sent& sent) {
+  WINNOW_ASSIGN_OR_RETURN(auto reply, sent.flight->Take());
   return client::Take(reply.has_step() ? *reply.mutable_step()->mutable_result()
                                        : *reply.mutable_attend()->mutable_result());
 }
@@ -44,31 +44,33 @@ absl::StatusOr<AttentionResult> TakeResult(Flight& flight) {
 }  // namespace
 
 template <typename Request>
-absl::Status Cache::Prepare(const Arguments& arguments, bool async, Flight& flight) const {
+absl::Status Cache::Prepare(const Arguments& arguments, const client::Visit& visit, bool async,
+                            Flight& flight) const {
   constexpr bool kWrites = requires(Request request) { request.k(); };
   const auto& [items, q, k, v, options] = arguments;
   Request& request = BodyOf<Request>(flight.request);
   request.set_cache(name_);
 
-  absl::Status order;
+  absl::Status order = visit.status();
   for (int i = 0; const Item& item : items) {
-    if (kWrites) flight.written.push_back(item.sequence.tracked_);
-    if (const auto earlier = item.sequence.tracked_->flight(item.layer)) {
+    if (kWrites) flight.written.push_back(visit[i].tracked);
+    if (const auto earlier = visit[i].tracked->flight(item.layer)) {
       order.Update(WithItemsAtFault(earlier->Precede(/*noticed=*/!async), {i}));
     }
     ++i;
   }
   WINNOW_RETURN_IF_ERROR(order);
 
-  for (const Item& item : items) {
+  for (int i = 0; const Item& item : items) {
+    client::Tracked& tracked = *visit[i++].tracked;
     v1::Item& out = *request.add_items();
-    out.set_sequence(item.sequence.handle());
+    out.set_sequence(tracked.handle());
     out.set_layer(item.layer);
     out.set_tokens(item.tokens);
     if (item.selection) WINNOW_RETURN_IF_ERROR(Encode(*item.selection, *out.mutable_selection()));
     if (kWrites) {
-      out.set_position(item.position.value_or(item.sequence.tracked_->Position(item.layer)));
-      out.set_serial(item.sequence.tracked_->NextSerial());
+      out.set_position(item.position.value_or(tracked.Position(item.layer)));
+      out.set_serial(tracked.NextSerial());
     } else if (item.position) {
       return absl::InvalidArgumentError(
           "Item::position is for writes: queries are placed by positions");
@@ -95,71 +97,77 @@ absl::Status Cache::Prepare(const Arguments& arguments, bool async, Flight& flig
 }
 
 template <typename Request>
-std::shared_ptr<Flight> Cache::Send(const Arguments& arguments, bool async) const {
-  if (async) core_->flights.MakeRoom();
-  auto flight = std::make_shared<Flight>(core_->connection);
-  const absl::Status status = Prepare<Request>(arguments, async, *flight);
+client::Sent Cache::Send(const Arguments& arguments, bool async) const {
+  const client::Visit visit(core_, arguments.items);
+  client::Core& core = *visit.core();
+  if (async) core.flights.MakeRoom();
+  const auto flight = std::make_shared<Flight>(core.connection);
+  const absl::Status status = Prepare<Request>(arguments, visit, async, *flight);
   status.ok() ? flight->Start() : flight->Refuse(status);
-  if (!async) return flight;
-
-  // A read that was refused must not hide the failed write before it.
-  if (!status.ok() && flight->written.empty()) return flight;
-  for (const Item& item : arguments.items) item.sequence.tracked_->SetFlight(item.layer, flight);
-  core_->flights.Add(flight);
-  return flight;
+  if (!async) {
+    flight->Land();
+  } else if (status.ok() || !flight->written.empty()) {
+    // A read that was refused must not hide the failed write before it.
+    for (int i = 0; const Item& item : arguments.items) {
+      visit[i++].tracked->SetFlight(item.layer, flight);
+    }
+    core.flights.Add(flight);
+  }
+  return {visit.core(), flight};
 }
 
 absl::Status Cache::Append(std::span<const Item> items, const TensorView& k,
                            const std::optional<TensorView>& v) const {
-  return Send<v1::AppendRequest>({items, nullptr, &k, &v}, false)->Take().status();
+  return Send<v1::AppendRequest>({items, nullptr, &k, &v}, false).flight->Take().status();
 }
 
 AppendFuture Cache::AppendAsync(std::span<const Item> items, const TensorView& k,
                                 const std::optional<TensorView>& v) const {
-  return {core_, Send<v1::AppendRequest>({items, nullptr, &k, &v}, true)};
+  return AppendFuture(Send<v1::AppendRequest>({items, nullptr, &k, &v}, true));
 }
 
 absl::StatusOr<AttentionResult> Cache::Attend(std::span<const Item> items, const TensorView& q,
                                               const AttentionOptions& options) const {
-  return TakeResult(*Send<v1::AttendRequest>({items, &q, nullptr, nullptr, &options}, false));
+  return TakeResult(Send<v1::AttendRequest>({items, &q, nullptr, nullptr, &options}, false));
 }
 
 AttentionFuture Cache::AttendAsync(std::span<const Item> items, const TensorView& q,
                                    const AttentionOptions& options) const {
-  return {core_, Send<v1::AttendRequest>({items, &q, nullptr, nullptr, &options}, true)};
+  return AttentionFuture(Send<v1::AttendRequest>({items, &q, nullptr, nullptr, &options}, true));
 }
 
 absl::StatusOr<AttentionResult> Cache::Step(std::span<const Item> items, const TensorView& q,
                                             const TensorView& k, const std::optional<TensorView>& v,
                                             const AttentionOptions& options) const {
-  return TakeResult(*Send<v1::StepRequest>({items, &q, &k, &v, &options}, false));
+  return TakeResult(Send<v1::StepRequest>({items, &q, &k, &v, &options}, false));
 }
 
 AttentionFuture Cache::StepAsync(std::span<const Item> items, const TensorView& q,
                                  const TensorView& k, const std::optional<TensorView>& v,
                                  const AttentionOptions& options) const {
-  return {core_, Send<v1::StepRequest>({items, &q, &k, &v, &options}, true)};
+  return AttentionFuture(Send<v1::StepRequest>({items, &q, &k, &v, &options}, true));
 }
 
 absl::StatusOr<Scores> Cache::Score(std::span<const Item> items, const TensorView& q,
                                     const AttentionOptions& options) const {
   WINNOW_ASSIGN_OR_RETURN(
-      auto reply, Send<v1::ScoreRequest>({items, &q, nullptr, nullptr, &options}, false)->Take());
+      auto reply,
+      Send<v1::ScoreRequest>({items, &q, nullptr, nullptr, &options}, false).flight->Take());
   return Scores{client::Take(*reply.mutable_score()->mutable_scores()),
                 client::Take(*reply.mutable_score()->mutable_counts())};
 }
 
 template <typename Result>
 bool Future<Result>::Ready() const {
-  return flight_->Answered();
+  return sent_.flight->Answered();
 }
 
 template <typename Result>
 Result Future<Result>::Get() const {
   if constexpr (std::is_same_v<Result, absl::Status>) {
-    return flight_->Take().status();
+    return sent_.flight->Take().status();
   } else {
-    return TakeResult(*flight_);
+    return TakeResult(sent_);
   }
 }
 

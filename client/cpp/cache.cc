@@ -6,6 +6,10 @@
 
 namespace winnow {
 
+Sequence Cache::Track(const v1::Sequence& state) const {
+  return {core_, core_->tracker.Track(state)};
+}
+
 absl::StatusOr<CacheInfo> Cache::Describe() const {
   v1::SessionRequest call;
   call.mutable_describe_cache()->set_name(name_);
@@ -29,7 +33,7 @@ absl::StatusOr<std::vector<Sequence>> Cache::CreateSequences(
   WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
   std::vector<Sequence> sequences;
   for (const v1::Sequence& sequence : reply.create_sequences().sequences()) {
-    sequences.push_back(Sequence(core_, core_->tracker.Track(sequence)));
+    sequences.push_back(Track(sequence));
   }
   return sequences;
 }
@@ -44,7 +48,7 @@ absl::StatusOr<Sequence> Cache::AdoptSequence(const std::string& handle) const {
         absl::StrFormat("the sequence belongs to cache \"%s\", and must belong to \"%s\"",
                         sequence.cache(), name_));
   }
-  return Sequence(core_, core_->tracker.Track(sequence));
+  return Track(sequence);
 }
 
 }  // namespace winnow

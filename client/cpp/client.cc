@@ -1,7 +1,7 @@
 #include "winnow/client.h"
 
 #include "convert.h"
-#include "tracker.h"
+#include "visit.h"
 #include "winnow/random.h"
 #include "winnow/status_macros.h"
 
@@ -53,52 +53,54 @@ absl::Status Client::DeleteCache(const std::string& name, bool force) const {
 }
 
 absl::StatusOr<std::vector<Sequence>> Client::Fork(std::span<const Cut> cuts) const {
+  const client::Visit visit(core_, cuts);
   v1::SessionRequest call;
   v1::ForkSequencesRequest& request = *call.mutable_fork_sequences();
   request.set_idempotency_key(RandomHex(client::kKeyDigits));
-  for (const auto& [sequence, length] : cuts) {
-    sequence.tracked_->AwaitFlights();
+  for (int i = 0; const Cut& cut : cuts) {
     auto& item = *request.add_items();
-    item.set_sequence(sequence.handle());
-    if (length) item.set_length(*length);
+    item.set_sequence(visit.handle(i++));
+    if (cut.length) item.set_length(*cut.length);
   }
-  WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
+  WINNOW_ASSIGN_OR_RETURN(const auto reply, visit.Call(call));
   std::vector<Sequence> forks;
   for (const v1::Sequence& fork : reply.fork_sequences().sequences()) {
-    forks.push_back(Sequence(core_, core_->tracker.Track(fork)));
+    forks.push_back(Sequence(visit.core(), visit.core()->tracker.Track(fork)));
   }
   return forks;
 }
 
 absl::Status Client::Truncate(std::span<const Cut> cuts) const {
+  const client::Visit visit(core_, cuts);
   v1::SessionRequest call;
   v1::TruncateSequencesRequest& request = *call.mutable_truncate_sequences();
-  for (const auto& [sequence, length] : cuts) {
-    if (!length) return absl::InvalidArgumentError("length is missing, and truncation needs one");
-    sequence.tracked_->AwaitFlights();
-    auto& item = *request.add_items();
-    item.set_sequence(sequence.handle());
-    item.set_length(*length);
-    item.set_serial(sequence.tracked_->NextSerial());
-  }
-  WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
   for (int i = 0; const Cut& cut : cuts) {
-    cut.sequence.tracked_->Update(reply.truncate_sequences().sequences(i++));
-    cut.sequence.tracked_->ForgetFlights();
+    if (!cut.length)
+      return absl::InvalidArgumentError("length is missing, and truncation needs one");
+    auto& item = *request.add_items();
+    item.set_sequence(visit.handle(i));
+    item.set_length(*cut.length);
+    item.set_serial(visit[i++].tracked->NextSerial());
+  }
+  WINNOW_ASSIGN_OR_RETURN(const auto reply, visit.Call(call));
+  for (int i = 0; const v1::Sequence& state : reply.truncate_sequences().sequences()) {
+    visit[i].tracked->Update(state);
+    visit[i++].tracked->ForgetFlights();
   }
   return absl::OkStatus();
 }
 
 absl::Status Client::Release(std::span<const Sequence> sequences) const {
+  const client::Visit visit(core_, sequences);
+  WINNOW_RETURN_IF_ERROR(visit.status());
   v1::SessionRequest call;
   v1::ReleaseSequencesRequest& request = *call.mutable_release_sequences();
-  for (const Sequence& sequence : sequences) {
-    sequence.tracked_->AwaitFlights();
-    request.add_sequences(sequence.handle());
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    request.add_sequences(visit.handle(i));
     // Even if the call fails, the lease will now end.
-    sequence.core_->tracker.Forget(sequence.handle());
+    visit[i].core->tracker.Forget(visit.handle(i));
   }
-  return core_->connection.Call(call).status();
+  return visit.Call(call).status();
 }
 
 absl::StatusOr<ServerStatus> Client::Status() const {

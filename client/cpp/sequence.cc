@@ -2,21 +2,25 @@
 
 #include "absl/strings/str_format.h"
 #include "convert.h"
-#include "tracker.h"
+#include "visit.h"
 #include "winnow/client.h"
 #include "winnow/status_macros.h"
 
 namespace winnow {
 
-const std::string& Sequence::handle() const { return tracked_->handle(); }
+const std::string& Sequence::handle() const {
+  const client::Tracked* latest = tracked_.get();
+  while (const client::Tracked* next = latest->destination().tracked.get()) latest = next;
+  return latest->handle();
+}
 
 absl::StatusOr<SequenceInfo> Sequence::Describe() const {
-  tracked_->AwaitFlights();
+  const client::Visit visit(*this);
   v1::SessionRequest call;
-  call.mutable_describe_sequences()->add_sequences(handle());
-  WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
+  call.mutable_describe_sequences()->add_sequences(visit.handle());
+  WINNOW_ASSIGN_OR_RETURN(const auto reply, visit.Call(call));
   const v1::Sequence& state = reply.describe_sequences().sequences(0);
-  tracked_->Update(state);
+  visit[0].tracked->Update(state);
   return SequenceInfo{
       state.cache(), {state.lengths().begin(), state.lengths().end()}, state.lease_seconds()};
 }
@@ -44,25 +48,25 @@ absl::Status Sequence::Release() const { return Client(core_).Release({this, 1})
 
 absl::StatusOr<KeysAndValues> Sequence::Read(int64_t layer, int64_t start,
                                              std::optional<int64_t> stop) const {
-  tracked_->AwaitFlights();
+  const client::Visit visit(*this);
   v1::SessionRequest call;
   v1::ReadSequenceRequest& request = *call.mutable_read_sequence();
-  request.set_sequence(handle());
+  request.set_sequence(visit.handle());
   request.set_layer(layer);
   request.set_start(start);
   if (stop) request.set_stop(*stop);
-  WINNOW_ASSIGN_OR_RETURN(auto reply, core_->connection.Call(call));
+  WINNOW_ASSIGN_OR_RETURN(auto reply, visit.Call(call));
   v1::ReadSequenceResponse& response = *reply.mutable_read_sequence();
   return KeysAndValues{client::Take(*response.mutable_k()),
                        client::TakeIfSet(*response.mutable_v())};
 }
 
 absl::StatusOr<Representations> Sequence::ReadRepresentations(int64_t layer) const {
-  tracked_->AwaitFlights();
+  const client::Visit visit(*this);
   v1::SessionRequest call;
-  call.mutable_read_representations()->set_sequence(handle());
+  call.mutable_read_representations()->set_sequence(visit.handle());
   call.mutable_read_representations()->set_layer(layer);
-  WINNOW_ASSIGN_OR_RETURN(auto reply, core_->connection.Call(call));
+  WINNOW_ASSIGN_OR_RETURN(auto reply, visit.Call(call));
   v1::ReadRepresentationsResponse& response = *reply.mutable_read_representations();
   return Representations{.start = response.start(),
                          .means = client::TakeIfSet(*response.mutable_means()),

@@ -70,6 +70,43 @@ void Tracked::ForgetFlights() {
   flights_.clear();
 }
 
+bool Tracked::Enter() {
+  absl::MutexLock lock(&mutex_);
+  if (moving_ || destination_.tracked != nullptr) return false;
+  ++calls_;
+  return true;
+}
+
+void Tracked::Leave() {
+  absl::MutexLock lock(&mutex_);
+  --calls_;
+}
+
+bool Tracked::BeginMove() {
+  absl::MutexLock lock(&mutex_);
+  if (moving_ || destination_.tracked != nullptr) return false;
+  moving_ = true;
+  mutex_.Await(absl::Condition(+[](int* calls) { return *calls == 0; }, &calls_));
+  return true;
+}
+
+void Tracked::EndMove(Location destination) {
+  absl::MutexLock lock(&mutex_);
+  moving_ = false;
+  destination_ = std::move(destination);
+}
+
+Location Tracked::destination() const {
+  absl::MutexLock lock(&mutex_);
+  return destination_;
+}
+
+Location Tracked::AwaitMove() const {
+  absl::MutexLock lock(&mutex_);
+  mutex_.Await(absl::Condition(+[](const bool* moving) { return !*moving; }, &moving_));
+  return destination_;
+}
+
 Tracker::Tracker(Connection& connection)
     : connection_(connection), thread_([this] { KeepRenewing(); }) {}
 

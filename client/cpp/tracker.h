@@ -11,6 +11,14 @@
 
 namespace winnow::client {
 
+struct Core;
+
+// A sequence on one server.
+struct Location {
+  std::shared_ptr<Core> core;
+  std::shared_ptr<Tracked> tracked;
+};
+
 // What a client must know of a sequence to make its writes safe to retry.
 class Tracked {
  public:
@@ -34,6 +42,16 @@ class Tracked {
   void AwaitFlights() const;
   void ForgetFlights();
 
+  // Calls enter and leave, and a move has the sequence to itself. Enter() and BeginMove() fail if
+  // it is moving or has moved.
+  bool Enter();
+  void Leave();
+  bool BeginMove();
+  void EndMove(Location destination);
+  // Where it went, if anywhere. The second first waits for a move to end.
+  Location destination() const;
+  Location AwaitMove() const;
+
  private:
   const std::string handle_;
   mutable absl::Mutex mutex_;
@@ -41,6 +59,9 @@ class Tracked {
   std::map<int64_t, std::shared_ptr<Flight>> flights_ ABSL_GUARDED_BY(mutex_);
   uint64_t issued_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t confirmed_ ABSL_GUARDED_BY(mutex_) = 0;
+  int calls_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool moving_ ABSL_GUARDED_BY(mutex_) = false;
+  Location destination_ ABSL_GUARDED_BY(mutex_);
 };
 
 // A client's handles, and the thread that renews the leases of those still referred to.

@@ -146,6 +146,8 @@ void BindClient(nb::module_& m) {
       .def("truncate", Blocking(&Sequence::Truncate))
       .def("renew", Blocking(&Sequence::Renew))
       .def("release", Blocking(&Sequence::Release))
+      .def("save", Blocking(&Sequence::Save))
+      .def("move", Blocking(&Sequence::Move))
       .def("read", Blocking(&Sequence::Read))
       .def("read_representations", Blocking(&Sequence::ReadRepresentations));
   nb::class_<Cache>(m, "Cache")
@@ -154,6 +156,7 @@ void BindClient(nb::module_& m) {
       .def("describe", Blocking(&Cache::Describe))
       .def("create_sequences", Blocking(&Cache::CreateSequences))
       .def("adopt_sequence", Blocking(&Cache::AdoptSequence))
+      .def("load_sequence", Blocking(&Cache::LoadSequence))
       .def("append", OnBatch(&Cache::Append))
       .def("attend", OnBatch(&Cache::Attend))
       .def("step", OnBatch(&Cache::Step))

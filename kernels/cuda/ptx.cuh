@@ -67,16 +67,17 @@ __device__ inline void Arrive(uint64_t& barrier) {
 // Whether all have arrived for the `round`-th time, counted from 0. Hopper first sleeps on it.
 __device__ inline bool HaveArrived(uint64_t& barrier, int round) {
   int done = 0;
-  asm volatile("{ .reg .pred p; "
+  asm volatile(
+      "{ .reg .pred p; "
 #if __CUDA_ARCH__ >= 900
-               "mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 100000; "
+      "mbarrier.try_wait.parity.shared.b64 p, [%1], %2, 100000; "
 #else
-               "mbarrier.test_wait.parity.shared.b64 p, [%1], %2; "
+      "mbarrier.test_wait.parity.shared.b64 p, [%1], %2; "
 #endif
-               "selp.b32 %0, 1, 0, p; }"
-               : "=r"(done)
-               : "r"(SharedAddress(&barrier)), "r"(round % 2)
-               : "memory");
+      "selp.b32 %0, 1, 0, p; }"
+      : "=r"(done)
+      : "r"(SharedAddress(&barrier)), "r"(round % 2)
+      : "memory");
   return done != 0;
 }
 

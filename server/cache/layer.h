@@ -38,6 +38,14 @@ class Layer {
     PageTable::Reservation representations;
   };
 
+  Layer() = default;
+  // As if a window had freed this many tokens, a multiple of kMaxBlockSize.
+  Layer(const Layout& layout, int start)
+      : kv_(start / layout.geometry.block_size),
+        representations_(start / kSpanTokens),
+        length_(start),
+        first_stored_(start) {}
+
   absl::StatusOr<Reservation> Reserve(const Layout& layout, Arena& arena, int tokens) const;
   // Lengthens the layer. The device must then make the copies, and write the tokens and their
   // units.

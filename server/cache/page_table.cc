@@ -23,7 +23,7 @@ absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Arena& arena, int64_t 
   Reservation reservation = {.indices = indices, .page_bytes = page_bytes};
   if (indices.size() == 0) return reservation;
   for (int i = indices.begin; i < indices.end; ++i) {
-    if (i < size() && !pages_[i].shared()) continue;
+    if (i < size() && pages_[i - skipped_] && !pages_[i - skipped_].shared()) continue;
     WINNOW_ASSIGN_OR_RETURN(Page page, arena.Allocate(page_bytes));
     reservation.pages.push_back(std::move(page));
   }
@@ -37,7 +37,7 @@ absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Arena& arena, int64_t 
 void PageTable::Commit(Reservation reservation, std::vector<PendingCopy>& copies) {
   const Range indices = reservation.indices;
   if (reservation.array) {
-    if (indices.begin > 0) {
+    if (array_ && indices.begin > 0) {
       copies.push_back({array_, reservation.array.address(), indices.begin * kEntryBytes});
     }
     array_ = std::move(reservation.array);
@@ -46,8 +46,9 @@ void PageTable::Commit(Reservation reservation, std::vector<PendingCopy>& copies
   int index = indices.end - static_cast<int>(reservation.pages.size());
   for (Page& page : reservation.pages) {
     if (index < size()) {
-      copies.push_back({pages_[index], page.address(), reservation.page_bytes});
-      pages_[index] = std::move(page);
+      Page& old = pages_[index - skipped_];
+      if (old) copies.push_back({old, page.address(), reservation.page_bytes});
+      old = std::move(page);
     } else {
       pages_.push_back(std::move(page));
     }
@@ -59,12 +60,12 @@ void PageTable::Truncate(int size) {
   if (size == 0) {
     *this = {};
   } else {
-    pages_.resize(size);
+    pages_.resize(size - skipped_);
   }
 }
 
 void PageTable::DropBefore(int index) {
-  for (; dropped_ < index; ++dropped_) pages_[dropped_] = {};
+  for (; dropped_ < index; ++dropped_) pages_[dropped_ - skipped_] = {};
 }
 
 }  // namespace winnow

@@ -21,6 +21,10 @@ struct PendingCopy {
 // a page also writes its entry, so the array changes only by deltas.
 class PageTable {
  public:
+  PageTable() = default;
+  // As if this many pages had been added and dropped.
+  explicit PageTable(int dropped) : skipped_(dropped), dropped_(dropped) {}
+
   // Everything that a write needs from the pool. Dropping it gives that back.
   struct Reservation {
     Range indices;
@@ -38,13 +42,14 @@ class PageTable {
   // Frees the pages before `index`. The others keep their indices.
   void DropBefore(int index);
 
-  Address operator[](int index) const { return pages_[index].address(); }
+  Address operator[](int index) const { return pages_[index - skipped_].address(); }
   Address* array() const { return reinterpret_cast<Address*>(array_.address()); }
 
  private:
-  int size() const { return static_cast<int>(pages_.size()); }
+  int size() const { return skipped_ + static_cast<int>(pages_.size()); }
 
   std::vector<Page> pages_;
+  int skipped_ = 0;  // Indices before pages_[0].
   int dropped_ = 0;
   Page array_;
   int capacity_ = 0;

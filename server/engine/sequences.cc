@@ -10,7 +10,10 @@ namespace {
 void Describe(const Sequence& sequence, v1::Sequence& out) {
   out.set_handle(sequence.handle);
   out.set_cache(sequence.cache->name);
-  for (const Layer& layer : sequence.layers) out.add_lengths(layer.length());
+  for (const Layer& layer : sequence.layers) {
+    out.add_lengths(layer.length());
+    if (sequence.cache->layout.window > 0) out.add_starts(layer.first_stored());
+  }
   out.set_serial(sequence.serial);
   out.set_lease_seconds(sequence.lease.count());
 }
@@ -18,6 +21,21 @@ void Describe(const Sequence& sequence, v1::Sequence& out) {
 void CreateOnce(State& state, const std::string& key, int index, v1::Sequence& out,
                 absl::FunctionRef<std::shared_ptr<Sequence>()> make) {
   Describe(*state.handles.AddOnce<Sequence>(key, index, state.options.now(), make), out);
+}
+
+absl::Status CheckStarts(const v1::CreateSequencesRequest& request, const Layout& layout) {
+  if (request.starts().empty()) return absl::OkStatus();
+  WINNOW_RETURN_IF_ERROR(
+      CheckRange("the length of starts", request.starts_size(), layout.layers, layout.layers));
+  const int most = layout.window > 0 ? Layer::kMaxTokens : 0;
+  for (int i = 0; const int64_t start : request.starts()) {
+    if (start < 0 || start > most || start % kMaxBlockSize != 0) {
+      return Invalid("starts[%d] is %d, and must be a multiple of %d from 0 to %d", i, start,
+                     kMaxBlockSize, most);
+    }
+    ++i;
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckCut(const Sequence& sequence, int64_t length) {
@@ -56,12 +74,16 @@ absl::Status CreateSequences(State& state, const v1::CreateSequencesRequest& req
   WINNOW_ASSIGN_OR_RETURN(const auto cache, state.FindCache(request.cache()));
   WINNOW_RETURN_IF_ERROR(CheckRange("count", request.count(), 0, state.options.max_batch));
   WINNOW_RETURN_IF_ERROR(CheckKey(request.idempotency_key()));
+  WINNOW_RETURN_IF_ERROR(CheckStarts(request, cache->layout));
   WINNOW_ASSIGN_OR_RETURN(const Seconds lease, ChooseLease(request.has_lease_seconds(),
                                                            request.lease_seconds(), state.options));
   for (int i = 0; i < request.count(); ++i) {
     CreateOnce(state, request.idempotency_key(), i, *response.add_sequences(), [&] {
       auto sequence = std::make_shared<Sequence>(cache);
       sequence->lease = lease;
+      std::ranges::transform(request.starts(), sequence->layers.begin(), [&](int64_t start) {
+        return Layer(cache->layout, static_cast<int>(start));
+      });
       return sequence;
     });
   }

@@ -19,16 +19,29 @@
 
 namespace winnow {
 
+namespace v1 {
+class Sequence;
+}
+
 namespace client {
 class Flight;
 class Tracked;
+class Visit;
+
+// A call, and the client whose connection it uses.
+struct Sent {
+  std::shared_ptr<Core> core;
+  std::shared_ptr<Flight> flight;
+};
 }  // namespace client
+
+class Client;
 
 // The keys and values of one conversation, in every layer. Its lease is renewed in the background
 // for as long as a copy of this exists; after that the server frees it when the lease ends.
 class Sequence {
  public:
-  // Whoever has this can adopt the sequence, with Cache::AdoptSequence.
+  // Whoever has this can adopt the sequence, with Cache::AdoptSequence. A move changes it.
   const std::string& handle() const;
 
   // These two ask the server, and so also catch up with writes that other processes have made.
@@ -45,9 +58,17 @@ class Sequence {
                                      std::optional<int64_t> stop = {}) const;
   absl::StatusOr<Representations> ReadRepresentations(int64_t layer) const;
 
+  // Writes it as it is now, for Cache::LoadSequence. The file appears whole or not at all.
+  absl::Status Save(const std::string& path) const;
+  // Copies it to the cache of the same name at `target`, which is declared if need be, and then
+  // releases the original. Calls on it wait meanwhile, and afterwards go there. After an error it
+  // is where it was.
+  absl::Status Move(const Client& target) const;
+
  private:
   friend class Cache;
   friend class Client;
+  friend class client::Visit;
   Sequence(std::shared_ptr<client::Core> core, std::shared_ptr<client::Tracked> tracked)
       : core_(std::move(core)), tracked_(std::move(tracked)) {}
 
@@ -82,11 +103,9 @@ class [[nodiscard]] Future {
 
  private:
   friend class Cache;
-  Future(std::shared_ptr<client::Core> core, std::shared_ptr<client::Flight> flight)
-      : core_(std::move(core)), flight_(std::move(flight)) {}
+  explicit Future(client::Sent sent) : sent_(std::move(sent)) {}
 
-  std::shared_ptr<client::Core> core_;
-  std::shared_ptr<client::Flight> flight_;
+  client::Sent sent_;
 };
 
 using AppendFuture = Future<absl::Status>;
@@ -105,6 +124,9 @@ class Cache {
   absl::StatusOr<std::vector<Sequence>> CreateSequences(
       int64_t count, std::optional<double> lease_seconds = {}) const;
   absl::StatusOr<Sequence> AdoptSequence(const std::string& handle) const;
+  // What Sequence::Save wrote, on any server. After an error, nothing of it is left.
+  absl::StatusOr<Sequence> LoadSequence(const std::string& path,
+                                        std::optional<double> lease_seconds = {}) const;
 
   absl::Status Append(std::span<const Item> items, const TensorView& k,
                       const std::optional<TensorView>& v) const;
@@ -132,16 +154,20 @@ class Cache {
 
  private:
   friend class Client;
+  friend class Sequence;
   // What a call on a batch may take.
   struct Arguments;
+  class Importer;
 
   Cache(std::shared_ptr<client::Core> core, CacheInfo info)
       : core_(std::move(core)), name_(std::move(info.name)), spec_(info.spec) {}
 
+  Sequence Track(const v1::Sequence& state) const;
   template <typename Request>
-  std::shared_ptr<client::Flight> Send(const Arguments& arguments, bool async) const;
+  client::Sent Send(const Arguments& arguments, bool async) const;
   template <typename Request>
-  absl::Status Prepare(const Arguments& arguments, bool async, client::Flight& flight) const;
+  absl::Status Prepare(const Arguments& arguments, const client::Visit& visit, bool async,
+                       client::Flight& flight) const;
 
   std::shared_ptr<client::Core> core_;
   std::string name_;

@@ -1,5 +1,7 @@
 """A model's KV cache on the server, and attention over it."""
 
+import os
+
 from winnow import _native
 from winnow._arrays import Array, Kind, floats, integer, per_item, real
 from winnow._batch import Batch, Integers, Selections, Sequences, listed
@@ -54,6 +56,13 @@ class Cache(Calls[None, Result]):
     def sequence(self, handle: str) -> Sequence:
         """Adopts the sequence with this handle, which another process may have made."""
         return Sequence(self._native.adopt_sequence(str(handle).strip()))
+
+    def load(self, path: str | os.PathLike[str], *, lease: float | None = None) -> Sequence:
+        """A new sequence from `Sequence.save`'s file. After an error, nothing of it is left.
+
+        The cache must match the saved one, but for block_size, representation and rollback.
+        """
+        return Sequence(self._native.load_sequence(os.fspath(path), real(lease, "lease")))
 
     def fork(self, sequences: Sequences, lengths: Integers | None = None) -> list[Sequence]:
         """`Sequence.fork` for many at once. A sequence may appear several times."""

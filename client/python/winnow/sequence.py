@@ -1,10 +1,15 @@
 """A conversation's keys and values on the server."""
 
-from typing import Self
+import os
+from typing import TYPE_CHECKING, Self
 
 from winnow import _native
 from winnow._arrays import Array, Kind, integer
+from winnow.errors import InvalidArgumentError
 from winnow.results import Representations, SequenceInfo, from_native
+
+if TYPE_CHECKING:
+    from winnow.client import Client
 
 
 class Sequence:
@@ -59,6 +64,21 @@ class Sequence:
             integer(layer, "layer"), integer(start, "start"), integer(stop, "stop")
         )
         return self._kind(stored.k), self._kind(stored.v)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it as it is now, for `Cache.load`. The file appears whole or not at all."""
+        self._native.save(os.fspath(path))
+
+    def move(self, target: "Client") -> Self:
+        """Moves it to the cache of the same name on another server, which is declared if need be.
+
+        Calls on it wait meanwhile. Afterwards it has a new handle, and calls on it go to `target`,
+        through either cache. After an error it is where it was.
+        """
+        if not isinstance(native := getattr(target, "_native", None), _native.Client):
+            raise InvalidArgumentError(f"target is {target!r}, and must be a Client")
+        self._native.move(native)
+        return self
 
     def representations(self, layer: int = 0) -> Representations:
         """What selection knows of one layer's keys."""

@@ -1,0 +1,130 @@
+#include "importer.h"
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "google/protobuf/util/message_differencer.h"
+#include "records.h"
+#include "winnow/random.h"
+#include "winnow/status_macros.h"
+
+namespace winnow {
+namespace {
+
+template <typename... Args>
+absl::Status Damaged(const absl::FormatSpec<Args...>& format, const Args&... args) {
+  return absl::InvalidArgumentError("the sequence is damaged: " + absl::StrFormat(format, args...));
+}
+
+absl::Status CheckMatch(const v1::CacheSpec& exported, const v1::CacheSpec& own) {
+  std::string report;
+  google::protobuf::util::MessageDifferencer differencer;
+  differencer.ReportDifferencesToString(&report);
+  if (differencer.Compare(exported, own)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "the cache does not match the one that the sequence came from (%s)",
+      absl::StrReplaceAll(absl::StripTrailingAsciiWhitespace(report), {{"\n", "; "}})));
+}
+
+}  // namespace
+
+Cache::Importer::~Importer() {
+  // What a server that cannot be reached still has is left to its lease.
+  if (sequence_ && reachable_) sequence_->Release().IgnoreError();
+}
+
+absl::Status Cache::Importer::Add(const v1::ExportRecord& record) {
+  if (ended_) return Damaged("more follows its end marker");
+  if (!sequence_) {
+    return record.has_header() ? Begin(record.header()) : Damaged("it begins with no header");
+  }
+  if (record.has_tokens()) return Append(record.tokens());
+  if (!record.has_end()) return Damaged("%s, a record is neither tokens nor the end", Where());
+  ended_ = true;
+  return layer_ == header_.lengths_size() ? AwaitAppend() : Damaged("its end is %s", Where());
+}
+
+absl::Status Cache::Importer::Begin(const v1::ExportHeader& header) {
+  if (header.version() != client::kExportVersion) {
+    return absl::InvalidArgumentError(absl::StrFormat("the format's version is %d, and must be %d",
+                                                      header.version(), client::kExportVersion));
+  }
+  WINNOW_RETURN_IF_ERROR(CheckMatch(header.spec(), client::ExportedSpec(cache_.spec())));
+  if (const int64_t layers = cache_.spec().layers;
+      header.starts_size() != layers || header.lengths_size() != layers) {
+    return Damaged("its header has %d starts and %d lengths, and must have %d of each",
+                   header.starts_size(), header.lengths_size(), layers);
+  }
+  v1::SessionRequest call;
+  v1::CreateSequencesRequest& request = *call.mutable_create_sequences();
+  request.set_cache(cache_.name());
+  request.set_count(1);
+  request.set_idempotency_key(RandomHex(client::kKeyDigits));
+  *request.mutable_starts() = header.starts();
+  if (lease_seconds_) request.set_lease_seconds(*lease_seconds_);
+  WINNOW_ASSIGN_OR_RETURN(const auto reply, cache_.core_->connection.Call(call));
+  sequence_ = cache_.Track(reply.create_sequences().sequences(0));
+  header_ = header;
+  Advance();
+  return absl::OkStatus();
+}
+
+absl::Status Cache::Importer::Append(const v1::ExportTokens& tokens) {
+  if (layer_ == header_.lengths_size() || tokens.layer() != layer_ ||
+      tokens.position() != position_) {
+    return Damaged("%s, a chunk is for token %d of layer %d", Where(), tokens.position(),
+                   tokens.layer());
+  }
+  const CacheSpec& spec = cache_.spec();
+  const client::TokenSize bytes(spec);
+  const int64_t count = std::ssize(tokens.k()) / bytes.k;
+  if (std::ssize(tokens.k()) != count * bytes.k || std::ssize(tokens.v()) != count * bytes.v ||
+      position_ + count > header_.lengths(layer_)) {
+    return Damaged("%s, a chunk has %d bytes of k and %d of v, which are not tokens of that layer",
+                   Where(), tokens.k().size(), tokens.v().size());
+  }
+  checksum_ = client::Checksum(tokens, checksum_);
+  if (checksum_ != tokens.checksum()) return Damaged("%s, a chunk fails its checksum", Where());
+
+  std::optional<TensorView> v;
+  if (!spec.value_in_key)
+    v = {tokens.v().data(), spec.dtype, {count, spec.kv_heads, *spec.value_dim}};
+  const Item item = {*sequence_, layer_, count};
+  WINNOW_RETURN_IF_ERROR(AwaitAppend());
+  append_ = cache_.AppendAsync(
+      {&item, 1}, {tokens.k().data(), spec.dtype, {count, spec.kv_heads, spec.head_dim}}, v);
+  position_ += count;
+  Advance();
+  return absl::OkStatus();
+}
+
+void Cache::Importer::Advance() {
+  while (layer_ < 0 || position_ == header_.lengths(layer_)) {
+    if (++layer_ == header_.lengths_size()) return;
+    position_ = header_.starts(layer_);
+  }
+}
+
+absl::Status Cache::Importer::AwaitAppend() {
+  if (!append_) return absl::OkStatus();
+  const absl::Status status = std::exchange(append_, {})->Get();
+  reachable_ = !absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status);
+  return status;
+}
+
+std::string Cache::Importer::Where() const {
+  if (layer_ == header_.lengths_size()) return "after its last token";
+  return absl::StrFormat("at token %d of layer %d", position_, layer_);
+}
+
+absl::StatusOr<Sequence> Cache::Importer::Finish() {
+  if (!sequence_) return Damaged("it is empty");
+  if (!ended_) return Damaged("it breaks off %s", Where());
+  WINNOW_ASSIGN_OR_RETURN(const SequenceInfo info, sequence_->Describe());
+  if (!std::ranges::equal(info.lengths, header_.lengths())) {
+    return absl::InternalError("the server has other lengths than it was sent");
+  }
+  return *std::exchange(sequence_, {});
+}
+
+}  // namespace winnow
