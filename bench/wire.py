@@ -162,11 +162,12 @@ class Cases:
                 sequence = cache.create_sequence()
                 for layer in range(8):
                     cache.append([sequence], layer, x, x, lengths=[len(x)])
-                for name, call in {
+                calls: dict[str, operator_calls.Call] = {
                     "save": functools.partial(sequence.save, f"{folder}/chat"),
                     "load": functools.partial(cache.load, f"{folder}/chat"),
                     "move": functools.partial(sequence.move, target),
-                }.items():
+                }
+                for name, call in calls.items():
                     rate = 16 * x.nbytes / timeit.timeit(call, number=1) / 1e9
                     yield {"transport, call": f"{transport.name}, {name}", "GB/s": rate}
                 client.delete_cache("export", force=True)

@@ -3,8 +3,9 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(kernels STATIC
   attention_plan.cc
-  cpu/attend.cc cpu/backend.cc cpu/pages.cc cpu/represent.cc cpu/score.cc cpu/simd.cc cpu/top_k.cc
-  cpu/weigh.cc cpu/operators/block_means.cc cpu/operators/block_products.cc cpu/operators/cluster.cc
+  cpu/attend.cc cpu/backend.cc cpu/fetch.cc cpu/pages.cc cpu/represent.cc cpu/score.cc cpu/simd.cc
+  cpu/top_k.cc cpu/weigh.cc
+  cpu/operators/block_means.cc cpu/operators/block_products.cc cpu/operators/cluster.cc
   cpu/operators/products.cc cpu/operators/softmax.cc)
 # Highway includes this file once per instruction set.
 set_source_files_properties(cpu/simd.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
@@ -32,7 +33,7 @@ set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 add_library(cuda_kernels OBJECT
   cuda/attend_narrow.cu cuda/attend_wide.cu cuda/measure_fixed.cu cuda/merge_splits.cu cuda/pages.cu
   cuda/round_queries.cu cuda/score_sketches.cu cuda/score_summaries.cu cuda/select_blocks.cu
-  cuda/sketch.cu cuda/summarize.cu cuda/transfer.cu cuda/weigh.cu
+  cuda/fetch.cu cuda/sketch.cu cuda/summarize.cu cuda/transfer.cu cuda/weigh.cu
   cuda/operators/block_matmul.cu cuda/operators/block_matvec.cu cuda/operators/block_means.cu
   cuda/operators/cluster.cu cuda/operators/products.cu cuda/operators/sampled_product.cu
   cuda/operators/softmax.cu cuda/operators/softmax_registers.cu cuda/operators/sparse_attention.cu

@@ -36,6 +36,8 @@ class Backend {
 
   // For start-up only. The memory is aligned to 256 bytes.
   virtual absl::StatusOr<Buffer> Allocate(size_t bytes) = 0;
+  // Host memory that kernels can use, at the same address.
+  virtual absl::StatusOr<Buffer> AllocateHost(size_t bytes) = 0;
   virtual absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) = 0;
 
   // Lets steps transfer to and from this host memory, at the address returned, for as long as that

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "kernels/geometry.h"
+#include "kernels/hot.h"
 #include "kernels/operators.h"
 
 namespace winnow {
@@ -104,8 +105,12 @@ struct Query {
   ReadList list;
   Scoring scoring;
   Weighing weighing;
+  // Its list is pointed at these, as far as they hold it. Without scoring, that list is made of all
+  // the blocks in view. No two queries of a launch have the same page.
+  HotBlocks hot;
 
   constexpr bool weighed() const { return weighing.skipped != nullptr; }
+  constexpr bool tiered() const { return hot.page != nullptr; }
   constexpr bool scored() const { return scoring.scores != nullptr; }
   constexpr bool dense() const { return list.indices == nullptr; }
 };

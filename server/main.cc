@@ -29,6 +29,8 @@ ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464",
           "Where to serve /metrics: HOST:PORT, or empty for nowhere.");
 ABSL_FLAG(winnow::Device, device, {}, "cpu, cuda:N, or auto for the first GPU if there is one.");
 ABSL_FLAG(ByteSize, memory, {EngineOptions().memory_bytes}, "The pool that all caches share.");
+ABSL_FLAG(ByteSize, host_memory, {EngineOptions().host_memory_bytes},
+          "Pinned memory for the keys and values of caches that ask for it.");
 ABSL_FLAG(ByteSize, workspace, {EngineOptions().workspace_bytes},
           "Memory for each of the two launches in flight, beside the pool.");
 ABSL_FLAG(ByteSize, slice, {EngineOptions().slice_bytes},
@@ -77,6 +79,7 @@ absl::Status Serve() {
       const auto engine,
       Engine::Create(std::move(backend),
                      {.memory_bytes = absl::GetFlag(FLAGS_memory).bytes,
+                      .host_memory_bytes = absl::GetFlag(FLAGS_host_memory).bytes,
                       .workspace_bytes = absl::GetFlag(FLAGS_workspace).bytes,
                       .max_request_bytes = absl::GetFlag(FLAGS_max_request_size).bytes,
                       .max_batch = absl::GetFlag(FLAGS_max_batch),
@@ -104,7 +107,7 @@ absl::Status Serve() {
 
   while (engine->health().ok() && sigtimedwait(&stop_signals, nullptr, &kTick) < 0) {
     if (const int64_t expired = engine->ExpireLeases(); expired > 0) {
-      spdlog::info("released {} sequences whose leases ended", expired);
+      spdlog::info("released {} sequences and stored objects whose leases ended", expired);
     }
   }
   spdlog::info("shutting down");

@@ -50,7 +50,9 @@ def serving(config, device, **flags):
 @pytest.fixture(scope="session")
 def server(pytestconfig, device):
     # The small workspace makes modest requests span several launches.
-    with serving(pytestconfig, device, memory="2GiB", workspace="16MiB") as running:
+    with serving(
+        pytestconfig, device, memory="2GiB", host_memory="256MiB", workspace="16MiB"
+    ) as running:
         yield running
 
 
@@ -79,6 +81,7 @@ def client(server, shared_memory):
             gc.collect()  # A traceback may still refer to what the test stored.
         status = connected.status()
         assert (status.pages_in_use, status.free_bytes) == (0, status.total_bytes)
+        assert status.host_free_bytes == status.host_total_bytes
 
 
 @pytest.fixture

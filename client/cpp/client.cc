@@ -116,7 +116,9 @@ absl::StatusOr<ServerStatus> Client::Status() const {
                       .free_bytes = status.free_bytes(),
                       .pages_in_use = status.pages_in_use(),
                       .caches = status.caches(),
-                      .sequences = status.sequences()};
+                      .sequences = status.sequences(),
+                      .host_total_bytes = status.host_total_bytes(),
+                      .host_free_bytes = status.host_free_bytes()};
 }
 
 void Client::Close() const { core_->tracker.Stop(); }

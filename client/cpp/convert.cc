@@ -120,6 +120,8 @@ void Encode(const CacheSpec& spec, v1::CacheSpec& out) {
   out.set_representation(static_cast<v1::Representation>(spec.representation));
   out.set_value_in_key(spec.value_in_key);
   out.set_fp8(spec.fp8);
+  out.set_host(spec.host);
+  if (spec.hot_tokens) out.set_hot_tokens(*spec.hot_tokens);
   if (spec.value_dim) out.set_value_dim(*spec.value_dim);
   if (spec.block_size) out.set_block_size(*spec.block_size);
   if (spec.window) out.set_window(*spec.window);
@@ -144,7 +146,8 @@ AttentionResult Take(v1::AttentionResult& result) {
           .bytes_read = result.bytes_read(),
           .dense_bytes = result.dense_bytes(),
           .compute_seconds = result.compute_seconds(),
-          .mass = TakeIfSet(*result.mutable_mass())};
+          .mass = TakeIfSet(*result.mutable_mass()),
+          .bytes_fetched = result.bytes_fetched()};
 }
 
 CacheInfo Decode(const v1::Cache& cache) {
@@ -157,12 +160,15 @@ CacheInfo Decode(const v1::Cache& cache) {
                     .block_size = in.block_size(),
                     .representation = static_cast<CacheSpec::Representation>(in.representation()),
                     .value_in_key = in.value_in_key(),
-                    .fp8 = in.fp8()};
+                    .fp8 = in.fp8(),
+                    .host = in.host()};
+  if (in.host()) spec.hot_tokens = in.hot_tokens();
   if (in.has_window()) {
     spec.window = in.window();
     spec.rollback = in.rollback();
   }
-  return {cache.name(), spec, cache.sequences(), cache.bytes_per_token()};
+  return {cache.name(), spec, cache.sequences(), cache.bytes_per_token(),
+          cache.host_bytes_per_token()};
 }
 
 }  // namespace winnow::client

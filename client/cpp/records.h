@@ -19,6 +19,8 @@ inline v1::CacheSpec ExportedSpec(const CacheSpec& spec) {
   out.clear_block_size();
   out.clear_representation();
   out.clear_rollback();
+  out.clear_host();
+  out.clear_hot_tokens();
   return out;
 }
 

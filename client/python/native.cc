@@ -60,7 +60,8 @@ void BindOptions(nb::module_& m) {
       .value("min_max", CacheSpec::Representation::kMinMax);
   nb::class_<CacheSpec>(m, "CacheSpec")
       .def(nb::init<int64_t, int64_t, int64_t, DType, Maybe<int64_t>, Maybe<int64_t>,
-                    CacheSpec::Representation, bool, Maybe<int64_t>, Maybe<int64_t>, bool>())
+                    CacheSpec::Representation, bool, Maybe<int64_t>, Maybe<int64_t>, bool, bool,
+                    Maybe<int64_t>>())
       .def_ro("layers", &CacheSpec::layers)
       .def_ro("kv_heads", &CacheSpec::kv_heads)
       .def_ro("head_dim", &CacheSpec::head_dim)
@@ -71,7 +72,9 @@ void BindOptions(nb::module_& m) {
       .def_ro("value_in_key", &CacheSpec::value_in_key)
       .def_ro("window", &CacheSpec::window)
       .def_ro("rollback", &CacheSpec::rollback)
-      .def_ro("fp8", &CacheSpec::fp8);
+      .def_ro("fp8", &CacheSpec::fp8)
+      .def_ro("host", &CacheSpec::host)
+      .def_ro("hot_tokens", &CacheSpec::hot_tokens);
   nb::class_<Selection>(m, "Selection")
       .def(nb::init<Maybe<int64_t>, Maybe<double>, Maybe<int64_t>, Maybe<int64_t>, bool, bool,
                     Maybe<double>>());
@@ -100,7 +103,8 @@ void BindResults(nb::module_& m) {
       .def_ro("name", &CacheInfo::name)
       .def_ro("spec", &CacheInfo::spec)
       .def_ro("sequences", &CacheInfo::sequences)
-      .def_ro("bytes_per_token", &CacheInfo::bytes_per_token);
+      .def_ro("bytes_per_token", &CacheInfo::bytes_per_token)
+      .def_ro("host_bytes_per_token", &CacheInfo::host_bytes_per_token);
   nb::class_<SequenceInfo>(m, "SequenceInfo")
       .def_ro("cache", &SequenceInfo::cache)
       .def_ro("lengths", &SequenceInfo::lengths)
@@ -113,7 +117,9 @@ void BindResults(nb::module_& m) {
       .def_ro("free_bytes", &ServerStatus::free_bytes)
       .def_ro("pages_in_use", &ServerStatus::pages_in_use)
       .def_ro("caches", &ServerStatus::caches)
-      .def_ro("sequences", &ServerStatus::sequences);
+      .def_ro("sequences", &ServerStatus::sequences)
+      .def_ro("host_total_bytes", &ServerStatus::host_total_bytes)
+      .def_ro("host_free_bytes", &ServerStatus::host_free_bytes);
   nb::class_<AttentionResult>(m, "AttentionResult")
       .def_ro("output", &AttentionResult::output)
       .def_ro("lse", &AttentionResult::lse)
@@ -121,7 +127,8 @@ void BindResults(nb::module_& m) {
       .def_ro("bytes_read", &AttentionResult::bytes_read)
       .def_ro("dense_bytes", &AttentionResult::dense_bytes)
       .def_ro("compute_seconds", &AttentionResult::compute_seconds)
-      .def_ro("mass", &AttentionResult::mass);
+      .def_ro("mass", &AttentionResult::mass)
+      .def_ro("bytes_fetched", &AttentionResult::bytes_fetched);
   nb::class_<Scores>(m, "Scores")
       .def_ro("scores", &Scores::scores)
       .def_ro("counts", &Scores::counts);

@@ -77,6 +77,8 @@ class CpuBackend final : public Backend {
     return Buffer(static_cast<std::byte*>(data), [bytes](std::byte* p) { munmap(p, bytes); });
   }
 
+  absl::StatusOr<Buffer> AllocateHost(size_t bytes) override { return Allocate(bytes); }
+
   absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) override {
     WINNOW_ASSIGN_OR_RETURN(Buffer host, Allocate(bytes));
     WINNOW_ASSIGN_OR_RETURN(Buffer alias, Pin({host.get(), bytes}));
@@ -98,6 +100,7 @@ class CpuBackend final : public Backend {
         cpu::Select(params);
         if (std::ranges::any_of(params.queries, &Query::weighed)) cpu::Weigh(params);
       }
+      if (std::ranges::any_of(params.queries, &Query::tiered)) cpu::FetchBlocks(params);
       if (!params.queries.empty()) attention_.Run(params);
       cpu::Read(params.geometry, params.reads);
       for (const Operation& operation : params.operations) {

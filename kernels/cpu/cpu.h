@@ -19,6 +19,8 @@ void Represent(const Geometry& geometry, std::span<const Unit> units);
 void Score(const StepParams& params);
 void Select(const StepParams& params);
 void Weigh(const StepParams& params);
+// Points the read lists at the queries' hot blocks.
+void FetchBlocks(const StepParams& params);
 
 // Score() turns masses into log shares of this log mass.
 inline float& TotalMass(const Scoring& scoring, int q_head) {

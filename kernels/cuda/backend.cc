@@ -47,13 +47,18 @@ class CudaBackend final : public Backend {
     return Buffer(static_cast<std::byte*>(data), cudaFree);
   }
 
+  absl::StatusOr<Buffer> AllocateHost(size_t bytes) override {
+    void* data = nullptr;
+    cudaSetDevice(ordinal_);
+    WINNOW_RETURN_IF_ERROR(
+        Check(cudaMallocHost(&data, bytes), absl::StrCat("cannot pin ", bytes, " bytes")));
+    return Buffer(static_cast<std::byte*>(data), cudaFreeHost);
+  }
+
   absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) override {
     WINNOW_ASSIGN_OR_RETURN(Buffer device, Allocate(bytes));
-    void* host = nullptr;
-    WINNOW_RETURN_IF_ERROR(
-        Check(cudaMallocHost(&host, bytes), absl::StrCat("cannot pin ", bytes, " bytes")));
-    return MirroredBuffer{.host = Buffer(static_cast<std::byte*>(host), cudaFreeHost),
-                          .device = std::move(device)};
+    WINNOW_ASSIGN_OR_RETURN(Buffer host, AllocateHost(bytes));
+    return MirroredBuffer{.host = std::move(host), .device = std::move(device)};
   }
 
   absl::StatusOr<Buffer> Pin(std::span<std::byte> host) override {

@@ -97,6 +97,9 @@ void MeasureFixed(const Queries& queries, Stream stream);
 void SelectBlocks(const SelectWork& work, Stream stream);
 void Weigh(const Queries& queries, Stream stream);
 
+// Points the read lists at the queries' hot blocks.
+void FetchBlocks(const Queries& queries, Stream stream);
+
 void AttendNarrow(const AttentionWork& work, Stream stream);
 void AttendWide(const AttentionWork& work, Stream stream);
 void MergeSplits(const AttentionWork& work, Stream stream);

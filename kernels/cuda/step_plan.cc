@@ -113,6 +113,7 @@ Copy StepPlan::Plan(const StepParams& params) {
   weighs_ = std::ranges::any_of(scored_, &Query::weighed);
 
   const Queries queries = StageQueries(params, params.queries);
+  fetching_ = std::ranges::any_of(params.queries, &Query::tiered) ? queries : Queries{};
   FindRuns(params.queries, runs_);
   const auto wider = std::ranges::partition(runs_, [&](Range run) {
     return run.size() * queries.group <= AttentionShape::kNarrowColumns;
@@ -149,10 +150,11 @@ void StepPlan::Launch(Stream stream) const {
     SelectBlocks(selection_, scores ? stream : first);
     if (weighs_) Weigh(scoring_.queries, stream);
   }
+  if (fetching_.count > 0) FetchBlocks(fetching_, scoring_.queries.count > 0 ? stream : first);
+  const bool follows = scoring_.queries.count > 0 || fetching_.count > 0;
   for (const AttentionWork& work : attention_) {
     if (work.task_count == 0) continue;
-    (work.shape.wide() ? AttendWide : AttendNarrow)(work,
-                                                    scoring_.queries.count > 0 ? stream : first);
+    (work.shape.wide() ? AttendWide : AttendNarrow)(work, follows ? stream : first);
     represent(stream);
     if (work.merge_count > 0) MergeSplits(work, stream);
   }

@@ -45,6 +45,7 @@ class StepPlan {
   StepParams staged_;
   ScoreWork scoring_{};
   SelectWork selection_{};
+  Queries fetching_{};  // None unless some are tiered.
   bool weighs_ = false;
   bool represents_first_ = false;
   // Runs with few columns and those with many get a launch each.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/cache/hot_set.h"
 #include "server/cache/page_table.h"
 
 namespace winnow {
@@ -14,6 +15,8 @@ struct Layout {
   int layers = 0;
   int window = 0;  // 0 for none.
   int rollback = 0;
+  // If above 0, KV pages are in host memory, and the device keeps this many blocks per head.
+  int hot_blocks = 0;
 
   bool operator==(const Layout&) const = default;
 
@@ -36,6 +39,7 @@ class Layer {
     int tokens = 0;
     PageTable::Reservation kv;
     PageTable::Reservation representations;
+    HotSet hot;  // Empty if the present one will do.
   };
 
   Layer() = default;
@@ -46,7 +50,8 @@ class Layer {
         length_(start),
         first_stored_(start) {}
 
-  absl::StatusOr<Reservation> Reserve(const Layout& layout, Arena& arena, int tokens) const;
+  absl::StatusOr<Reservation> Reserve(const Layout& layout, Arena& arena, Arena& host,
+                                      int tokens) const;
   // Lengthens the layer. The device must then make the copies, and write the tokens and their
   // units.
   void Commit(Reservation reservation, std::vector<PendingCopy>& copies);
@@ -64,10 +69,12 @@ class Layer {
   int first_stored() const { return first_stored_; }
   const PageTable& kv() const { return kv_; }
   const PageTable& representations() const { return representations_; }
+  HotSet& hot() { return hot_; }
 
  private:
   PageTable kv_;
   PageTable representations_;
+  HotSet hot_;
   int length_ = 0;
   int first_stored_ = 0;
 };

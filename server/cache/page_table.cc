@@ -18,13 +18,13 @@ int CapacityFor(int entries) {
 
 }  // namespace
 
-absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Arena& arena, int64_t page_bytes,
-                                                          Range indices) const {
+absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Arena& arena, Arena& page_arena,
+                                                          int64_t page_bytes, Range indices) const {
   Reservation reservation = {.indices = indices, .page_bytes = page_bytes};
   if (indices.size() == 0) return reservation;
   for (int i = indices.begin; i < indices.end; ++i) {
     if (i < size() && pages_[i - skipped_] && !pages_[i - skipped_].shared()) continue;
-    WINNOW_ASSIGN_OR_RETURN(Page page, arena.Allocate(page_bytes));
+    WINNOW_ASSIGN_OR_RETURN(Page page, page_arena.Allocate(page_bytes));
     reservation.pages.push_back(std::move(page));
   }
   if (indices.end > capacity_ || array_.shared()) {
@@ -37,8 +37,9 @@ absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Arena& arena, int64_t 
 void PageTable::Commit(Reservation reservation, std::vector<PendingCopy>& copies) {
   const Range indices = reservation.indices;
   if (reservation.array) {
-    if (array_ && indices.begin > 0) {
-      copies.push_back({array_, reservation.array.address(), indices.begin * kEntryBytes});
+    // The first page to be written keeps its entry too. A step may score it before it adds a unit.
+    if (const int kept = std::min(size(), indices.begin + 1); array_ && kept > 0) {
+      copies.push_back({array_, reservation.array.address(), kept * kEntryBytes});
     }
     array_ = std::move(reservation.array);
     capacity_ = CapacityFor(indices.end);

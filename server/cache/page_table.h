@@ -33,8 +33,9 @@ class PageTable {
     Page array;               // None if the current one will do.
   };
 
-  // The range starts at the last page or just after it.
-  absl::StatusOr<Reservation> Reserve(Arena& arena, int64_t page_bytes, Range indices) const;
+  // The range starts at the last page or just after it. The array comes from the first arena.
+  absl::StatusOr<Reservation> Reserve(Arena& arena, Arena& page_arena, int64_t page_bytes,
+                                      Range indices) const;
   // Makes those pages writable, once the device has made the copies.
   void Commit(Reservation reservation, std::vector<PendingCopy>& copies);
 

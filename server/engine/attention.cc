@@ -49,7 +49,7 @@ class BatchJob final : public Job {
                                                         state.options.max_request_bytes));
     }
     if constexpr (kWrites) {
-      WINNOW_RETURN_IF_ERROR(writer_->TakePages(state.arena));
+      WINNOW_RETURN_IF_ERROR(writer_->TakePages(state));
       writer_->Record();
     }
     return absl::OkStatus();

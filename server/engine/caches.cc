@@ -15,6 +15,7 @@ constexpr int kMaxKvHeads = 256;
 constexpr int kMaxNameBytes = 256;
 constexpr int kDefaultBlockSize = 16;
 constexpr int kDefaultRollback = 256;
+constexpr int kDefaultHotTokens = 4096;
 
 static_assert(static_cast<int>(Representation::kSketch) == v1::REPRESENTATION_SKETCH &&
               static_cast<int>(Representation::kMinMax) == v1::Representation_MAX);
@@ -58,10 +59,26 @@ absl::StatusOr<Geometry> ParseGeometry(const v1::CacheSpec& spec) {
                   .block_size = static_cast<int>(block_size)};
 }
 
+absl::StatusOr<int> ParseHotBlocks(const v1::CacheSpec& spec, int block_size) {
+  if (!spec.host()) {
+    if (spec.has_hot_tokens())
+      return Invalid("hot_tokens is %d, but needs host", spec.hot_tokens());
+    return 0;
+  }
+  const int64_t tokens = spec.has_hot_tokens() ? spec.hot_tokens() : kDefaultHotTokens;
+  const int step = 8 * block_size;
+  if (tokens >= step && tokens <= kMaxHotSlots * block_size && tokens % step == 0) {
+    return static_cast<int>(tokens / block_size);
+  }
+  return Invalid("hot_tokens is %d, and must be a multiple of %d from %d to %d", tokens, step, step,
+                 kMaxHotSlots * block_size);
+}
+
 absl::StatusOr<Layout> ParseLayout(const v1::CacheSpec& spec) {
   WINNOW_RETURN_IF_ERROR(CheckRange("layers", spec.layers(), 1, kMaxLayers));
   Layout layout = {.layers = static_cast<int>(spec.layers())};
   WINNOW_ASSIGN_OR_RETURN(layout.geometry, ParseGeometry(spec));
+  WINNOW_ASSIGN_OR_RETURN(layout.hot_blocks, ParseHotBlocks(spec, layout.geometry.block_size));
   if (!spec.has_window()) {
     if (spec.has_rollback()) return Invalid("rollback is %d, but needs a window", spec.rollback());
     return layout;
@@ -86,6 +103,8 @@ v1::CacheSpec ToSpec(const Layout& layout) {
   spec.set_representation(static_cast<v1::Representation>(g.representation));
   spec.set_value_in_key(g.value_in_key);
   spec.set_fp8(g.fp8);
+  spec.set_host(layout.hot_blocks > 0);
+  if (spec.host()) spec.set_hot_tokens(int64_t{layout.hot_blocks} * g.block_size);
   if (layout.window > 0) {
     spec.set_window(layout.window);
     spec.set_rollback(layout.rollback);
@@ -98,9 +117,11 @@ void Describe(const Cache& cache, v1::Cache& out) {
   out.set_name(cache.name);
   *out.mutable_spec() = ToSpec(cache.layout);
   out.set_sequences(cache.sequences);
-  out.set_bytes_per_token(
-      int64_t{cache.layout.layers} *
-      (g.kv_heads * g.token_bytes() + CeilDiv(g.representation_page_bytes(), kSpanTokens)));
+  const int64_t layers = cache.layout.layers;
+  const int64_t kv_bytes = layers * g.kv_heads * g.token_bytes();
+  out.set_host_bytes_per_token(out.spec().host() ? kv_bytes : 0);
+  out.set_bytes_per_token(kv_bytes - out.host_bytes_per_token() +
+                          layers * CeilDiv(g.representation_page_bytes(), kSpanTokens));
 }
 
 // Such as "modified: kv_heads: 8 -> 4".
@@ -121,6 +142,10 @@ absl::Status CreateCache(State& state, const v1::CreateCacheRequest& request,
   WINNOW_RETURN_IF_ERROR(
       CheckRange("the length of name", std::ssize(request.name()), 1, kMaxNameBytes));
   WINNOW_ASSIGN_OR_RETURN(const Layout layout, ParseLayout(request.spec()));
+  if (layout.hot_blocks > 0 && state.host_arena.total_bytes() == 0 &&
+      !state.caches.contains(request.name())) {
+    return Unready("host is set, and the server has no --host_memory");
+  }
   std::shared_ptr<Cache>& cache = state.caches[request.name()];
   if (cache == nullptr) cache = std::make_shared<Cache>(Cache{request.name(), layout});
   if (cache->layout != layout) {
@@ -170,6 +195,8 @@ absl::Status GetStatus(State& state, const v1::GetStatusRequest& /*request*/,
   response.set_total_bytes(usage.total_bytes);
   response.set_free_bytes(usage.free_bytes);
   response.set_pages_in_use(usage.pages);
+  response.set_host_total_bytes(usage.host_total_bytes);
+  response.set_host_free_bytes(usage.host_free_bytes);
   response.set_caches(usage.caches);
   response.set_sequences(usage.sequences);
   return absl::OkStatus();

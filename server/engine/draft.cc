@@ -33,7 +33,7 @@ class Draft {
       forks_.push_back({*item.layer, item.layer, item.length > item.layer->length(), Latest(item)});
       item.layer = &forks_.back().layer;
     }
-    return writer_->TakePages(state.arena);
+    return writer_->TakePages(state);
   }
 
   absl::Status Accept(const v1::Part& part) {

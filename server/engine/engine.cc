@@ -130,6 +130,10 @@ const Method* FindMethod(const Descriptor* request) {
 absl::Status CheckOptions(const EngineOptions& options) {
   constexpr int64_t kMost = int64_t{1} << 46;
   WINNOW_RETURN_IF_ERROR(CheckRange("memory, in bytes,", options.memory_bytes, kMiB, kMost));
+  if (options.host_memory_bytes != 0) {
+    WINNOW_RETURN_IF_ERROR(
+        CheckRange("host_memory, in bytes,", options.host_memory_bytes, kMiB, kMost));
+  }
   // The least holds one token of the widest cache.
   WINNOW_RETURN_IF_ERROR(
       CheckRange("workspace, in bytes,", options.workspace_bytes, 16 * kMiB, kMost));
@@ -158,15 +162,21 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> 
   WINNOW_ASSIGN_OR_RETURN(auto launches,
                           Pipeline::CreateLaunches(*backend, options.workspace_bytes));
   WINNOW_ASSIGN_OR_RETURN(Buffer memory, backend->Allocate(options.memory_bytes));
-  return std::unique_ptr<Engine>(
-      new Engine(std::move(backend), std::move(memory), std::move(launches), std::move(options)));
+  Buffer host_memory;
+  if (options.host_memory_bytes > 0) {
+    WINNOW_ASSIGN_OR_RETURN(host_memory, backend->AllocateHost(options.host_memory_bytes));
+  }
+  return std::unique_ptr<Engine>(new Engine(std::move(backend), std::move(memory),
+                                            std::move(host_memory), std::move(launches),
+                                            std::move(options)));
 }
 
-Engine::Engine(std::unique_ptr<Backend> backend, Buffer memory, Pipeline::Launches launches,
-               EngineOptions options)
+Engine::Engine(std::unique_ptr<Backend> backend, Buffer memory, Buffer host_memory,
+               Pipeline::Launches launches, EngineOptions options)
     : backend_(std::move(backend)),
       memory_(std::move(memory)),
-      state_(std::move(options), *backend_, memory_.get()),
+      host_memory_(std::move(host_memory)),
+      state_(std::move(options), *backend_, memory_.get(), host_memory_.get()),
       scheduler_(state_, std::move(launches)) {
   state_.options.observer->OnUsage(state_.usage());
 }

@@ -41,8 +41,8 @@ class Engine {
   const EngineOptions& options() const { return state_.options; }
 
  private:
-  Engine(std::unique_ptr<Backend> backend, Buffer memory, Pipeline::Launches launches,
-         EngineOptions options);
+  Engine(std::unique_ptr<Backend> backend, Buffer memory, Buffer host_memory,
+         Pipeline::Launches launches, EngineOptions options);
 
   // Runs it unless the queue is full, and tells the observer.
   absl::Status Admit(const std::string& method, const google::protobuf::Message& request,
@@ -50,6 +50,7 @@ class Engine {
 
   std::unique_ptr<Backend> backend_;
   Buffer memory_;
+  Buffer host_memory_;
   State state_;
   Quota quota_{state_.options.max_queue_bytes};
   Scheduler scheduler_;

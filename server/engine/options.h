@@ -23,6 +23,8 @@ struct Usage {
   int64_t caches;
   int64_t sequences;
   int64_t stored;
+  int64_t host_total_bytes;
+  int64_t host_free_bytes;
 };
 
 // Hears what the engine does. Calls come from any thread, and must be quick.
@@ -32,6 +34,9 @@ class Observer {
   virtual void OnRequest(const std::string& /*method*/, absl::StatusCode, Seconds /*elapsed*/) {}
   virtual void OnLaunch(int /*requests*/, Seconds /*compute*/) {}
   virtual void OnAttention(int64_t /*bytes_read*/, int64_t /*dense_bytes*/) {}
+  // Of a cache in host memory: blocks that were looked for among the hot ones, and all bytes that
+  // came from the host.
+  virtual void OnFetch(int64_t /*hits*/, int64_t /*misses*/, int64_t /*bytes*/) {}
   // What a sparse step truly kept of each query head's mass, and its output's relative error.
   virtual void OnAudit(std::span<const float> /*kept_mass*/, double /*output_error*/) {}
   virtual void OnAuditDropped() {}
@@ -42,6 +47,8 @@ class Observer {
 struct EngineOptions {
   // The pool that caches and operators share.
   int64_t memory_bytes = int64_t{8} << 30;
+  // The pool of pinned memory for the keys and values of caches that ask for it.
+  int64_t host_memory_bytes = 0;
   // Beside the pool, for each of the two launches in flight: its inputs, outputs and scratch.
   // Larger requests take more launches.
   int64_t workspace_bytes = 256 << 20;

@@ -13,6 +13,10 @@ constexpr int64_t kPadding = 8 * Launch::kAlignment;
 // over them as reading does.
 constexpr int kColumnsPerPass = 128;
 
+int64_t KvBytes(const Geometry& g, const Pick& pick) {
+  return int64_t{g.kv_heads} * pick.tokens * g.token_bytes();
+}
+
 absl::Status CheckScoreOptions(const QueryPlan& plan) {
   if (plan.named || plan.options->return_blocks() || plan.options->return_mass() ||
       plan.options->has_sink_logits()) {
@@ -73,6 +77,13 @@ Launch::Need Querier::NeedOf(const Pick& pick) const {
   Launch::Need need = {.inputs = plan_.q_bytes() + plan_.q_heads * kWord + kPadding,
                        .outputs = plan_.output_bytes() + plan_.q_heads * kWord + kPadding};
   if (plan_.named) need.inputs += plan_.named->input_bytes();
+  if (on_host()) {
+    need.outputs += g.kv_heads * kWord;
+    // An exact query has a list only if its blocks can all be hot.
+    if (pick.count <= plan_.batch->layout().hot_blocks) {
+      need.scratch = kPadding + g.kv_heads * pick.count * (kWord + int64_t{sizeof(Address)});
+    }
+  }
   if (IsScored(pick)) {
     const int64_t list_entries = int64_t{g.kv_heads} * pick.count;
     const int64_t score_bytes = kWord * g.kv_heads * pick.blocks.size();
@@ -89,8 +100,7 @@ Launch::Need Querier::NeedOf(const Pick& pick) const {
 int64_t Querier::BytesRead(const Pick& pick) const {
   const Geometry& g = geometry();
   const int64_t scored = pick.exact() ? 0 : int64_t{pick.candidates.size()} * g.block_size;
-  return int64_t{g.kv_heads} * pick.tokens * g.token_bytes() +
-         g.kv_heads * scored * g.span_bytes() / kSpanTokens;
+  return KvBytes(g, pick) + g.kv_heads * scored * g.span_bytes() / kSpanTokens;
 }
 
 const Batch::Item* Querier::Seek(Cursor& cursor) const {
@@ -112,7 +122,9 @@ int64_t Querier::Admit(Launch& launch) const {
     const Launch::Need more = need + NeedOf(pick);
     if (!(allowed || rides) || !launch.Fits(more)) break;
     need = more;
-    if (!rides) launch.allowance -= (dense ? 2 : 1) * BytesRead(pick);
+    if (rides) continue;
+    launch.allowance -= (dense ? 2 : 1) * BytesRead(pick);
+    if (on_host()) launch.allowance -= Launch::kTransferCost * KvBytes(geometry(), pick);
   }
   return need.entries;
 }
@@ -187,9 +199,13 @@ void Querier::StageReads(const Pick& pick, int64_t row, Query& query, Launch& la
   if (plan_.named) {
     const Layer& layer = *plan_.batch->items[next_.item].layer;
     query.list = plan_.named->Stage(layer, row, query.view, launch, bytes_read_);
+    if (on_host()) bytes_in_place_ = bytes_read_;
     return;
   }
   bytes_read_ += BytesRead(pick);
+  const bool hot = UsesHotBlocks(plan_.batch->items[next_.item], pick);
+  if (hot) StageFetch(pick, row, query, launch);
+  if (on_host() && !hot) bytes_in_place_ += KvBytes(g, pick);
 
   const int64_t stride = result_->has_blocks() ? result_->blocks().shape(2) : 0;
   int* reported =
@@ -198,7 +214,8 @@ void Querier::StageReads(const Pick& pick, int64_t row, Query& query, Launch& la
     for (int64_t head = 0; reported != nullptr && head < kv_heads; ++head) {
       std::iota(reported + head * stride, reported + head * stride + pick.count, pick.blocks.begin);
     }
-    return;
+    if (!hot) return;
+    reported = nullptr;
   }
   Address indices = reported == nullptr
                         ? launch.Scratch(kv_heads * pick.count * kWord)
@@ -206,7 +223,23 @@ void Querier::StageReads(const Pick& pick, int64_t row, Query& query, Launch& la
   Address addresses = launch.Scratch(kv_heads * pick.count * int64_t{sizeof(Address)});
   query.list = {reinterpret_cast<int*>(indices), reinterpret_cast<Address*>(addresses), pick.count,
                 g.block_size};
-  query.weighing = StageWeighing(row, launch);
+  if (!pick.exact()) query.weighing = StageWeighing(row, launch);
+}
+
+// Several tokens of one item would compete for the slots, and a long dense query flush them.
+bool Querier::UsesHotBlocks(const Batch::Item& item, const Pick& pick) const {
+  const int slots = item.layer->hot().slots();
+  return slots > 0 && item.tokens == 1 && pick.count > 0 && (!pick.exact() || pick.count <= slots);
+}
+
+void Querier::StageFetch(const Pick& pick, int64_t row, Query& query, Launch& launch) {
+  const int kv_heads = geometry().kv_heads;
+  Layer& layer = *plan_.batch->items[next_.item].layer;
+  query.hot = layer.hot().Use(geometry(), layer.length());
+  query.hot.misses =
+      reinterpret_cast<int*>(launch.Output({&misses_[row * kv_heads], kWord * kv_heads}));
+  hot_lookups_ += int64_t{kv_heads} * pick.count;
+  hot_rows_.push_back(row);
 }
 
 Weighing Querier::StageWeighing(int64_t row, Launch& launch) {

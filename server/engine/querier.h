@@ -33,6 +33,7 @@ class Querier {
   Querier(QueryPlan plan, Reply reply, const CallOptions& call);
 
   const Geometry& geometry() const { return plan_.batch->geometry(); }
+  bool on_host() const { return plan_.batch->layout().hot_blocks > 0; }
   bool IsScored(const Pick& pick) const;
   Launch::Need NeedOf(const Pick& pick) const;
   // What the device reads for it, apart from the launch's inputs.
@@ -46,6 +47,10 @@ class Querier {
   int64_t Admit(Launch& launch) const;
   Scoring StageScoring(const Pick& pick, int64_t row, Launch& launch);
   void StageReads(const Pick& pick, int64_t row, Query& query, Launch& launch);
+  // Whether the item's next query goes through its layer's hot blocks.
+  bool UsesHotBlocks(const Batch::Item& item, const Pick& pick) const;
+  void ReportFetches(Observer& observer, int64_t dropped);
+  void StageFetch(const Pick& pick, int64_t row, Query& query, Launch& launch);
   Weighing StageWeighing(int64_t row, Launch& launch);
 
   QueryPlan plan_;
@@ -59,6 +64,13 @@ class Querier {
   Cursor next_;
   int64_t bytes_read_ = 0;
   int64_t dense_bytes_ = 0;
+
+  // For a cache in host memory.
+  int64_t bytes_in_place_ = 0;
+  int64_t hot_lookups_ = 0;
+  std::vector<int64_t> hot_rows_;
+  std::vector<int> misses_;  // [tokens, kv_heads]
+
   std::vector<int> dropped_;  // [tokens, kv_heads]: blocks that a selection's mass saved.
 };
 

@@ -33,6 +33,7 @@ absl::Status Querier::AllocateResult(int widest, int64_t limit_bytes) {
     std::ranges::fill(Elements<float>(*result_->mutable_mass()), -kInfinity);
   }
   if (std::ranges::any_of(plan_.selectors, &Selector::mass)) dropped_.resize(tokens * g.kv_heads);
+  if (on_host()) misses_.resize(tokens * g.kv_heads);
   if (!plan_.options->return_blocks()) return absl::OkStatus();
   WINNOW_RETURN_IF_ERROR(Allocate(*result_->mutable_blocks(), "blocks", DType::kInt32,
                                   {tokens, g.kv_heads, widest}, limit_bytes));
@@ -48,6 +49,19 @@ absl::Status Querier::AllocateScores(int longest, int64_t limit_bytes) {
   return Allocate(*scores_->mutable_counts(), "counts", DType::kInt32, {tokens}, limit_bytes);
 }
 
+void Querier::ReportFetches(Observer& observer, int64_t dropped) {
+  const Geometry& g = geometry();
+  int64_t dropped_hot = 0;
+  for (size_t i = 0; dropped > 0 && i < hot_rows_.size(); ++i) {
+    const auto row = dropped_.begin() + hot_rows_[i] * g.kv_heads;
+    dropped_hot = std::reduce(row, row + g.kv_heads, dropped_hot);
+  }
+  const int64_t misses = std::reduce(misses_.begin(), misses_.end(), int64_t{0});
+  result_->set_bytes_fetched(bytes_in_place_ +
+                             (misses - (dropped - dropped_hot)) * g.block_bytes());
+  observer.OnFetch(hot_lookups_ - dropped_hot - misses, misses, result_->bytes_fetched());
+}
+
 void Querier::Finish(State& state, Seconds compute) {
   if (result_ == nullptr) return;
   if (result_->has_mass()) {
@@ -58,8 +72,9 @@ void Querier::Finish(State& state, Seconds compute) {
       mass = mass == -kInfinity ? 1 : 1 / (1 + std::exp(mass - read));
     }
   }
-  bytes_read_ -=
-      std::reduce(dropped_.begin(), dropped_.end(), int64_t{0}) * geometry().block_bytes();
+  const int64_t dropped = std::reduce(dropped_.begin(), dropped_.end(), int64_t{0});
+  bytes_read_ -= dropped * geometry().block_bytes();
+  if (on_host()) ReportFetches(*state.options.observer, dropped);
   result_->set_bytes_read(bytes_read_);
   result_->set_dense_bytes(dense_bytes_);
   result_->set_compute_seconds(compute.count());

@@ -22,10 +22,12 @@ absl::StatusOr<std::shared_ptr<Sequence>> State::UseSequence(const std::string& 
 Usage State::usage() const {
   Usage usage = {.total_bytes = arena.total_bytes(),
                  .free_bytes = arena.free_bytes(),
-                 .pages = arena.pages_in_use(),
+                 .pages = arena.pages_in_use() + host_arena.pages_in_use(),
                  .caches = std::ssize(caches),
                  .sequences = 0,
-                 .stored = stored};
+                 .stored = stored,
+                 .host_total_bytes = host_arena.total_bytes(),
+                 .host_free_bytes = host_arena.free_bytes()};
   for (const auto& [name, cache] : caches) usage.sequences += cache->sequences;
   return usage;
 }

@@ -61,10 +61,12 @@ struct Stored : Leased {
 };
 
 struct State {
-  State(EngineOptions engine_options, Backend& device, Address memory)
+  State(EngineOptions engine_options, Backend& device, Address memory,
+        Address host_memory = nullptr)
       : options(std::move(engine_options)),
         backend(device),
-        arena(std::span(memory, options.memory_bytes)) {}
+        arena(std::span(memory, options.memory_bytes)),
+        host_arena(std::span(host_memory, options.host_memory_bytes)) {}
 
   absl::StatusOr<std::shared_ptr<Cache>> FindCache(const std::string& name) const;
   // Renews its lease. Null if there is none of that type.
@@ -80,6 +82,7 @@ struct State {
   EngineOptions options;
   Backend& backend;
   Arena arena;
+  Arena host_arena;
   std::map<std::string, std::shared_ptr<Cache>> caches;
   int64_t stored = 0;
   HandleTable handles;

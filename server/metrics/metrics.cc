@@ -65,7 +65,22 @@ Metrics::Metrics()
       sequences_(Family(BuildGauge(), *registry_, "sequences", "Live sequences.").Add({})),
       stored_(Family(BuildGauge(), *registry_, "stored", "Stored tensors, patterns and matrices.")
                   .Add({})),
-      lanes_(Family(BuildGauge(), *registry_, "lanes", "Open shared-memory lanes.").Add({})) {}
+      lanes_(Family(BuildGauge(), *registry_, "lanes", "Open shared-memory lanes.").Add({})),
+      host_pool_bytes_(
+          Family(BuildGauge(), *registry_, "host_pool_bytes", "The size of the host pool.")
+              .Add({})),
+      host_free_bytes_(
+          Family(BuildGauge(), *registry_, "host_pool_free_bytes", "What is free of the host pool.")
+              .Add({})),
+      hot_hits_(
+          Family(BuildCounter(), *registry_, "hot_hits_total", "Selected blocks that were hot.")
+              .Add({})),
+      hot_misses_(Family(BuildCounter(), *registry_, "hot_misses_total",
+                         "Selected blocks that were not hot.")
+                      .Add({})),
+      fetched_bytes_(Family(BuildCounter(), *registry_, "fetched_bytes_total",
+                            "Keys and values that attention read from host memory.")
+                         .Add({})) {}
 
 absl::StatusOr<std::string> Metrics::Serve(const std::string& address) {
   try {
@@ -105,11 +120,19 @@ void Metrics::OnAudit(std::span<const float> kept_mass, double output_error) {
   output_error_.Observe(output_error);
 }
 
+void Metrics::OnFetch(int64_t hits, int64_t misses, int64_t bytes) {
+  hot_hits_.Increment(static_cast<double>(hits));
+  hot_misses_.Increment(static_cast<double>(misses));
+  fetched_bytes_.Increment(static_cast<double>(bytes));
+}
+
 void Metrics::OnAuditDropped() { audits_dropped_.Increment(); }
 
 void Metrics::OnUsage(const Usage& usage) {
   pool_bytes_.Set(static_cast<double>(usage.total_bytes));
   free_bytes_.Set(static_cast<double>(usage.free_bytes));
+  host_pool_bytes_.Set(static_cast<double>(usage.host_total_bytes));
+  host_free_bytes_.Set(static_cast<double>(usage.host_free_bytes));
   pages_.Set(static_cast<double>(usage.pages));
   caches_.Set(static_cast<double>(usage.caches));
   sequences_.Set(static_cast<double>(usage.sequences));

@@ -27,6 +27,7 @@ class Metrics final : public Observer {
   void OnLaunch(int requests, Seconds compute) override;
   void OnAttention(int64_t bytes_read, int64_t dense_bytes) override;
   void OnAudit(std::span<const float> kept_mass, double output_error) override;
+  void OnFetch(int64_t hits, int64_t misses, int64_t bytes) override;
   void OnAuditDropped() override;
   void OnUsage(const Usage& usage) override;
   void OnLanes(int open) override { lanes_.Set(open); }
@@ -54,6 +55,11 @@ class Metrics final : public Observer {
   prometheus::Gauge& sequences_;
   prometheus::Gauge& stored_;
   prometheus::Gauge& lanes_;
+  prometheus::Gauge& host_pool_bytes_;
+  prometheus::Gauge& host_free_bytes_;
+  prometheus::Counter& hot_hits_;
+  prometheus::Counter& hot_misses_;
+  prometheus::Counter& fetched_bytes_;
   // Finding a series by its labels takes microseconds.
   absl::Mutex mutex_;
   absl::flat_hash_map<std::pair<std::string, absl::StatusCode>, RequestSeries> series_

@@ -35,6 +35,8 @@ def await_pages(client, condition):
         ({"kv_heads": 8, "dtype": "bfloat16"}, {}),
         ({"value_dim": 32}, {"block_size": 64, "representation": "min_max"}),
         ({"value_dim": 32, "value_in_key": True, "block_size": 128}, {"block_size": 32}),
+        ({"host": True}, {"host": False}),
+        ({}, {"host": True}),
         ({"dtype": "float16", "fp8": True}, {"representation": "mean"}),
         ({"window": 1500, "rollback": 0}, {"rollback": 4000}),
         ({"window": 1500, "representation": "mean"}, {"block_size": 128}),

@@ -217,3 +217,11 @@ def test_scores_of_huge_logits(make_rig, dim):
     expected = oracle.scores(q[1], k, stored, plan, 16, oracle.Logits(dim**-0.5), shared=False)
     assert expected[1].min() < -110
     np.testing.assert_allclose(scores, expected, rtol=1e-3, atol=0.05)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("representation", REPRESENTATIONS)
+def test_a_forks_first_unit_is_completed_by_a_sparse_step(make_rig, representation):
+    rig = make_rig(representation=representation)
+    parent = rig.sequence(1279)
+    rig.step([rig.fork(parent), parent], selection=Selection(budget=512))

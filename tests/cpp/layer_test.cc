@@ -20,11 +20,15 @@ class LayerTest : public testing::TestWithParam<int> {
   // False, and nothing changed, if the pool is full.
   bool Append(Modelled& sequence, int count) {
     Layer& layer = sequence.layer;
-    auto reservation = layer.Reserve(layout_, arena_, count);
+    auto reservation = layer.Reserve(layout_, arena_, arena_, count);
     if (!reservation.ok()) return false;
     std::vector<PendingCopy> copies;
     layer.Commit(*std::move(reservation), copies);
     for (const PendingCopy& copy : copies) std::memcpy(copy.to, copy.from.address(), copy.bytes);
+    // A step may score the units that were there before it has represented its own.
+    if (const int last = (layer.length() - count) / 16 * 16 - 1; last >= layer.first_stored()) {
+      EXPECT_EQ(*Summary(layer, last), sequence.tokens[last]);
+    }
     for (int token = layer.length() - count; token < layer.length(); ++token) {
       layer.kv().array()[token / 16] = layer.kv()[token / 16];
       *Key(layer, token) = sequence.tokens.emplace_back(++written_);

@@ -45,6 +45,7 @@ class SlowBackend final : public Backend {
   std::string device() const override { return "slow"; }
   std::string device_name() const override { return device(); }
   absl::StatusOr<Buffer> Allocate(size_t bytes) override { return cpu_->Allocate(bytes); }
+  absl::StatusOr<Buffer> AllocateHost(size_t bytes) override { return cpu_->AllocateHost(bytes); }
   absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) override {
     return cpu_->AllocateMirrored(bytes);
   }

@@ -42,6 +42,9 @@ struct CacheSpec {
   std::optional<int64_t> rollback;
   // Store keys and values as 8-bit floats. Tensors still travel in `dtype`.
   bool fp8 = false;
+  // Keep keys and values in host memory, and this many tokens of each layer on the device.
+  bool host = false;
+  std::optional<int64_t> hot_tokens;
 };
 
 struct CacheInfo {
@@ -49,6 +52,7 @@ struct CacheInfo {
   CacheSpec spec;
   int64_t sequences = 0;
   int64_t bytes_per_token = 0;
+  int64_t host_bytes_per_token = 0;
 };
 
 struct SequenceInfo {
@@ -66,6 +70,8 @@ struct ServerStatus {
   int64_t pages_in_use = 0;
   int64_t caches = 0;
   int64_t sequences = 0;
+  int64_t host_total_bytes = 0;
+  int64_t host_free_bytes = 0;
 };
 
 // Which blocks a query reads. At most one of budget, ratio and dense may be set.
@@ -106,6 +112,7 @@ struct AttentionResult {
   int64_t dense_bytes = 0;
   double compute_seconds = 0;
   std::optional<Tensor> mass;  // float32 [tokens, q_heads]: the estimated share that was read.
+  int64_t bytes_fetched = 0;   // From host memory.
 };
 
 struct Scores {

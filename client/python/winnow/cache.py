@@ -60,7 +60,7 @@ class Cache(Calls[None, Result]):
     def load(self, path: str | os.PathLike[str], *, lease: float | None = None) -> Sequence:
         """A new sequence from `Sequence.save`'s file. After an error, nothing of it is left.
 
-        The cache must match the saved one, but for block_size, representation and rollback.
+        The cache must match the saved one, but for how it stores and represents its blocks.
         """
         return Sequence(self._native.load_sequence(os.fspath(path), real(lease, "lease")))
 

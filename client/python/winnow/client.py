@@ -52,6 +52,8 @@ class Client:
         window: int | None = None,
         rollback: int | None = None,
         fp8: bool = False,
+        host: bool = False,
+        hot_tokens: int | None = None,
     ) -> Cache:
         """Declares a cache. Declaring it again, with the same arguments, returns the same one.
 
@@ -68,6 +70,8 @@ class Client:
             window: A query sees only this many tokens, its own included. Older pages are freed.
             rollback: With a window, how many tokens can always be truncated. The default is 256.
             fp8: Store k and v as 8-bit floats (e4m3). Both dims must be multiples of 16.
+            host: Keep k and v in the server's `--host_memory`.
+            hot_tokens: With `host`, how many of a layer's tokens the device keeps (default 4,096).
         """
         spec = _native.CacheSpec(
             integer(layers, "layers"),
@@ -81,6 +85,8 @@ class Client:
             integer(window, "window"),
             integer(rollback, "rollback"),
             bool(fp8),
+            bool(host),
+            integer(hot_tokens, "hot_tokens"),
         )
         return Cache(self._native, self._native.declare_cache(name, spec))
 

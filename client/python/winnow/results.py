@@ -20,6 +20,7 @@ class Result:
         compute_seconds: The device's time in the kernels that served this call.
         mass: With `return_mass`, float32 [tokens, q_heads]: the estimated share of each head's
             attention that was read.
+        bytes_fetched: The keys and values that came from host memory.
     """
 
     output: Array
@@ -29,6 +30,7 @@ class Result:
     dense_bytes: int
     compute_seconds: float
     mass: Array | None
+    bytes_fetched: int = 0
 
 
 class Scores(NamedTuple):
@@ -96,6 +98,8 @@ class CacheSpec:
     window: int | None
     rollback: int | None
     fp8: bool
+    host: bool = False
+    hot_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,7 @@ class CacheInfo:
     spec: CacheSpec
     sequences: int
     bytes_per_token: int
+    host_bytes_per_token: int = 0
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,8 @@ class Status:
     pages_in_use: int
     caches: int
     sequences: int
+    host_total_bytes: int = 0
+    host_free_bytes: int = 0
 
 
 def to_result(native: _native.AttentionResult, kind: Kind, out: Array | None) -> Result:
@@ -145,6 +152,7 @@ def to_result(native: _native.AttentionResult, kind: Kind, out: Array | None) ->
         native.dense_bytes,
         native.compute_seconds,
         kind(native.mass),
+        native.bytes_fetched,
     )
 
 

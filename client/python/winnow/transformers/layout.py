@@ -10,7 +10,7 @@ from winnow.cache import Cache
 from winnow.client import Client
 from winnow.errors import InvalidArgumentError
 
-_OPTIONS = ("representation", "block_size", "rollback", "fp8")
+_OPTIONS = ("representation", "block_size", "rollback", "fp8", "host", "hot_tokens")
 
 
 def unsupported(what: str) -> InvalidArgumentError:

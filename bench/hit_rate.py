@@ -1,0 +1,53 @@
+"""Measures how often a real model's selected blocks are hot. It runs on either back end."""
+
+import re
+import urllib.request
+
+import torch
+import typer
+
+import winnow
+from winnow.commands import models
+from winnow.commands.shared import DEFAULT_MODEL, read_text
+from winnow.transformers import attach
+from winnow.transformers.interfaces import CACHE_ARGUMENT
+
+
+def _counts(server: winnow.LocalServer) -> torch.Tensor:
+    """Hits and misses."""
+    with urllib.request.urlopen(f"http://{server.metrics_address}/metrics") as page:
+        found = dict(re.findall(r"^winnow_hot_(\w+)_total (\S+)", page.read().decode(), re.M))
+    return torch.tensor([float(found["hits"]), float(found["misses"])])
+
+
+@torch.inference_mode()
+def main(
+    model: str = DEFAULT_MODEL,
+    context: int = 8192,
+    budget: int = 512,
+    hot_tokens: int = 1024,
+    steps: int = 128,
+) -> None:
+    """Read Python's manual, the last tokens one by one, and count over the second half of those."""
+    tokenizer, network = models.load(model)
+    ids = torch.tensor([tokenizer(read_text(None), verbose=False).input_ids[:context]])
+    ids = ids.to(network.device)
+    pool = models.pool_bytes(network, context + hot_tokens)
+    with (
+        winnow.LocalServer(memory=pool, host_memory=pool) as server,
+        winnow.connect(server.address) as client,
+        attach(network, client, host=True, hot_tokens=hot_tokens) as attached,
+    ):
+        attached.selection = winnow.Selection(budget=budget)
+        history = {CACHE_ARGUMENT: network(ids[:, :-steps], logits_to_keep=1)[CACHE_ARGUMENT]}
+        counts = []
+        for half in ids[0, -steps:].chunk(2):
+            for token in half:
+                network(token.view(1, 1), **history)
+            counts.append(_counts(server))
+    hits, misses = counts[1] - counts[0]
+    print(f"{hits / (hits + misses):.1%} of {hits + misses:,.0f} blocks were hot")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,39 @@
+// The blocks of one layer that the device keeps, of a cache whose pages are in host memory.
+//
+// Each head has its own slots. A selected block that is in none takes the slot that has gone
+// unused for longest, or on a tie the first. If all are in use, it is read where it lies.
+#pragma once
+
+#include "kernels/geometry.h"
+
+namespace winnow {
+
+inline constexpr int kMaxHotSlots = 2048;
+
+struct HotBlocks {
+  struct Tag {
+    uint32_t block;
+    uint32_t last_use;
+  };
+
+  Address page = nullptr;  // [kv_heads, slots] of tags, and then of blocks. Null for none.
+  int slots = 0;           // A multiple of 8.
+  // Slots that name this block or a later one are empty. So a new page needs no clearing.
+  uint32_t valid_blocks = 0;
+  uint32_t now = 0;       // Above 0.
+  int* misses = nullptr;  // [kv_heads]
+
+  static constexpr int64_t Bytes(const Geometry& g, int slots) {
+    return int64_t{g.kv_heads} * slots * (int{sizeof(Tag)} + g.block_bytes());
+  }
+
+  WINNOW_ANYWHERE Tag* tags(int head) const { return reinterpret_cast<Tag*>(page) + head * slots; }
+  constexpr Address block(const Geometry& g, int head, int slot) const {
+    return page + int64_t{g.kv_heads} * slots * sizeof(Tag) +
+           (int64_t{head} * slots + slot) * g.block_bytes();
+  }
+  // Empty slots are the oldest.
+  constexpr Tag Checked(Tag tag) const { return tag.block < valid_blocks ? tag : Tag{~0U, 0}; }
+};
+
+}  // namespace winnow
