@@ -16,8 +16,11 @@ class Visit {
   Visit(std::shared_ptr<Core> core, std::span<const Element> elements) : core_(std::move(core)) {
     locations_.reserve(elements.size());
     for (const Element& element : elements) {
-      const Sequence& sequence = SequenceOf(element);
-      locations_.push_back({sequence.core_, sequence.tracked_});
+      if constexpr (std::is_same_v<Element, Sequence>) {
+        locations_.push_back({element.core_, element.tracked_});
+      } else {
+        locations_.push_back({element.sequence.core_, element.sequence.tracked_});
+      }
     }
     Enter();
   }
@@ -36,8 +39,6 @@ class Visit {
   absl::StatusOr<v1::SessionResponse> Call(v1::SessionRequest& request) const;
 
  private:
-  static const Sequence& SequenceOf(const Sequence& sequence) { return sequence; }
-  static const Sequence& SequenceOf(const auto& element) { return element.sequence; }
   void Enter();
 
   std::shared_ptr<Core> core_;
