@@ -1,6 +1,7 @@
 #include "exporter.h"
 
 #include <deque>
+#include <future>
 
 #include "records.h"
 #include "winnow/status_macros.h"
@@ -45,16 +46,22 @@ absl::Status Export(Connection& connection, const v1::Sequence& state, const Cac
 
   std::deque<ChunkRead> reads;
   v1::ExportRecord record;
+  // Passing a chunk on takes as long as receiving the next.
+  auto taken = std::async(std::launch::deferred, absl::OkStatus);
   const auto finish_oldest = [&]() -> absl::Status {
     WINNOW_ASSIGN_OR_RETURN(auto reply, reads.front().call.Finish());
+    WINNOW_RETURN_IF_ERROR(taken.get());
     v1::ExportTokens& tokens = *record.mutable_tokens();
     tokens.set_layer(reads.front().request.read_sequence().layer());
     tokens.set_position(reads.front().request.read_sequence().start());
     tokens.mutable_k()->swap(*reply.mutable_read_sequence()->mutable_k()->mutable_data());
     tokens.mutable_v()->swap(*reply.mutable_read_sequence()->mutable_v()->mutable_data());
-    tokens.set_checksum(Checksum(tokens, tokens.checksum()));
     reads.pop_front();
-    return take(record);
+    taken = std::async(std::launch::async, [&] {
+      tokens.set_checksum(Checksum(tokens, tokens.checksum()));
+      return take(record);
+    });
+    return absl::OkStatus();
   };
 
   const TokenSize bytes(spec);
@@ -73,6 +80,7 @@ absl::Status Export(Connection& connection, const v1::Sequence& state, const Cac
     }
   }
   while (!reads.empty()) WINNOW_RETURN_IF_ERROR(finish_oldest());
+  WINNOW_RETURN_IF_ERROR(taken.get());
   record.mutable_end();
   return take(record);
 }

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 
 #include <cerrno>
+#include <future>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
@@ -75,9 +76,15 @@ absl::StatusOr<Sequence> Cache::LoadSequence(const std::string& path,
   absl::StatusOr<Sequence> sequence = [&]() -> absl::StatusOr<Sequence> {
     Importer importer(*this, lease_seconds);
     std::string bytes;
-    for (v1::ExportRecord record;;) {
-      WINNOW_ASSIGN_OR_RETURN(const bool more, ReadRecord(file, bytes, record));
+    v1::ExportRecord record;
+    v1::ExportRecord next;
+    // One record is read while the one before it is sent.
+    const auto read = [&] { return ReadRecord(file, bytes, next); };
+    for (auto reading = std::async(std::launch::deferred, read);;) {
+      WINNOW_ASSIGN_OR_RETURN(const bool more, reading.get());
       if (!more) return importer.Finish();
+      record.Swap(&next);
+      reading = std::async(std::launch::async, read);
       WINNOW_RETURN_IF_ERROR(importer.Add(record));
     }
   }();
