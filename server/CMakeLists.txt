@@ -1,11 +1,12 @@
+find_package(civetweb CONFIG REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 
 add_library(engine STATIC
-  cache/arena.cc cache/layer.cc cache/page_table.cc
-  engine/attention.cc engine/auditor.cc engine/audits.cc engine/batch.cc engine/caches.cc
-  engine/check.cc engine/draft.cc engine/engine.cc engine/handles.cc engine/launch.cc engine/line.cc
-  engine/named_reads.cc engine/pipeline.cc engine/querier.cc
+  cache/account.cc cache/arena.cc cache/layer.cc cache/page_table.cc cache/spares.cc
+  engine/admin.cc engine/attention.cc engine/auditor.cc engine/audits.cc engine/batch.cc engine/caches.cc
+  engine/check.cc engine/draft.cc engine/engine.cc engine/handles.cc engine/launch.cc
+  engine/limits.cc engine/line.cc engine/named_reads.cc engine/options.cc engine/pipeline.cc engine/querier.cc
   engine/querier_reply.cc engine/query_plan.cc engine/reads.cc engine/region.cc engine/scheduler.cc
   engine/selector.cc engine/sequences.cc engine/state.cc engine/writer.cc
   engine/operators/caller.cc engine/operators/clusters.cc engine/operators/index.cc
@@ -26,11 +27,15 @@ add_custom_command(
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${health}.proto)
 
 add_library(transports STATIC
-  lane/lane.cc lane/server.cc lane/tickets.cc rpc/health.cc rpc/poller.cc rpc/server.cc
-  rpc/stream.cc rpc/unary.cc session.cc ${health}.pb.cc ${health}.grpc.pb.cc)
+  lane/lane.cc lane/server.cc lane/tickets.cc rpc/gate.cc rpc/health.cc rpc/poller.cc rpc/server.cc
+  rpc/stream.cc rpc/tokens.cc rpc/unary.cc session.cc ${health}.pb.cc ${health}.grpc.pb.cc)
 target_include_directories(transports SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(transports PUBLIC engine services PRIVATE gRPC::grpc++_reflection)
 
-add_executable(winnow-server main.cc metrics/metrics.cc)
-target_link_libraries(winnow-server PRIVATE flags transports prometheus-cpp::pull spdlog::spdlog)
+add_library(process STATIC metrics/log.cc metrics/metrics.cc metrics/probes.cc process.cc)
+target_link_libraries(process PUBLIC
+  transports spdlog::spdlog PRIVATE civetweb::civetweb-cpp prometheus-cpp::pull)
+
+add_executable(winnow-server main.cc)
+target_link_libraries(winnow-server PRIVATE flags process)
 install(TARGETS winnow-server)

@@ -1,15 +1,12 @@
-// winnow-server
+// winnow-server: its flags.
 #include <malloc.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <cstdlib>
 
 #include "absl/flags/flag.h"
-#include "server/engine/engine.h"
-#include "server/metrics/metrics.h"
-#include "server/rpc/server.h"
-#include "spdlog/sinks/stdout_color_sinks.h"
+#include "server/metrics/log.h"
+#include "server/process.h"
 #include "spdlog/spdlog.h"
 #include "winnow/flags.h"
 #include "winnow/status_macros.h"
@@ -17,15 +14,24 @@
 using winnow::ByteSize;
 using winnow::EngineOptions;
 using winnow::LaneOptions;
+using winnow::ProcessOptions;
+using winnow::RpcOptions;
 using winnow::TimeSpan;
 
-ABSL_FLAG(std::string, listen, "127.0.0.1:50051", "Where to serve gRPC: HOST:PORT or unix:PATH.");
+ABSL_FLAG(std::string, listen, RpcOptions().address, "Where to serve gRPC: HOST:PORT or unix:PATH.");
+ABSL_FLAG(std::string, tokens, "", "A file of bearer tokens, with lines of TOKEN TENANT [admin].");
+ABSL_FLAG(std::string, tls_certificate, "", "The server's certificate chain, in PEM.");
+ABSL_FLAG(std::string, tls_key, "", "Its private key, in PEM.");
+ABSL_FLAG(std::string, tls_client_ca, "", "Clients need a certificate from these roots, in PEM.");
+ABSL_FLAG(bool, allow_unauthenticated, false, "Listen beyond loopback with neither tokens nor client certificates.");
+ABSL_FLAG(std::string, health_listen, "", "Where to serve /livez and /readyz: HOST:PORT, or empty for nowhere.");
+ABSL_FLAG(std::string, log_format, "text", "text or json.");
 ABSL_FLAG(std::string, lane_listen, LaneOptions().address,
           "Where clients on this host get shared memory: unix:PATH, auto, or empty for nowhere.");
 ABSL_FLAG(ByteSize, lane_size, {LaneOptions().region_bytes},
           "A lane's pinned memory, for one call's q, k, v and output.");
 ABSL_FLAG(int, max_lanes, LaneOptions().max_lanes, "The most lanes. A call in flight takes one.");
-ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464",
+ABSL_FLAG(std::string, metrics_listen, ProcessOptions().metrics_address,
           "Where to serve /metrics: HOST:PORT, or empty for nowhere.");
 ABSL_FLAG(winnow::Device, device, {}, "cpu, cuda:N, or auto for the first GPU if there is one.");
 ABSL_FLAG(ByteSize, memory, {EngineOptions().memory_bytes}, "The pool that all caches share.");
@@ -38,6 +44,15 @@ ABSL_FLAG(ByteSize, slice, {EngineOptions().slice_bytes},
 ABSL_FLAG(ByteSize, max_request_size, {EngineOptions().max_request_bytes},
           "The limit on a request's tensors, and on each tensor of its reply.");
 ABSL_FLAG(int, max_batch, EngineOptions().max_batch, "The most sequences in one request.");
+ABSL_FLAG(ByteSize, max_message_size, {EngineOptions().max_message_bytes}, "The limit on one message, which a session's tensors need not fit in.");
+ABSL_FLAG(ByteSize, max_tensor_size, {EngineOptions().max_tensor_bytes}, "The limit on each tensor that a request carries.");
+ABSL_FLAG(int, max_tensor_rank, EngineOptions().max_tensor_rank, "The most dimensions of a tensor.");
+ABSL_FLAG(int, max_streams, RpcOptions().max_streams, "The most gRPC sessions, and apart from those the most unary calls.");
+ABSL_FLAG(int, max_caches, EngineOptions().max_caches, "The most caches of one tenant.");
+ABSL_FLAG(int, max_sequences, EngineOptions().max_sequences, "The most sequences of one tenant.");
+ABSL_FLAG(int, max_stored, EngineOptions().max_stored, "The most stored tensors, patterns and matrices of one tenant.");
+ABSL_FLAG(ByteSize, max_tenant_memory, {}, "One tenant's share of --memory. 0 is all.");
+ABSL_FLAG(ByteSize, max_tenant_host_memory, {}, "One tenant's share of --host_memory. 0 is all.");
 ABSL_FLAG(int, max_queue, EngineOptions().max_queue, "The most requests waiting or running.");
 ABSL_FLAG(ByteSize, max_queue_size, {EngineOptions().max_queue_bytes},
           "The most host memory that requests may take together.");
@@ -45,14 +60,13 @@ ABSL_FLAG(TimeSpan, lease, {EngineOptions().lease.count()},
           "How long an unused sequence lives, unless it asks otherwise.");
 ABSL_FLAG(TimeSpan, max_lease, {EngineOptions().max_lease.count()},
           "The longest lease that a sequence may ask for.");
+ABSL_FLAG(TimeSpan, drain_timeout, {ProcessOptions().drain_timeout.count()}, "After SIGTERM, how long live sequences are still served.");
+ABSL_FLAG(TimeSpan, launch_timeout, {EngineOptions().launch_timeout.count()}, "A launch that takes longer is taken for hung, and ends the server.");
 ABSL_FLAG(double, audit_rate, EngineOptions().audit_rate,
           "The share of sparse steps to repeat densely in idle time, for the audit metrics.");
 
 namespace winnow {
 namespace {
-
-// How often leases and the device's health are looked at.
-constexpr timespec kTick = {.tv_sec = 0, .tv_nsec = 250'000'000};
 
 absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(Device device) {
   if (device.kind == Device::Kind::kCpu) return CreateCpuBackend();
@@ -62,57 +76,51 @@ absl::StatusOr<std::unique_ptr<Backend>> OpenBackend(Device device) {
   return CreateCpuBackend();
 }
 
-absl::Status Serve() {
-  // Blocked before any thread starts, so that only the loop below receives them.
-  sigset_t stop_signals;
-  sigemptyset(&stop_signals);
-  sigaddset(&stop_signals, SIGINT);
-  sigaddset(&stop_signals, SIGTERM);
-  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+ProcessOptions OptionsFromFlags() {
+  using absl::GetFlag;
+  return {.engine = {.memory_bytes = GetFlag(FLAGS_memory).bytes,
+                     .host_memory_bytes = GetFlag(FLAGS_host_memory).bytes,
+                     .workspace_bytes = GetFlag(FLAGS_workspace).bytes,
+                     .max_request_bytes = GetFlag(FLAGS_max_request_size).bytes,
+                     .max_message_bytes = GetFlag(FLAGS_max_message_size).bytes,
+                     .max_tensor_bytes = GetFlag(FLAGS_max_tensor_size).bytes,
+                     .max_tensor_rank = GetFlag(FLAGS_max_tensor_rank),
+                     .max_batch = GetFlag(FLAGS_max_batch),
+                     .max_caches = GetFlag(FLAGS_max_caches),
+                     .max_sequences = GetFlag(FLAGS_max_sequences),
+                     .max_stored = GetFlag(FLAGS_max_stored),
+                     .max_tenant_memory_bytes = GetFlag(FLAGS_max_tenant_memory).bytes,
+                     .max_tenant_host_memory_bytes = GetFlag(FLAGS_max_tenant_host_memory).bytes,
+                     .max_queue = GetFlag(FLAGS_max_queue),
+                     .max_queue_bytes = GetFlag(FLAGS_max_queue_size).bytes,
+                     .slice_bytes = GetFlag(FLAGS_slice).bytes,
+                     .lease = Seconds(GetFlag(FLAGS_lease).seconds),
+                     .max_lease = Seconds(GetFlag(FLAGS_max_lease).seconds),
+                     .launch_timeout = Seconds(GetFlag(FLAGS_launch_timeout).seconds),
+                     .audit_rate = GetFlag(FLAGS_audit_rate)},
+          .rpc = {.address = GetFlag(FLAGS_listen),
+                  .tokens = GetFlag(FLAGS_tokens),
+                  .tls_certificate = GetFlag(FLAGS_tls_certificate),
+                  .tls_key = GetFlag(FLAGS_tls_key),
+                  .tls_client_ca = GetFlag(FLAGS_tls_client_ca),
+                  .allow_unauthenticated = GetFlag(FLAGS_allow_unauthenticated),
+                  .max_streams = GetFlag(FLAGS_max_streams)},
+          .lanes = {.address = GetFlag(FLAGS_lane_listen),
+                    .region_bytes = GetFlag(FLAGS_lane_size).bytes,
+                    .max_lanes = GetFlag(FLAGS_max_lanes)},
+          .metrics_address = GetFlag(FLAGS_metrics_listen),
+          .health_address = GetFlag(FLAGS_health_listen),
+          .drain_timeout = Seconds(GetFlag(FLAGS_drain_timeout).seconds)};
+}
 
-  Metrics metrics;
+absl::Status Run() {
+  BlockStopSignals();
+  WINNOW_RETURN_IF_ERROR(StartLog(absl::GetFlag(FLAGS_log_format)));
   WINNOW_ASSIGN_OR_RETURN(auto backend, OpenBackend(absl::GetFlag(FLAGS_device)));
   spdlog::info("winnow {} as process {}", WINNOW_VERSION, getpid());
   spdlog::info("on {} ({}), with a pool of {}", backend->device(), backend->device_name(),
                AbslUnparseFlag(absl::GetFlag(FLAGS_memory)));
-  WINNOW_ASSIGN_OR_RETURN(
-      const auto engine,
-      Engine::Create(std::move(backend),
-                     {.memory_bytes = absl::GetFlag(FLAGS_memory).bytes,
-                      .host_memory_bytes = absl::GetFlag(FLAGS_host_memory).bytes,
-                      .workspace_bytes = absl::GetFlag(FLAGS_workspace).bytes,
-                      .max_request_bytes = absl::GetFlag(FLAGS_max_request_size).bytes,
-                      .max_batch = absl::GetFlag(FLAGS_max_batch),
-                      .max_queue = absl::GetFlag(FLAGS_max_queue),
-                      .max_queue_bytes = absl::GetFlag(FLAGS_max_queue_size).bytes,
-                      .slice_bytes = absl::GetFlag(FLAGS_slice).bytes,
-                      .lease = Seconds(absl::GetFlag(FLAGS_lease).seconds),
-                      .max_lease = Seconds(absl::GetFlag(FLAGS_max_lease).seconds),
-                      .audit_rate = absl::GetFlag(FLAGS_audit_rate),
-                      .observer = &metrics}));
-  if (const std::string address = absl::GetFlag(FLAGS_metrics_listen); !address.empty()) {
-    WINNOW_ASSIGN_OR_RETURN(const std::string bound, metrics.Serve(address));
-    spdlog::info("metrics on {}", bound);
-  }
-  std::unique_ptr<LaneServer> lanes;
-  if (const std::string address = absl::GetFlag(FLAGS_lane_listen); !address.empty()) {
-    WINNOW_ASSIGN_OR_RETURN(
-        lanes, LaneServer::Start(*engine, {.address = address,
-                                           .region_bytes = absl::GetFlag(FLAGS_lane_size).bytes,
-                                           .max_lanes = absl::GetFlag(FLAGS_max_lanes)}));
-  }
-  WINNOW_ASSIGN_OR_RETURN(auto server,
-                          RpcServer::Start(*engine, lanes.get(), absl::GetFlag(FLAGS_listen)));
-  spdlog::info("listening on {}", server->address());
-
-  while (engine->health().ok() && sigtimedwait(&stop_signals, nullptr, &kTick) < 0) {
-    if (const int64_t expired = engine->ExpireLeases(); expired > 0) {
-      spdlog::info("released {} sequences and stored objects whose leases ended", expired);
-    }
-  }
-  spdlog::info("shutting down");
-  server.reset();
-  return engine->health();
+  return Serve(std::move(backend), OptionsFromFlags());
 }
 
 }  // namespace
@@ -124,8 +132,7 @@ int main(int argc, char** argv) {
   // that take longer than a step.
   mallopt(M_MMAP_THRESHOLD, 16 << 20);  // NOLINT(concurrency-mt-unsafe)
   mallopt(M_TRIM_THRESHOLD, 32 << 20);  // NOLINT(concurrency-mt-unsafe)
-  spdlog::set_default_logger(spdlog::stderr_color_mt("winnow"));
-  const absl::Status status = winnow::Serve();
+  const absl::Status status = winnow::Run();
   if (status.ok()) return EXIT_SUCCESS;
   spdlog::critical("{}", std::string(status.message()));
   return EXIT_FAILURE;

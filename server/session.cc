@@ -1,6 +1,7 @@
 #include "server/session.h"
 
 #include "server/engine/check.h"
+#include "server/engine/limits.h"
 #include "winnow/wire.h"
 
 namespace winnow {
@@ -18,6 +19,7 @@ class Session {
     if (!stream_.Read(request)) return false;
     announced_ = std::max(request.chunks(), request.parts());
     received_ = 0;
+    transfer_ = {};
     v1::SessionResponse response;
     response.set_id(request.id());
     if (const absl::Status status = Run(request, response); !status.ok()) {
@@ -26,13 +28,21 @@ class Session {
     // What was announced is read even after an error, so that the stream stays in step.
     while (received_ < announced_ && stream_.Read(next_)) ++received_;
     next_.Clear();
-    return Send(response);
+    response.set_draining(engine_.draining());
+    const bool open = Timed([&] { return Send(response); });
+    engine_.options().observer->OnTransfer(transfer_);
+    return open;
   }
 
  private:
+  bool Timed(absl::FunctionRef<bool()> transfer) {
+    const Clock::time_point start = Clock::now();
+    const bool open = transfer();
+    transfer_ += Clock::now() - start;
+    return open;
+  }
+
   absl::Status Run(v1::SessionRequest& request, v1::SessionResponse& response) {
-    WINNOW_RETURN_IF_ERROR(Check(request));
-    WINNOW_RETURN_IF_ERROR(TakeRegion(request));
     Quota::Hold hold(engine_.quota());
     call_.hold = &hold;
     call_.deadline = Clock::time_point::max();
@@ -43,16 +53,22 @@ class Session {
     call_.output_offset.reset();
     if (request.has_output_offset()) call_.output_offset = request.output_offset();
 
+    if (absl::Status status = Complete(request, hold); !status.ok()) {
+      engine_.options().observer->OnRequest(kSessionMethod, status.code(), transfer_);
+      return status;
+    }
     if (request.parts() > 0) {
       response.mutable_append();
       return engine_.Append(request.append(), [this] { return NextPart(); }, call_);
     }
-    WINNOW_RETURN_IF_ERROR(ReceiveChunks(request, hold));
-    const auto* field = wire::BodyField(request);
-    const auto* reply_field = v1::SessionResponse::descriptor()->FindFieldByNumber(field->number());
+    const auto* reply_field = v1::SessionResponse::descriptor()->FindFieldByNumber(request.body_case());
     return engine_.Execute(
-        v1::SessionRequest::GetReflection()->GetMessage(request, field),
+        Body(request),
         *v1::SessionResponse::GetReflection()->MutableMessage(&response, reply_field), call_);
+  }
+
+  static const wire::Message& Body(const v1::SessionRequest& request) {
+    return v1::SessionRequest::GetReflection()->GetMessage(request, wire::BodyField(request));
   }
 
   static absl::Status Check(const v1::SessionRequest& request) {
@@ -82,7 +98,7 @@ class Session {
 
   // Reads the next of the announced messages.
   absl::Status Receive(v1::SessionRequest::BodyCase wanted, const char* name) {
-    if (!stream_.Read(next_)) {
+    if (!Timed([this] { return stream_.Read(next_); })) {
       return Invalid("the stream ended after %d of %d %ss", received_, std::exchange(announced_, 0),
                      name);
     }
@@ -98,7 +114,12 @@ class Session {
     return &next_.part();
   }
 
-  absl::Status ReceiveChunks(v1::SessionRequest& request, Quota::Hold& hold) {
+  // Checks the call's first message, and adds its chunks.
+  absl::Status Complete(v1::SessionRequest& request, Quota::Hold& hold) {
+    WINNOW_RETURN_IF_ERROR(Check(request));
+    WINNOW_RETURN_IF_ERROR(TakeRegion(request));
+    if (request.chunks() == 0) return absl::OkStatus();
+    WINNOW_RETURN_IF_ERROR(CheckTensorLimits(Body(request), engine_.options()));
     while (received_ < announced_) {
       WINNOW_RETURN_IF_ERROR(Receive(v1::SessionRequest::kChunk, "chunk"));
       const int64_t room_bytes = engine_.options().max_request_bytes - hold.bytes();
@@ -129,6 +150,7 @@ class Session {
   uint64_t announced_ = 0;
   uint64_t received_ = 0;
   v1::SessionRequest next_;
+  Seconds transfer_{};
 };
 
 }  // namespace

@@ -5,6 +5,9 @@
 
 namespace winnow {
 
+// What refusals are counted under that come before a call has reached the engine.
+inline constexpr char kSessionMethod[] = "Session";
+
 // A session's messages, from whichever transport. Read() and Write() are false once it has ended.
 class SessionStream {
  public:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "operator_harness")
+pytest.register_assert_rewrite("harness", "operator_harness", "stubs")
 
+import stubs  # noqa: E402
 import winnow  # noqa: E402
 from harness import Rig  # noqa: E402
 
@@ -22,6 +23,11 @@ os.environ["PATH"] += os.pathsep + str(ROOT / "build" / "bin")
 def pytest_addoption(parser):
     parser.addoption("--sanitizer", help="run GPU servers under this tool of compute-sanitizer")
     parser.addoption("--capture_file", type=Path, help="replay this output of `winnow capture`")
+
+
+@pytest.fixture(scope="session")
+def pb(tmp_path_factory):
+    return stubs.generate(tmp_path_factory.mktemp("stubs"))
 
 
 @pytest.fixture(scope="session")

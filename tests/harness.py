@@ -2,8 +2,11 @@
 
 import itertools
 import re
+import time
+import urllib.error
 import urllib.request
 import zlib
+from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
@@ -23,6 +26,28 @@ def assert_close(actual, expected, tolerance):
     actual = oracle.wide(actual)
     assert actual.shape == expected.shape
     assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def memory(server, field):
+    """In bytes, from the server's /proc/PID/status."""
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", status)[1])
+
+
+def probe(server, path):
+    """The HTTP status."""
+    try:
+        with urllib.request.urlopen(f"http://{server.health_address}/{path}") as page:
+            return page.status
+    except urllib.error.HTTPError as error:
+        return error.code
 
 
 def read_metrics(server):

@@ -1,8 +1,10 @@
 """The server as a process: flags, health, reflection, metrics and shutdown."""
 
+import json
 import re
 import signal
 import subprocess
+from datetime import UTC, datetime
 
 import grpc
 import pytest
@@ -58,16 +60,32 @@ def test_metrics(server):
         "pool_bytes": 2**26,
         "pool_free_bytes": status.free_bytes,
         "pages": status.pages_in_use,
+        'tier_pages{tier="device"}': status.pages_in_use,
+        'tier_pages{tier="host"}': 0,
+        "batch_size_sum": 2,
+        "queue_seconds_count": 4,
+        "streams": 1,
+        "draining": 0,
         "caches": 1,
         "sequences": 1,
     }
     assert {name: metrics[name] for name in expected} == expected
 
 
+def test_json_logs(tmp_path):
+    address = f'unix:{tmp_path}/"é\\'
+    with winnow.LocalServer(device="cpu", memory="64m", log_format="json", listen=address) as server:
+        assert server.address == address
+    lines = [json.loads(line) for line in server.log().splitlines()]
+    assert f"listening on {address}" in [line["message"] for line in lines]
+    assert {line["level"] for line in lines} == {"info"}
+    assert datetime.fromisoformat(lines[0]["time"]).tzinfo == UTC
+
+
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_shutdown_is_clean_with_clients_connected(server, stop, shared_memory):
     with winnow.connect(server.address, retry_for=0, shared_memory=shared_memory) as client:
-        Rig(client).sequence(100)
+        Rig(client).sequence(100).release()
         server.process.send_signal(stop)
         assert server.process.wait(30) == 0
         with pytest.raises(winnow.UnavailableError):
@@ -87,6 +105,16 @@ def test_shutdown_is_clean_with_clients_connected(server, stop, shared_memory):
         ("--metrics_listen={metrics_address}", "cannot serve metrics on"),
         ("--lane_listen=here", 'lane_listen is "here", and must be auto, unix:PATH or empty'),
         ("--lane_size=1m", "lane_size, in bytes, is 1048576, and must be from 4194304"),
+        ("--launch_timeout=0", "launch_timeout is 0 seconds"),
+        ("--drain_timeout=-1", "drain_timeout is -1 seconds"),
+        ("--max_tensor_rank=9", "max_tensor_rank is 9, and must be from 3 to 8"),
+        ("--log_format=xml", 'log_format is "xml", and must be text or json'),
+        ("--health_listen={metrics_address}", "cannot serve health on"),
+        ("--listen=0.0.0.0:0", "not loopback: that needs --tokens, --tls_client_ca or --allow_"),
+        ("--listen=[::]:0", "not loopback"),
+        ("--tokens=/no/such/file", "tokens: cannot read /no/such/file: No such file"),
+        ("--tokens=/dev/null", "tokens: cannot read /dev/null: No data"),
+        (f"--tls_key={__file__}", "TLS needs both --tls_certificate and --tls_key"),
         ("serve", '"serve" is no flag'),
     ],
 )

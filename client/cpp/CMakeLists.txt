@@ -1,7 +1,8 @@
 add_library(client STATIC
-  attention.cc bulk.cc cache.cc call.cc client.cc connection.cc convert.cc exporter.cc files.cc
-  flight.cc grpc_call.cc grpc_session.cc importer.cc lane_session.cc matrix.cc matrix_file.cc move.cc
-  operator_call.cc operators.cc safetensors.cc sequence.cc sequence_file.cc tracker.cc visit.cc)
+  admin.cc attention.cc bulk.cc cache.cc call.cc client.cc connection.cc convert.cc exporter.cc
+  files.cc fleet.cc flight.cc grpc_call.cc grpc_session.cc importer.cc lane_session.cc matrix.cc
+  matrix_file.cc merge.cc move.cc operator_call.cc operators.cc placement.cc safetensors.cc sent.cc
+  sequence.cc sequence_file.cc split.cc tracker.cc visit.cc)
 add_library(winnow::client ALIAS client)
 target_sources(client PUBLIC FILE_SET HEADERS
   FILES winnow/client.h winnow/matrix.h winnow/operators.h winnow/types.h)

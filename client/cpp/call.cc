@@ -4,18 +4,22 @@
 #include <thread>
 
 #include "absl/strings/str_format.h"
+#include "winnow/status.h"
 #include "winnow/status_macros.h"
 
 namespace winnow::client {
 namespace {
 
-constexpr std::chrono::milliseconds kRetryPause(50);
+constexpr std::chrono::duration<double> kMoment = std::chrono::seconds(2);
 
 }  // namespace
 
-Call::Call(Connection& connection, v1::SessionRequest& request, bool background)
-    : connection_(connection), request_(request), background_(background) {
-  const double micros = connection.options().timeout.count() * 1e6;
+Call::Call(Connection& connection, v1::SessionRequest& request, Effort effort)
+    : connection_(connection),
+      request_(request),
+      effort_(effort),
+      timeout_(effort == Effort::kQuick ? kMoment : connection.options().timeout) {
+  const double micros = timeout_.count() * 1e6;
   request.set_id(connection.NextId());
   request.set_timeout_micros(static_cast<uint64_t>(std::min(micros, 1e18)));
 }
@@ -34,7 +38,9 @@ absl::StatusOr<v1::SessionResponse> Call::Finish() {
     v1::SessionResponse response;
     absl::Status status = sent_.ok() ? Receive(response) : sent_;
     if (status.ok()) {
-      connection_.Return(background_, std::move(session_));
+      connection_.Return(effort_, std::move(session_));
+      connection_.lost = false;
+      connection_.draining = response.draining();
       if (response.has_error()) return wire::FromError(response.error());
       return response;
     }
@@ -47,11 +53,12 @@ absl::StatusOr<v1::SessionResponse> Call::Finish() {
     connection_.DropIdleSessions();
     if (!first_failure) {
       first_failure = Clock::now();
-    } else if (Clock::now() - *first_failure < connection_.options().retry_for) {
+    } else if (effort_ <= Effort::kBackground && Clock::now() - *first_failure < connection_.options().retry_for) {
       std::this_thread::sleep_for(kRetryPause);
     } else {
-      return absl::UnavailableError(absl::StrFormat("cannot reach a Winnow server at %s: %s",
-                                                    connection_.address(), status.message()));
+      connection_.lost = true;
+      return WithPayload(absl::UnavailableError(absl::StrFormat("cannot reach a Winnow server at %s: %s",
+                                                    connection_.address(), status.message())), kNodeLostPayload);
     }
     sent_ = Open();
     if (sent_.ok()) sent_ = Send();
@@ -64,18 +71,18 @@ absl::Status Call::CheckPatience() {
   if (now < next_check_) return absl::OkStatus();
   next_check_ = now + wire::kPatienceEvery;
   const ClientOptions& options = connection_.options();
-  if (!background_ && options.interrupted && options.interrupted()) {
+  if (effort_ != Effort::kBackground && options.interrupted && options.interrupted()) {
     return absl::CancelledError("the call was interrupted");
   }
-  if (now - start_ < options.timeout) return absl::OkStatus();
+  if (now - start_ < timeout_) return absl::OkStatus();
   return absl::DeadlineExceededError(
       absl::StrFormat("%s did not answer within the timeout of %g seconds", connection_.address(),
-                      options.timeout.count()));
+                      timeout_.count()));
 }
 
 absl::Status Call::Open() {
   WINNOW_RETURN_IF_ERROR(CheckPatience());
-  WINNOW_ASSIGN_OR_RETURN(session_, connection_.Take(background_, patience_));
+  WINNOW_ASSIGN_OR_RETURN(session_, connection_.Take(effort_, patience_));
   return absl::OkStatus();
 }
 

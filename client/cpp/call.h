@@ -8,11 +8,13 @@
 
 namespace winnow::client {
 
+inline constexpr std::chrono::milliseconds kRetryPause(50);
+
 // One request on its way to the server and back, with its retries.
 class Call {
  public:
   // As in Connection::Call. `request` must outlive this.
-  Call(Connection& connection, v1::SessionRequest& request, bool background = false);
+  Call(Connection& connection, v1::SessionRequest& request, Effort effort = Effort::kFull);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
@@ -33,7 +35,8 @@ class Call {
 
   Connection& connection_;
   v1::SessionRequest& request_;
-  const bool background_;
+  const Effort effort_;
+  const std::chrono::duration<double> timeout_;
   const Clock::time_point start_ = Clock::now();
   Clock::time_point next_check_ = start_ + wire::kPatienceEvery;
   const Patience patience_ = [this] { return CheckPatience(); };
@@ -43,6 +46,17 @@ class Call {
   std::optional<wire::OutgoingChunks> chunks_;
   std::unique_ptr<Session> session_;
   absl::Status sent_;
+};
+
+// A call that starts at once, so that several can be under way.
+struct Errand {
+  Errand(Connection& connection, v1::SessionRequest message, Effort effort = Effort::kFull)
+      : request(std::move(message)), call(connection, request, effort) {
+    call.Start({});
+  }
+
+  v1::SessionRequest request;
+  Call call;
 };
 
 }  // namespace winnow::client

@@ -1,4 +1,7 @@
+// Client's calls on caches and on batches of sequences.
 #include "winnow/client.h"
+
+#include <map>
 
 #include "convert.h"
 #include "visit.h"
@@ -6,18 +9,25 @@
 #include "winnow/status_macros.h"
 
 namespace winnow {
+namespace {
+
+absl::Status CheckLengths(std::span<const Cut> cuts, const char* use) {
+  if (std::ranges::all_of(cuts, [](const Cut& cut) { return cut.length.has_value(); })) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("length is missing, and ", use, " needs one"));
+}
+
+}  // namespace
+
+Client::Client(std::shared_ptr<client::Core> core)
+    : fleet_(std::make_shared<client::Fleet>(std::move(core))) {}
 
 absl::StatusOr<Client> Client::Connect(const std::string& address, ClientOptions options) {
-  if (!(options.timeout.count() > 0 && options.retry_for.count() >= 0)) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "timeout is %g seconds and retry_for %g: they must be above 0 and at least 0",
-        options.timeout.count(), options.retry_for.count()));
-  }
-  if (options.max_in_flight < 1) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("max_in_flight is %d, and must be at least 1", options.max_in_flight));
-  }
-  Client client(std::make_shared<client::Core>(address, std::move(options)));
+  return ConnectAll({address}, std::move(options));
+}
+
+absl::StatusOr<Client> Client::ConnectAll(const std::vector<std::string>& addresses, ClientOptions options) {
+  WINNOW_ASSIGN_OR_RETURN(auto fleet, client::Fleet::Create(addresses, std::move(options)));
+  Client client(std::move(fleet));
   WINNOW_RETURN_IF_ERROR(client.Status().status());
   return client;
 }
@@ -26,22 +36,29 @@ absl::StatusOr<Cache> Client::DeclareCache(const std::string& name, const CacheS
   v1::SessionRequest call;
   call.mutable_create_cache()->set_name(name);
   client::Encode(spec, *call.mutable_create_cache()->mutable_spec());
-  WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
-  return Cache(core_, client::Decode(reply.create_cache().cache()));
+  WINNOW_ASSIGN_OR_RETURN(const auto answers, fleet_->AskAny(call, client::Effort::kQuick));
+  return Cache(fleet_, client::Decode(answers.front().reply->create_cache().cache()));
 }
 
 absl::StatusOr<Cache> Client::OpenCache(const std::string& name) const {
-  WINNOW_ASSIGN_OR_RETURN(CacheInfo info, Cache(core_, {.name = name}).Describe());
-  return Cache(core_, std::move(info));
+  WINNOW_ASSIGN_OR_RETURN(CacheInfo info, Cache(fleet_, {.name = name}).Describe());
+  return Cache(fleet_, std::move(info));
 }
 
 absl::StatusOr<std::vector<CacheInfo>> Client::ListCaches() const {
   v1::SessionRequest call;
   call.mutable_list_caches();
-  WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
+  WINNOW_ASSIGN_OR_RETURN(const auto answers, fleet_->AskAny(call));
+  std::map<std::string, CacheInfo> named;
+  for (const client::Answer& answer : answers) {
+    for (const v1::Cache& cache : answer.reply->list_caches().caches()) {
+      const auto [known, is_new] = named.emplace(cache.name(), client::Decode(cache));
+      if (!is_new) known->second.sequences += cache.sequences();
+    }
+  }
   std::vector<CacheInfo> caches;
-  for (const v1::Cache& cache : reply.list_caches().caches())
-    caches.push_back(client::Decode(cache));
+  caches.reserve(named.size());
+  for (auto& [name, cache] : named) caches.push_back(std::move(cache));
   return caches;
 }
 
@@ -49,78 +66,74 @@ absl::Status Client::DeleteCache(const std::string& name, bool force) const {
   v1::SessionRequest call;
   call.mutable_delete_cache()->set_name(name);
   call.mutable_delete_cache()->set_force(force);
-  return core_->connection.Call(call).status();
+  return fleet_->AskEach(call).status();
 }
 
 absl::StatusOr<std::vector<Sequence>> Client::Fork(std::span<const Cut> cuts) const {
-  const client::Visit visit(core_, cuts);
-  v1::SessionRequest call;
-  v1::ForkSequencesRequest& request = *call.mutable_fork_sequences();
-  request.set_idempotency_key(RandomHex(client::kKeyDigits));
-  for (int i = 0; const Cut& cut : cuts) {
-    auto& item = *request.add_items();
-    item.set_sequence(visit.handle(i++));
-    if (cut.length) item.set_length(*cut.length);
-  }
-  WINNOW_ASSIGN_OR_RETURN(const auto reply, visit.Call(call));
+  const client::Visit visit(*fleet_, cuts);
+  const std::string key = RandomHex(client::kKeyDigits);
+  std::map<int, Sequence> made;
+  absl::Status status = visit.CallEach(
+      [&](int i, v1::SessionRequest& call) {
+        call.mutable_fork_sequences()->set_idempotency_key(key);
+        auto& item = *call.mutable_fork_sequences()->add_items();
+        item.set_sequence(visit.handle(i));
+        if (cuts[i].length) item.set_length(*cuts[i].length);
+      },
+      [&](const client::Share& share, const v1::SessionResponse& reply) {
+        for (int i = 0; const v1::Sequence& fork : reply.fork_sequences().sequences()) {
+          made.emplace(share.items[i++], Sequence(share.core, share.core->tracker.Track(fork)));
+        }
+      });
   std::vector<Sequence> forks;
-  for (const v1::Sequence& fork : reply.fork_sequences().sequences()) {
-    forks.push_back(Sequence(visit.core(), visit.core()->tracker.Track(fork)));
-  }
-  return forks;
+  forks.reserve(made.size());
+  for (auto& [item, fork] : made) forks.push_back(std::move(fork));
+  if (status.ok()) return forks;
+  Release(forks).IgnoreError();
+  status.ErasePayload(kLandedPayload);
+  return status;
 }
 
 absl::Status Client::Truncate(std::span<const Cut> cuts) const {
-  const client::Visit visit(core_, cuts);
-  v1::SessionRequest call;
-  v1::TruncateSequencesRequest& request = *call.mutable_truncate_sequences();
-  for (int i = 0; const Cut& cut : cuts) {
-    if (!cut.length)
-      return absl::InvalidArgumentError("length is missing, and truncation needs one");
-    auto& item = *request.add_items();
+  WINNOW_RETURN_IF_ERROR(CheckLengths(cuts, "truncation"));
+  const client::Visit visit(*fleet_, cuts);
+  return visit.CallEach(
+      [&](int i, v1::SessionRequest& call) {
+        auto& item = *call.mutable_truncate_sequences()->add_items();
+        item.set_sequence(visit.handle(i));
+        item.set_length(*cuts[i].length);
+        item.set_serial(visit[i].tracked->NextSerial());
+      },
+      [&](const client::Share& share, const v1::SessionResponse& reply) {
+        for (int i = 0; const v1::Sequence& state : reply.truncate_sequences().sequences()) {
+          client::Tracked& tracked = *visit[share.items[i++]].tracked;
+          tracked.Update(state);
+          tracked.ForgetFlights();
+        }
+      });
+}
+
+absl::Status Client::Reserve(std::span<const Cut> cuts) const {
+  WINNOW_RETURN_IF_ERROR(CheckLengths(cuts, "a reservation"));
+  const client::Visit visit(*fleet_, cuts);
+  return visit.CallEach([&](int i, v1::SessionRequest& call) {
+    auto& item = *call.mutable_reserve_sequences()->add_items();
     item.set_sequence(visit.handle(i));
-    item.set_length(*cut.length);
-    item.set_serial(visit[i++].tracked->NextSerial());
-  }
-  WINNOW_ASSIGN_OR_RETURN(const auto reply, visit.Call(call));
-  for (int i = 0; const v1::Sequence& state : reply.truncate_sequences().sequences()) {
-    visit[i].tracked->Update(state);
-    visit[i++].tracked->ForgetFlights();
-  }
-  return absl::OkStatus();
+    item.set_length(*cuts[i].length);
+  });
 }
 
 absl::Status Client::Release(std::span<const Sequence> sequences) const {
-  const client::Visit visit(core_, sequences);
-  WINNOW_RETURN_IF_ERROR(visit.status());
-  v1::SessionRequest call;
-  v1::ReleaseSequencesRequest& request = *call.mutable_release_sequences();
-  for (size_t i = 0; i < sequences.size(); ++i) {
-    request.add_sequences(visit.handle(i));
+  const client::Visit visit(*fleet_, sequences);
+  return visit.CallEach([&](int i, v1::SessionRequest& call) {
+    call.mutable_release_sequences()->add_sequences(visit.handle(i));
     // Even if the call fails, the lease will now end.
     visit[i].core->tracker.Forget(visit.handle(i));
-  }
-  return visit.Call(call).status();
+  });
 }
 
-absl::StatusOr<ServerStatus> Client::Status() const {
-  core_->tracker.ReleaseDropped();
-  v1::SessionRequest call;
-  call.mutable_get_status();
-  WINNOW_ASSIGN_OR_RETURN(const auto reply, core_->connection.Call(call));
-  const v1::GetStatusResponse& status = reply.get_status();
-  return ServerStatus{.version = status.version(),
-                      .device = status.device(),
-                      .device_name = status.device_name(),
-                      .total_bytes = status.total_bytes(),
-                      .free_bytes = status.free_bytes(),
-                      .pages_in_use = status.pages_in_use(),
-                      .caches = status.caches(),
-                      .sequences = status.sequences(),
-                      .host_total_bytes = status.host_total_bytes(),
-                      .host_free_bytes = status.host_free_bytes()};
-}
+Operators Client::ops() const { return {fleet_->home(), /*keep=*/false}; }
 
-void Client::Close() const { core_->tracker.Stop(); }
+void Client::Close() const { fleet_->Close(); }
 
 }  // namespace winnow

@@ -1,8 +1,6 @@
 #include "convert.h"
 
 #include <algorithm>
-#include <functional>
-#include <numeric>
 
 #include "absl/strings/str_format.h"
 #include "winnow/status_macros.h"
@@ -44,7 +42,7 @@ void Gather(const TensorView& view, int64_t bytes, std::string& to) {
 TensorView SliceRows(TensorView view, int64_t first, int64_t count) {
   const int64_t stride =
       view.strides.empty()
-          ? std::reduce(view.shape.begin() + 1, view.shape.end(), int64_t{1}, std::multiplies())
+          ? Product(std::span(view.shape).subspan(1))
           : view.strides[0];
   view.data = static_cast<const char*>(view.data) + first * stride * SizeOf(view.dtype);
   view.shape[0] = count;

@@ -1,6 +1,8 @@
 // Between the client's types and the protocol's messages.
 #pragma once
 
+#include <functional>
+#include <numeric>
 #include <optional>
 
 #include "absl/status/statusor.h"
@@ -9,6 +11,10 @@
 #include "winnow/v1/cache.pb.h"
 
 namespace winnow::client {
+
+inline int64_t Product(std::span<const int64_t> sizes) {
+  return std::reduce(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
+}
 
 // `field` names the tensor in errors. The first leaves the data out, and returns its size.
 absl::StatusOr<int64_t> Describe(const TensorView& view, const std::string& field, v1::Tensor& out);
@@ -19,7 +25,7 @@ absl::Status Encode(const AttentionOptions& options, v1::AttentionOptions& out);
 void Encode(const CacheSpec& spec, v1::CacheSpec& out);
 
 // For views that Describe() has accepted, and found not empty. The elements are copied in row-major
-// order: to a place, or into an empty string.
+// order: to a place, or onto the end of a string that will have this many bytes.
 void Gather(const TensorView& view, char* to);
 void Gather(const TensorView& view, int64_t bytes, std::string& to);
 TensorView SliceRows(TensorView view, int64_t first, int64_t count);

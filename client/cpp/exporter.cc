@@ -1,5 +1,6 @@
 #include "exporter.h"
 
+#include <cstdlib>
 #include <deque>
 #include <future>
 
@@ -12,12 +13,13 @@ namespace {
 // The server reads ahead while the client handles a chunk.
 constexpr size_t kReadsInFlight = 4;
 
-struct ChunkRead {
-  explicit ChunkRead(Connection& connection) : call(connection, request) {}
-
-  v1::SessionRequest request;
-  Call call;
-};
+// glibc gives memory back to the system once twice the largest block that was ever freed is idle.
+// With blocks of a chunk's size, that would fault in new pages for every chunk, at a third of the
+// speed. So free a larger one.
+void KeepFreedMemory() {
+  void* volatile block = std::malloc(30 << 20);
+  std::free(block);
+}
 
 v1::ExportRecord HeaderOf(const v1::Sequence& state, const CacheSpec& spec) {
   v1::ExportRecord record;
@@ -44,7 +46,8 @@ absl::Status Export(Connection& connection, const v1::Sequence& state, const Cac
   const v1::ExportRecord header = HeaderOf(state, spec);
   WINNOW_RETURN_IF_ERROR(take(header));
 
-  std::deque<ChunkRead> reads;
+  KeepFreedMemory();
+  std::deque<Errand> reads;
   v1::ExportRecord record;
   // Passing a chunk on takes as long as receiving the next.
   auto taken = std::async(std::launch::deferred, absl::OkStatus);
@@ -70,13 +73,13 @@ absl::Status Export(Connection& connection, const v1::Sequence& state, const Cac
     for (int64_t start = header.header().starts(layer); start < state.lengths(layer);
          start += chunk) {
       if (reads.size() == kReadsInFlight) WINNOW_RETURN_IF_ERROR(finish_oldest());
-      v1::ReadSequenceRequest& read =
-          *reads.emplace_back(connection).request.mutable_read_sequence();
+      v1::SessionRequest call;
+      v1::ReadSequenceRequest& read = *call.mutable_read_sequence();
       read.set_sequence(state.handle());
       read.set_layer(layer);
       read.set_start(start);
       read.set_stop(std::min(start + chunk, state.lengths(layer)));
-      reads.back().call.Start({});
+      reads.emplace_back(connection, std::move(call));
     }
   }
   while (!reads.empty()) WINNOW_RETURN_IF_ERROR(finish_oldest());

@@ -4,6 +4,11 @@
 
 namespace winnow::client {
 
+GrpcCall::GrpcCall(const Endpoint& endpoint) {
+  context.AddMetadata(wire::kClientKey, endpoint.client);
+  if (!endpoint.token.empty()) context.AddMetadata(wire::kAuthorizationKey, "Bearer " + endpoint.token);
+}
+
 GrpcCall::~GrpcCall() {
   queue.Shutdown();
   while (Next(std::chrono::system_clock::time_point::max())) {
@@ -35,6 +40,7 @@ absl::Status GrpcCall::Explain(const grpc::Status& status) const {
   switch (status.error_code()) {
     case grpc::FAILED_PRECONDITION:
     case grpc::RESOURCE_EXHAUSTED:
+    case grpc::UNAUTHENTICATED:
     case grpc::UNIMPLEMENTED:
       return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
     default:

@@ -10,7 +10,7 @@ namespace winnow::client {
 // One gRPC call, with one operation under way at a time, whose tag is `this`.
 class GrpcCall {
  public:
-  explicit GrpcCall(const std::string& client) { context.AddMetadata(wire::kClientKey, client); }
+  explicit GrpcCall(const Endpoint& endpoint);
   ~GrpcCall();
 
   // Whether the operation has ended.

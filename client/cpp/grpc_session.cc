@@ -11,8 +11,8 @@ constexpr char kMethod[] = "/winnow.v1.SessionService/Session";
 
 class GrpcSession final : public Session {
  public:
-  GrpcSession(const std::shared_ptr<grpc::Channel>& channel, const std::string& client)
-      : call_(client), stream_(Stub(channel).PrepareCall(&call_.context, kMethod, &call_.queue)) {
+  explicit GrpcSession(const Endpoint& endpoint)
+      : call_(endpoint), stream_(Stub(endpoint.channel).PrepareCall(&call_.context, kMethod, &call_.queue)) {
     stream_->StartCall(&call_);
   }
   ~GrpcSession() override {
@@ -78,9 +78,8 @@ class GrpcSession final : public Session {
 
 }  // namespace
 
-OpenedSession OpenGrpcSession(const std::shared_ptr<grpc::Channel>& channel,
-                              const std::string& client, const Patience& patience) {
-  auto session = std::make_unique<GrpcSession>(channel, client);
+OpenedSession OpenGrpcSession(const Endpoint& endpoint, const Patience& patience) {
+  auto session = std::make_unique<GrpcSession>(endpoint);
   WINNOW_RETURN_IF_ERROR(session->Await(patience));
   return session;
 }

@@ -1,11 +1,7 @@
 #include "importer.h"
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
-#include "google/protobuf/util/message_differencer.h"
 #include "records.h"
-#include "winnow/random.h"
 #include "winnow/status_macros.h"
 
 namespace winnow {
@@ -14,16 +10,6 @@ namespace {
 template <typename... Args>
 absl::Status Damaged(const absl::FormatSpec<Args...>& format, const Args&... args) {
   return absl::InvalidArgumentError("the sequence is damaged: " + absl::StrFormat(format, args...));
-}
-
-absl::Status CheckMatch(const v1::CacheSpec& exported, const v1::CacheSpec& own) {
-  std::string report;
-  google::protobuf::util::MessageDifferencer differencer;
-  differencer.ReportDifferencesToString(&report);
-  if (differencer.Compare(exported, own)) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrFormat(
-      "the cache does not match the one that the sequence came from (%s)",
-      absl::StrReplaceAll(absl::StripTrailingAsciiWhitespace(report), {{"\n", "; "}})));
 }
 
 }  // namespace
@@ -49,21 +35,21 @@ absl::Status Cache::Importer::Begin(const v1::ExportHeader& header) {
     return absl::InvalidArgumentError(absl::StrFormat("the format's version is %d, and must be %d",
                                                       header.version(), client::kExportVersion));
   }
-  WINNOW_RETURN_IF_ERROR(CheckMatch(header.spec(), client::ExportedSpec(cache_.spec())));
+  if (const std::string difference = wire::Difference(header.spec(), client::ExportedSpec(cache_.spec())); !difference.empty()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the cache does not match the one that the sequence came from (%s)", difference));
+  }
   if (const int64_t layers = cache_.spec().layers;
       header.starts_size() != layers || header.lengths_size() != layers) {
     return Damaged("its header has %d starts and %d lengths, and must have %d of each",
                    header.starts_size(), header.lengths_size(), layers);
   }
-  v1::SessionRequest call;
-  v1::CreateSequencesRequest& request = *call.mutable_create_sequences();
-  request.set_cache(cache_.name());
+  v1::CreateSequencesRequest request;
   request.set_count(1);
-  request.set_idempotency_key(RandomHex(client::kKeyDigits));
   *request.mutable_starts() = header.starts();
-  if (lease_seconds_) request.set_lease_seconds(*lease_seconds_);
-  WINNOW_ASSIGN_OR_RETURN(const auto reply, cache_.core_->connection.Call(call));
-  sequence_ = cache_.Track(reply.create_sequences().sequences(0));
+  if (terms_.lease_seconds) request.set_lease_seconds(*terms_.lease_seconds);
+  WINNOW_ASSIGN_OR_RETURN(const auto made, cache_.Place(request, terms_.reserve, terms_.avoid));
+  sequence_ = made.front();
   header_ = header;
   Advance();
   return absl::OkStatus();

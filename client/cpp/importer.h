@@ -11,8 +11,14 @@ namespace winnow {
 // Makes a sequence from an export's records. Unless it is finished, that is released at the end.
 class Cache::Importer {
  public:
-  Importer(Cache cache, std::optional<double> lease_seconds)
-      : cache_(std::move(cache)), lease_seconds_(lease_seconds) {}
+  // As in Cache::Place.
+  struct Terms {
+    std::optional<double> lease_seconds;
+    int64_t reserve = 0;
+    std::string avoid;
+  };
+
+  Importer(Cache cache, Terms terms) : cache_(std::move(cache)), terms_(std::move(terms)) {}
   Importer(const Importer&) = delete;
   Importer& operator=(const Importer&) = delete;
   ~Importer();
@@ -31,7 +37,7 @@ class Cache::Importer {
   std::string Where() const;
 
   Cache cache_;
-  std::optional<double> lease_seconds_;
+  Terms terms_;
   v1::ExportHeader header_;
   std::optional<Sequence> sequence_;
   std::optional<AppendFuture> append_;

@@ -48,13 +48,12 @@ class LaneSession final : public Session {
   size_t part_offset_ = 0;
 };
 
-absl::StatusOr<v1::OpenLaneResponse> GetTicket(const std::shared_ptr<grpc::Channel>& channel,
-                                               const std::string& client,
+absl::StatusOr<v1::OpenLaneResponse> GetTicket(const Endpoint& endpoint,
                                                const Patience& patience) {
-  GrpcCall call(client);
+  GrpcCall call(endpoint);
   v1::OpenLaneResponse response;
   grpc::Status status;
-  const auto reader = v1::LaneService::Stub(channel).AsyncOpenLane(&call.context, {}, &call.queue);
+  const auto reader = v1::LaneService::Stub(endpoint.channel).AsyncOpenLane(&call.context, {}, &call.queue);
   reader->Finish(&response, &status, &call);
   if (!call.Await(patience) || !status.ok()) return call.Explain(status);
   if (response.ticket().size() == lane::kTicketBytes) return response;
@@ -63,9 +62,8 @@ absl::StatusOr<v1::OpenLaneResponse> GetTicket(const std::shared_ptr<grpc::Chann
 
 }  // namespace
 
-OpenedSession OpenLaneSession(const std::shared_ptr<grpc::Channel>& channel,
-                              const std::string& client, const Patience& patience) {
-  WINNOW_ASSIGN_OR_RETURN(const v1::OpenLaneResponse ticket, GetTicket(channel, client, patience));
+OpenedSession OpenLaneSession(const Endpoint& endpoint, const Patience& patience) {
+  WINNOW_ASSIGN_OR_RETURN(const v1::OpenLaneResponse ticket, GetTicket(endpoint, patience));
   absl::StatusOr<wire::Descriptor> socket = wire::ConnectTo(ticket.socket());
   if (!socket.ok()) {
     return absl::FailedPreconditionError(absl::StrCat(

@@ -8,11 +8,16 @@
 
 namespace winnow {
 
-const std::string& Sequence::handle() const {
-  const client::Tracked* latest = tracked_.get();
-  while (const client::Tracked* next = latest->destination().tracked.get()) latest = next;
-  return latest->handle();
+Sequence Sequence::Latest() const {
+  client::Location latest = {core_, tracked_};
+  for (client::Location next; (next = latest.tracked->destination()).tracked != nullptr;) latest = next;
+  return {latest.core, latest.tracked};
 }
+
+// Each location keeps the next one alive.
+const std::string& Sequence::handle() const { return Latest().tracked_->handle(); }
+const std::string& Sequence::node() const { return Latest().core_->connection.address(); }
+bool Sequence::draining() const { return Latest().core_->connection.draining; }
 
 absl::StatusOr<SequenceInfo> Sequence::Describe() const {
   const client::Visit visit(*this);
@@ -22,7 +27,7 @@ absl::StatusOr<SequenceInfo> Sequence::Describe() const {
   const v1::Sequence& state = reply.describe_sequences().sequences(0);
   visit[0].tracked->Update(state);
   return SequenceInfo{
-      state.cache(), {state.lengths().begin(), state.lengths().end()}, state.lease_seconds()};
+      state.cache(), {state.lengths().begin(), state.lengths().end()}, state.lease_seconds(), state.reserved()};
 }
 
 absl::StatusOr<int64_t> Sequence::Length(int64_t layer) const {
@@ -39,6 +44,10 @@ absl::StatusOr<Sequence> Sequence::Fork(std::optional<int64_t> length) const {
 
 absl::Status Sequence::Truncate(int64_t length) const {
   return Client(core_).Truncate(std::array{Cut{*this, length}});
+}
+
+absl::Status Sequence::Reserve(int64_t length) const {
+  return Client(core_).Reserve(std::array{Cut{*this, length}});
 }
 
 // Any use renews the lease, and this one also fails as it should if the sequence is lost.

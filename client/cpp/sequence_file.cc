@@ -74,7 +74,7 @@ absl::StatusOr<Sequence> Cache::LoadSequence(const std::string& path,
   file.SetCloseOnDelete(true);
 
   absl::StatusOr<Sequence> sequence = [&]() -> absl::StatusOr<Sequence> {
-    Importer importer(*this, lease_seconds);
+    Importer importer(*this, {lease_seconds});
     std::string bytes;
     v1::ExportRecord record;
     v1::ExportRecord next;

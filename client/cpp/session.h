@@ -38,11 +38,15 @@ class Session {
   virtual absl::StatusOr<size_t> PlacePart(const Patience& patience) = 0;
 };
 
-// `client` is the name under which the server gives turns.
+// What every call to a server needs.
+struct Endpoint {
+  std::shared_ptr<grpc::Channel> channel;
+  std::string client;  // The name under which the server gives turns.
+  std::string token;
+};
+
 using OpenedSession = absl::StatusOr<std::unique_ptr<Session>>;
-OpenedSession OpenGrpcSession(const std::shared_ptr<grpc::Channel>& channel,
-                              const std::string& client, const Patience& patience);
-OpenedSession OpenLaneSession(const std::shared_ptr<grpc::Channel>& channel,
-                              const std::string& client, const Patience& patience);
+OpenedSession OpenGrpcSession(const Endpoint& endpoint, const Patience& patience);
+OpenedSession OpenLaneSession(const Endpoint& endpoint, const Patience& patience);
 
 }  // namespace winnow::client

@@ -149,7 +149,7 @@ void Tracker::ReleaseDropped() {
     call.mutable_release_sequences()->mutable_sequences()->Add(dropped_.begin(), dropped_.end());
     dropped_.clear();
   }
-  connection_.Call(call, /*background=*/true).IgnoreError();  // Then their leases will end.
+  connection_.Call(call, Effort::kBackground).IgnoreError();  // Then their leases will end.
 }
 
 void Tracker::Forget(const std::string& handle) {
@@ -188,7 +188,7 @@ void Tracker::KeepRenewing() {
     ReleaseDropped();
     if (request.sequences().empty()) continue;
     // After a failure, the next renewal is the retry.
-    const auto reply = connection_.Call(call, /*background=*/true);
+    const auto reply = connection_.Call(call, Effort::kBackground);
     if (!reply.ok()) continue;
     for (const int lost : reply->renew_sequences().lost()) Forget(request.sequences(lost));
   }

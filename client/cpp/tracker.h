@@ -103,10 +103,10 @@ class Tracker {
   std::jthread thread_;
 };
 
-// What the copies of a Client, and everything made from them, share.
+// A client of one node.
 struct Core {
-  Core(std::string address, ClientOptions options)
-      : connection(std::move(address), std::move(options)),
+  Core(std::string address, ClientOptions options, const Credentials& credentials)
+      : connection(std::move(address), std::move(options), credentials),
         flights(connection.options().max_in_flight),
         tracker(connection) {}
 

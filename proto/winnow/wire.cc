@@ -3,11 +3,14 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "google/protobuf/util/message_differencer.h"
 #include "winnow/dtype.h"
 #include "winnow/status.h"
 #include "winnow/status_macros.h"
@@ -18,15 +21,10 @@ namespace {
 using google::protobuf::FieldDescriptor;
 
 constexpr size_t kChunkBytes = 1 << 20;
-constexpr int kMaxRank = 8;
 constexpr int64_t kMaxTensorBytes = int64_t{1} << 48;
 
 static_assert(static_cast<int>(DType::kFloat16) == v1::D_TYPE_FLOAT16 &&
               static_cast<int>(DType::kUInt8) == v1::DType_MAX);
-
-bool IsOneMessage(const FieldDescriptor* field) {
-  return field != nullptr && field->message_type() != nullptr && !field->is_repeated();
-}
 
 v1::Tensor* AsTensor(Message* message) {
   return message->GetDescriptor() == v1::Tensor::descriptor() ? static_cast<v1::Tensor*>(message)
@@ -64,6 +62,14 @@ absl::Status FromError(const v1::Error& error) {
 const FieldDescriptor* BodyField(const Message& envelope) {
   return envelope.GetReflection()->GetOneofFieldDescriptor(envelope,
                                                            envelope.GetDescriptor()->oneof_decl(0));
+}
+
+std::string Difference(const Message& before, const Message& after) {
+  std::string report;
+  google::protobuf::util::MessageDifferencer differencer;
+  differencer.ReportDifferencesToString(&report);
+  differencer.Compare(before, after);
+  return absl::StrReplaceAll(absl::StripTrailingAsciiWhitespace(report), {{"\n", "; "}});
 }
 
 v1::Tensor* OutputOf(v1::SessionResponse& response) {

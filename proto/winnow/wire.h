@@ -18,6 +18,9 @@ using Message = google::protobuf::Message;
 
 // The metadata by which a client's streams share their turns.
 inline constexpr char kClientKey[] = "winnow-client";
+// The metadata that holds "Bearer TOKEN".
+inline constexpr char kAuthorizationKey[] = "authorization";
+inline constexpr int kMaxRank = 8;
 // Beyond this, a message's tensors travel in chunks or parts.
 inline constexpr size_t kLargestWholeMessage = 3 << 20;
 
@@ -28,8 +31,15 @@ inline constexpr std::chrono::milliseconds kPatienceEvery(25);
 v1::Error ToError(const absl::Status& status);
 absl::Status FromError(const v1::Error& error);
 
+inline bool IsOneMessage(const google::protobuf::FieldDescriptor* field) {
+  return field != nullptr && field->message_type() != nullptr && !field->is_repeated();
+}
+
 // The field of `envelope`'s body that is set, or null.
 const google::protobuf::FieldDescriptor* BodyField(const Message& envelope);
+
+// Such as "modified: kv_heads: 8 -> 4". Empty if they are equal.
+std::string Difference(const Message& before, const Message& after);
 
 // The output in the reply to an Attend or a Step, or null.
 v1::Tensor* OutputOf(v1::SessionResponse& response);

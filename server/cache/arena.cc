@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
-
-#include "absl/strings/str_format.h"
+#include <utility>
 
 namespace winnow {
 namespace {
@@ -17,16 +16,6 @@ int64_t SlabBytes(size_t pool_bytes) {
 
 }  // namespace
 
-Page::Page(const Page& other) : arena_(other.arena_), address_(other.address_) {
-  if (*this) ++arena_->references(address_);
-}
-
-Page::~Page() {
-  if (*this && --arena_->references(address_) == 0) arena_->Free(address_);
-}
-
-bool Page::shared() const { return arena_->references(address_) > 1; }
-
 Arena::Arena(std::span<std::byte> memory)
     : base_(memory.data()),
       slab_bytes_(SlabBytes(memory.size())),
@@ -35,15 +24,10 @@ Arena::Arena(std::span<std::byte> memory)
   for (int i = 0; i < std::ssize(slabs_); ++i) empty_.insert(empty_.end(), i);
 }
 
-absl::StatusOr<Page> Arena::Allocate(int64_t bytes) {
-  bytes = RoundUp(bytes, kAlignment);
+Address Arena::Allocate(int64_t bytes) {
   if (!open_.contains(bytes)) {
     const int first = FindEmptySlabs(CeilDiv(bytes, slab_bytes_));
-    if (first < 0) {
-      return absl::ResourceExhaustedError(absl::StrFormat(
-          "the pool has no room for %d more bytes in one piece: its size is %d (--memory)", bytes,
-          total_bytes()));
-    }
+    if (first < 0) return nullptr;
     OpenSlab(first, bytes);
   }
   absl::btree_set<int>& open = open_[bytes];
@@ -56,7 +40,7 @@ absl::StatusOr<Page> Arena::Allocate(int64_t bytes) {
   if (open.empty()) open_.erase(bytes);
   free_bytes_ -= bytes;
   ++pages_in_use_;
-  return Page(this, base_ + index * slab_bytes_ + page * bytes);
+  return base_ + index * slab_bytes_ + page * bytes;
 }
 
 Arena::Location Arena::Locate(Address address) const {
@@ -106,7 +90,7 @@ void Arena::CloseSlab(int index) {
   free_bytes_ += extent - std::ssize(slab.references) * slab.page_bytes;
 }
 
-void Arena::Free(Address address) {
+int64_t Arena::Free(Address address) {
   const auto [index, page] = Locate(address);
   Slab& slab = slabs_[index];
   if (slab.free_pages.empty()) open_[slab.page_bytes].insert(index);
@@ -114,6 +98,7 @@ void Arena::Free(Address address) {
   free_bytes_ += slab.page_bytes;
   --pages_in_use_;
   if (slab.free_pages.size() == slab.references.size()) CloseSlab(index);
+  return slab.page_bytes;
 }
 
 }  // namespace winnow

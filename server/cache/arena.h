@@ -3,44 +3,13 @@
 
 #include <cstdint>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include "absl/container/btree_set.h"
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/statusor.h"
 #include "kernels/geometry.h"
 
 namespace winnow {
-
-class Arena;
-
-// A counted reference to a page, or to none. The page is freed with its last reference.
-class Page {
- public:
-  Page() = default;
-  Page(const Page& other);
-  Page(Page&& other) noexcept
-      : arena_(other.arena_), address_(std::exchange(other.address_, nullptr)) {}
-  Page& operator=(Page other) noexcept {
-    std::swap(arena_, other.arena_);
-    std::swap(address_, other.address_);
-    return *this;
-  }
-  ~Page();
-
-  explicit operator bool() const { return address_ != nullptr; }
-  Address address() const { return address_; }
-  // A shared page must be copied before it is written.
-  bool shared() const;
-
- private:
-  friend class Arena;
-  Page(Arena* arena, Address address) : arena_(arena), address_(address) {}
-
-  Arena* arena_ = nullptr;
-  Address address_ = nullptr;
-};
 
 // Divides memory into equal slabs. A slab serves pages of one size, and is free for any size again
 // once it is empty. A page larger than a slab takes consecutive ones. Not thread-safe.
@@ -52,8 +21,11 @@ class Arena {
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
 
-  // RESOURCE_EXHAUSTED if there is no room.
-  absl::StatusOr<Page> Allocate(int64_t bytes);
+  // A page with one reference, or null if there is no room. `bytes` is a multiple of kAlignment.
+  Address Allocate(int64_t bytes);
+  uint32_t& references(Address address);
+  // Returns the page's size.
+  int64_t Free(Address address);
 
   int64_t total_bytes() const { return std::ssize(slabs_) * slab_bytes_; }
   // In empty slabs and in the free pages of the others.
@@ -61,8 +33,6 @@ class Arena {
   int64_t pages_in_use() const { return pages_in_use_; }
 
  private:
-  friend class Page;
-
   struct Slab {
     int64_t page_bytes = 0;
     std::vector<uint32_t> references;  // Per page.
@@ -75,12 +45,10 @@ class Arena {
   };
 
   Location Locate(Address address) const;
-  uint32_t& references(Address address);
   // The first of `count` consecutive empty slabs, or -1.
   int FindEmptySlabs(int64_t count) const;
   void OpenSlab(int index, int64_t page_bytes);
   void CloseSlab(int index);
-  void Free(Address address);
 
   Address base_;
   int64_t slab_bytes_;

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "kernels/hot.h"
-#include "server/cache/arena.h"
+#include "server/cache/account.h"
 
 namespace winnow {
 

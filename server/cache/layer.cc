@@ -5,28 +5,55 @@
 #include "winnow/status_macros.h"
 
 namespace winnow {
+namespace {
 
-absl::StatusOr<Layer::Reservation> Layer::Reserve(const Layout& layout, Arena& arena, Arena& host,
-                                                  int tokens) const {
+PageKind KvPage(const Layout& layout, Memory& memory) {
+  return {layout.hot_blocks > 0 ? &memory.host : &memory.device, layout.geometry.page_bytes()};
+}
+
+PageKind RepresentationPage(const Layout& layout, Memory& memory) {
+  return {&memory.device, layout.geometry.representation_page_bytes()};
+}
+
+int HotSlots(const Layout& layout, int length) {
+  return HotSet::SlotsFor(CeilDiv(length, layout.geometry.block_size), layout.hot_blocks);
+}
+
+}  // namespace
+
+absl::StatusOr<Layer::Reservation> Layer::Reserve(const Layout& layout, Memory& memory,
+                                                  Spares& spares, int tokens) const {
   const Geometry& g = layout.geometry;
   const Range added = {length_, length_ + tokens};
   Reservation reservation = {.tokens = tokens};
-  if (tokens > 0) {
-    WINNOW_ASSIGN_OR_RETURN(reservation.kv,
-                            kv_.Reserve(arena, layout.hot_blocks > 0 ? host : arena, g.page_bytes(),
-                                        added.pieces(g.block_size)));
-  }
+  if (tokens == 0) return reservation;
+  WINNOW_ASSIGN_OR_RETURN(reservation.kv, kv_.Reserve(spares, KvPage(layout, memory), memory.device,
+                                                      added.pieces(g.block_size)));
   if (const Range units = layout.UnitsCompletedBy(added); units.size() > 0) {
     WINNOW_ASSIGN_OR_RETURN(reservation.representations,
-                            representations_.Reserve(arena, arena, g.representation_page_bytes(),
-                                                     units.pieces(g.span_units())));
+                            representations_.Reserve(spares, RepresentationPage(layout, memory),
+                                                     memory.device, units.pieces(g.span_units())));
   }
-  const int slots = HotSet::SlotsFor(CeilDiv(added.end, g.block_size), layout.hot_blocks);
-  if (tokens > 0 && slots > hot_.slots()) {
-    WINNOW_ASSIGN_OR_RETURN(Page page, arena.Allocate(HotBlocks::Bytes(g, slots)));
-    reservation.hot = {std::move(page), slots};
+  if (const int slots = HotSlots(layout, std::max(added.end, spares.length)); slots > hot_.slots()) {
+    absl::StatusOr<Page> page = spares.Take({&memory.device, HotBlocks::Bytes(g, slots)});
+    // Hot blocks only save time, and a reserved write must not fail.
+    if (!page.ok() && added.end > spares.length) return page.status();
+    if (page.ok()) reservation.hot = {*std::move(page), slots};
   }
   return reservation;
+}
+
+Spares::Counts Layer::CountGrowth(const Layout& layout, Memory& memory, int length) const {
+  Spares::Counts counts;
+  if (length <= length_) return counts;
+  const Geometry& g = layout.geometry;
+  kv_.CountGrowth(KvPage(layout, memory), memory.device, CeilDiv(length, g.block_size), counts);
+  representations_.CountGrowth(RepresentationPage(layout, memory), memory.device,
+                               CeilDiv(length / g.unit_tokens(), g.span_units()), counts);
+  if (const int slots = HotSlots(layout, length); slots > hot_.slots()) {
+    ++counts[{&memory.device, HotBlocks::Bytes(g, slots)}];
+  }
+  return counts;
 }
 
 void Layer::Commit(Reservation reservation, std::vector<PendingCopy>& copies) {

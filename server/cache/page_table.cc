@@ -18,20 +18,30 @@ int CapacityFor(int entries) {
 
 }  // namespace
 
-absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Arena& arena, Arena& page_arena,
-                                                          int64_t page_bytes, Range indices) const {
-  Reservation reservation = {.indices = indices, .page_bytes = page_bytes};
+absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Spares& spares, PageKind kind, Account& device, Range indices) const {
+  Reservation reservation = {.indices = indices, .page_bytes = kind.bytes};
   if (indices.size() == 0) return reservation;
   for (int i = indices.begin; i < indices.end; ++i) {
     if (i < size() && pages_[i - skipped_] && !pages_[i - skipped_].shared()) continue;
-    WINNOW_ASSIGN_OR_RETURN(Page page, page_arena.Allocate(page_bytes));
+    WINNOW_ASSIGN_OR_RETURN(Page page, spares.Take(kind));
     reservation.pages.push_back(std::move(page));
   }
   if (indices.end > capacity_ || array_.shared()) {
     WINNOW_ASSIGN_OR_RETURN(reservation.array,
-                            arena.Allocate(CapacityFor(indices.end) * kEntryBytes));
+                            spares.Take({&device, CapacityFor(indices.end) * kEntryBytes}));
   }
   return reservation;
+}
+
+void PageTable::CountGrowth(PageKind kind, Account& device, int pages,
+                            Spares::Counts& counts) const {
+  if (pages == 0) return;
+  // A fork costs a copy of the last page, and of the array.
+  counts[kind] += pages - size() + 1;
+  for (int capacity = CapacityFor(size()); capacity <= CapacityFor(pages);
+       capacity = CapacityFor(capacity + 1)) {
+    counts[{&device, capacity * kEntryBytes}] += 2;
+  }
 }
 
 void PageTable::Commit(Reservation reservation, std::vector<PendingCopy>& copies) {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/cache/arena.h"
+#include "server/cache/spares.h"
 
 namespace winnow {
 
@@ -33,9 +33,11 @@ class PageTable {
     Page array;               // None if the current one will do.
   };
 
-  // The range starts at the last page or just after it. The array comes from the first arena.
-  absl::StatusOr<Reservation> Reserve(Arena& arena, Arena& page_arena, int64_t page_bytes,
+  // The range starts at the last page or just after it. The array is charged to `device`.
+  absl::StatusOr<Reservation> Reserve(Spares& spares, PageKind kind, Account& device,
                                       Range indices) const;
+  // Adds all that growing to this many pages may take, even if the table is forked on the way.
+  void CountGrowth(PageKind kind, Account& device, int pages, Spares::Counts& counts) const;
   // Makes those pages writable, once the device has made the copies.
   void Commit(Reservation reservation, std::vector<PendingCopy>& copies);
 

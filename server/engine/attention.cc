@@ -49,7 +49,7 @@ class BatchJob final : public Job {
                                                         state.options.max_request_bytes));
     }
     if constexpr (kWrites) {
-      WINNOW_RETURN_IF_ERROR(writer_->TakePages(state));
+      WINNOW_RETURN_IF_ERROR(writer_->TakePages());
       writer_->Record();
     }
     return absl::OkStatus();
@@ -63,6 +63,7 @@ class BatchJob final : public Job {
 
   void Finish(State& state, Seconds compute) override {
     batch_.Finish(state.options.now());
+    state.options.observer->OnBatch(batch_.size());
     if (querier_) querier_->Finish(state, compute);
   }
 

@@ -16,7 +16,7 @@ class AuditJob final : public Job {
       : audit_(audit), attend_(Attend(audit.dense, response, call_)) {}
 
   absl::Status Start(State& state, const Launch& launch) override {
-    const auto sequence = state.handles.Find<Sequence>(audit_.dense.items(0).sequence());
+    const auto sequence = state.tenant->handles.Find<Sequence>(audit_.dense.items(0).sequence());
     if (sequence == nullptr || sequence->truncation_serial != audit_.truncation_serial) {
       return absl::AbortedError("the sequence has changed");
     }
@@ -66,7 +66,7 @@ void Auditor::Serve() {
   while (const std::optional<Audit> audit = state_.audits.Take()) {
     v1::AttendResponse response;
     const absl::Status status = scheduler_.RunWhenIdle(std::make_unique<AuditJob>(*audit, response),
-                                                       {audit->dense.items(0).sequence()});
+                                                       {audit->dense.items(0).sequence()}, {.identity = audit->identity});
     status.ok() ? Report(*audit, response.result(), observer) : observer.OnAuditDropped();
   }
 }

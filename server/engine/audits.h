@@ -15,6 +15,7 @@ struct QueryPlan;
 // One token of a sparse step, to be repeated densely. It holds no pages: tokens do not change once
 // written, so the sequence's own will do unless it has been truncated since.
 struct Audit {
+  Identity identity;
   v1::AttendRequest dense;
   uint64_t truncation_serial;
   // What the sparse step gave.
@@ -30,7 +31,7 @@ class Audits {
   explicit Audits(const EngineOptions& options) : options_(options), chosen_(options.audit_rate) {}
 
   // Keeps the last token of a share of the plan's sparse items. For the scheduler's leader alone.
-  void Sample(const QueryPlan& plan, const std::byte* output, const std::byte* lse);
+  void Sample(const Identity& identity, const QueryPlan& plan, const std::byte* output, const std::byte* lse);
   // Waits for one, or returns none once closed.
   std::optional<Audit> Take();
   void Close();

@@ -7,7 +7,8 @@ absl::StatusOr<Batch> Batch::Resolve(const State& state, Use use, const std::str
   // Sequences come first: after a restart, their loss is the error that a client needs to hear.
   WINNOW_ASSIGN_OR_RETURN(Sequences sequences, UseSequences(state, items));
   WINNOW_RETURN_IF_ERROR(CheckDistinct(sequences));
-  Batch batch = {.use = use};
+  Batch batch;
+  batch.use = use;
   WINNOW_ASSIGN_OR_RETURN(batch.cache, state.FindCache(cache));
   batch.items.reserve(items.size());
   WINNOW_RETURN_IF_ERROR(CheckItems(items.size(), [&](int i) {
@@ -35,9 +36,13 @@ absl::StatusOr<Batch> Batch::Resolve(const State& state, Use use, const std::str
   return batch;
 }
 
+Batch::~Batch() {
+  for (const Item& item : items) item.sequence->Restock(static_cast<int>(item.request->layer()));
+}
+
 void Batch::Finish(Clock::time_point now) const {
   for (const Item& item : items) {
-    item.sequence->last_use = now;
+    item.sequence->last_use = item.sequence->last_batch = now;
     if (use == Use::kRead || item.tokens == 0) continue;
     // A step may be retried, so what its first query sees has to stay until the next write.
     item.layer->Slide(layout(), use == Use::kStep ? item.length - item.tokens + 1 : item.length);

@@ -27,6 +27,12 @@ struct Batch {
   static absl::StatusOr<Batch> Resolve(const State& state, Use use, const std::string& cache,
                                        const Items& items);
 
+  Batch() = default;
+  Batch(Batch&&) = default;
+  Batch& operator=(Batch&&) = default;
+  // Restocks the layers' spares, whatever came of the request. So it must outlive its Writer.
+  ~Batch();
+
   // Renews the leases, and frees what a window has left behind.
   void Finish(Clock::time_point now) const;
 

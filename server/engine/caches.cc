@@ -2,10 +2,8 @@
 
 #include <bit>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_replace.h"
-#include "google/protobuf/util/message_differencer.h"
 #include "server/engine/check.h"
+#include "winnow/wire.h"
 
 namespace winnow {
 namespace {
@@ -124,17 +122,6 @@ void Describe(const Cache& cache, v1::Cache& out) {
                           layers * CeilDiv(g.representation_page_bytes(), kSpanTokens));
 }
 
-// Such as "modified: kv_heads: 8 -> 4".
-std::string Difference(const Layout& existing, const Layout& wanted) {
-  std::string report;
-  {
-    google::protobuf::util::MessageDifferencer differencer;
-    differencer.ReportDifferencesToString(&report);
-    differencer.Compare(ToSpec(existing), ToSpec(wanted));
-  }
-  return absl::StrReplaceAll(absl::StripTrailingAsciiWhitespace(report), {{"\n", "; "}});
-}
-
 }  // namespace
 
 absl::Status CreateCache(State& state, const v1::CreateCacheRequest& request,
@@ -142,16 +129,20 @@ absl::Status CreateCache(State& state, const v1::CreateCacheRequest& request,
   WINNOW_RETURN_IF_ERROR(
       CheckRange("the length of name", std::ssize(request.name()), 1, kMaxNameBytes));
   WINNOW_ASSIGN_OR_RETURN(const Layout layout, ParseLayout(request.spec()));
-  if (layout.hot_blocks > 0 && state.host_arena.total_bytes() == 0 &&
-      !state.caches.contains(request.name())) {
-    return Unready("host is set, and the server has no --host_memory");
+  auto& caches = state.tenant->caches;
+  if (!caches.contains(request.name())) {
+    if (layout.hot_blocks > 0 && state.host_arena.total_bytes() == 0) {
+      return Unready("host is set, and the server has no --host_memory");
+    }
+    WINNOW_RETURN_IF_ERROR(
+        CheckLimit("caches", std::ssize(caches) + 1, state.options.max_caches, "max_caches"));
+    caches[request.name()] = std::make_shared<Cache>(Cache{request.name(), layout, state.tenant->memory});
   }
-  std::shared_ptr<Cache>& cache = state.caches[request.name()];
-  if (cache == nullptr) cache = std::make_shared<Cache>(Cache{request.name(), layout});
+  const std::shared_ptr<Cache>& cache = caches[request.name()];
   if (cache->layout != layout) {
-    return absl::AlreadyExistsError(absl::StrFormat("cache %s exists with another spec (%s)",
-                                                    Quote(request.name()),
-                                                    Difference(cache->layout, layout)));
+    return absl::AlreadyExistsError(absl::StrFormat(
+        "cache %s exists with another spec (%s)", Quote(request.name()),
+        wire::Difference(ToSpec(cache->layout), ToSpec(layout))));
   }
   Describe(*cache, *response.mutable_cache());
   return absl::OkStatus();
@@ -166,39 +157,23 @@ absl::Status DescribeCache(State& state, const v1::DescribeCacheRequest& request
 
 absl::Status ListCaches(State& state, const v1::ListCachesRequest& /*request*/,
                         v1::ListCachesResponse& response) {
-  for (const auto& [name, cache] : state.caches) Describe(*cache, *response.add_caches());
+  for (const auto& [name, cache] : state.tenant->caches) Describe(*cache, *response.add_caches());
   return absl::OkStatus();
 }
 
 absl::Status DeleteCache(State& state, const v1::DeleteCacheRequest& request,
                          v1::DeleteCacheResponse& /*response*/) {
-  const auto found = state.caches.find(request.name());
-  if (found == state.caches.end()) return absl::OkStatus();
+  const auto found = state.tenant->caches.find(request.name());
+  if (found == state.tenant->caches.end()) return absl::OkStatus();
   if (found->second->sequences > 0 && !request.force()) {
     return Unready("cache %s holds %d sequences: release them, or set force", Quote(request.name()),
                    found->second->sequences);
   }
-  state.handles.RemoveIf([&](const Leased& object) {
+  state.tenant->handles.RemoveIf([&](const Leased& object) {
     const auto* sequence = dynamic_cast<const Sequence*>(&object);
     return sequence != nullptr && sequence->cache == found->second;
   });
-  state.caches.erase(found);
-  return absl::OkStatus();
-}
-
-absl::Status GetStatus(State& state, const v1::GetStatusRequest& /*request*/,
-                       v1::GetStatusResponse& response) {
-  const Usage usage = state.usage();
-  response.set_version(WINNOW_VERSION);
-  response.set_device(state.backend.device());
-  response.set_device_name(state.backend.device_name());
-  response.set_total_bytes(usage.total_bytes);
-  response.set_free_bytes(usage.free_bytes);
-  response.set_pages_in_use(usage.pages);
-  response.set_host_total_bytes(usage.host_total_bytes);
-  response.set_host_free_bytes(usage.host_free_bytes);
-  response.set_caches(usage.caches);
-  response.set_sequences(usage.sequences);
+  state.tenant->caches.erase(found);
   return absl::OkStatus();
 }
 

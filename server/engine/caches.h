@@ -1,8 +1,7 @@
-// Requests about caches, and about the server as a whole.
+// Requests about caches.
 #pragma once
 
 #include "server/engine/state.h"
-#include "winnow/v1/admin.pb.h"
 #include "winnow/v1/cache.pb.h"
 
 namespace winnow {
@@ -11,6 +10,5 @@ absl::Status CreateCache(State&, const v1::CreateCacheRequest&, v1::CreateCacheR
 absl::Status DescribeCache(State&, const v1::DescribeCacheRequest&, v1::DescribeCacheResponse&);
 absl::Status ListCaches(State&, const v1::ListCachesRequest&, v1::ListCachesResponse&);
 absl::Status DeleteCache(State&, const v1::DeleteCacheRequest&, v1::DeleteCacheResponse&);
-absl::Status GetStatus(State&, const v1::GetStatusRequest&, v1::GetStatusResponse&);
 
 }  // namespace winnow

@@ -57,6 +57,13 @@ absl::Status CheckRange(absl::string_view field, int64_t value, int64_t least, i
   return Invalid("%s is %d, and must be from %d to %d", field, value, least, most);
 }
 
+absl::Status CheckLimit(absl::string_view things, int64_t count, int64_t most,
+                        absl::string_view flag) {
+  if (count <= most) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("that would make %d %s, and the limit is %d (--%s)", count, things, most, flag));
+}
+
 absl::Status CheckPositive(absl::string_view field, double value) {
   using Float = std::numeric_limits<float>;
   if (Float::min() <= value && value <= Float::max()) return absl::OkStatus();

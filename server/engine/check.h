@@ -30,6 +30,9 @@ absl::Status Unready(const absl::FormatSpec<Args...>& format, const Args&... arg
 std::string Quote(absl::string_view text);
 
 absl::Status CheckRange(absl::string_view field, int64_t value, int64_t least, int64_t most);
+// RESOURCE_EXHAUSTED if there would be more of these things than the flag allows.
+absl::Status CheckLimit(absl::string_view things, int64_t count, int64_t most,
+                        absl::string_view flag);
 // Finite and above zero, also as a float.
 absl::Status CheckPositive(absl::string_view field, double value);
 

@@ -33,7 +33,7 @@ class Draft {
       forks_.push_back({*item.layer, item.layer, item.length > item.layer->length(), Latest(item)});
       item.layer = &forks_.back().layer;
     }
-    return writer_->TakePages(state);
+    return writer_->TakePages();
   }
 
   absl::Status Accept(const v1::Part& part) {
@@ -63,6 +63,7 @@ class Draft {
     }));
     writer_->Record();
     batch_.Finish(state.options.now());
+    state.options.observer->OnBatch(batch_.size());
     for (Fork& fork : forks_) {
       if (fork.grows) *fork.original = std::move(fork.layer);
     }

@@ -2,8 +2,10 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/strip.h"
+#include "server/engine/admin.h"
 #include "server/engine/attention.h"
 #include "server/engine/caches.h"
+#include "server/engine/limits.h"
 #include "server/engine/operators/operators.h"
 #include "server/engine/reads.h"
 #include "server/engine/sequences.h"
@@ -13,8 +15,6 @@ namespace {
 
 using google::protobuf::Descriptor;
 using google::protobuf::Message;
-
-constexpr int64_t kMiB = 1 << 20;
 
 // The sequences that a request must have to itself.
 template <typename Request>
@@ -94,10 +94,14 @@ const Method* FindMethod(const Descriptor* request) {
       Immediate(CreateSequences),
       Immediate(ForkSequences),
       Immediate(TruncateSequences),
+      Immediate(ReserveSequences),
       Immediate(RenewSequences),
       Immediate(ReleaseSequences),
       Immediate(DescribeSequences),
       Immediate(GetStatus),
+      Immediate(ListSequences),
+      Immediate(EvictSequences),
+      Immediate(Drain),
       Operator(ops::StoreTensor),
       Operator(ops::ReadTensor),
       Operator(ops::StorePattern),
@@ -127,36 +131,11 @@ const Method* FindMethod(const Descriptor* request) {
   return found == kMethods->end() ? nullptr : &found->second;
 }
 
-absl::Status CheckOptions(const EngineOptions& options) {
-  constexpr int64_t kMost = int64_t{1} << 46;
-  WINNOW_RETURN_IF_ERROR(CheckRange("memory, in bytes,", options.memory_bytes, kMiB, kMost));
-  if (options.host_memory_bytes != 0) {
-    WINNOW_RETURN_IF_ERROR(
-        CheckRange("host_memory, in bytes,", options.host_memory_bytes, kMiB, kMost));
-  }
-  // The least holds one token of the widest cache.
-  WINNOW_RETURN_IF_ERROR(
-      CheckRange("workspace, in bytes,", options.workspace_bytes, 16 * kMiB, kMost));
-  WINNOW_RETURN_IF_ERROR(
-      CheckRange("max_request_size, in bytes,", options.max_request_bytes, 4 * kMiB, kMost));
-  WINNOW_RETURN_IF_ERROR(CheckRange("max_batch", options.max_batch, 1, kMiB));
-  WINNOW_RETURN_IF_ERROR(CheckRange("max_queue", options.max_queue, 1, kMiB));
-  WINNOW_RETURN_IF_ERROR(
-      CheckRange("max_queue_size, in bytes,", options.max_queue_bytes, kMiB, kMost));
-  WINNOW_RETURN_IF_ERROR(CheckRange("slice, in bytes,", options.slice_bytes, kMiB, kMost));
-  if (!(options.audit_rate >= 0 && options.audit_rate <= 1)) {
-    return Invalid("audit_rate is %g, and must be from 0 to 1", options.audit_rate);
-  }
-  if (options.lease > Seconds(0) && options.lease <= options.max_lease) return absl::OkStatus();
-  return Invalid("lease is %g seconds, and must be above 0 and at most max_lease, %g",
-                 options.lease.count(), options.max_lease.count());
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> backend,
                                                        EngineOptions options) {
-  WINNOW_RETURN_IF_ERROR(CheckOptions(options));
+  WINNOW_RETURN_IF_ERROR(options.Check());
   static Observer nobody;
   if (options.observer == nullptr) options.observer = &nobody;
   WINNOW_ASSIGN_OR_RETURN(auto launches,
@@ -203,7 +182,8 @@ absl::Status Engine::Admit(const std::string& method, const Message& request,
   const Clock::time_point start = options().now();
   Quota::Hold own(quota_);
   Quota::Hold& hold = call.hold == nullptr ? own : *call.hold;
-  absl::Status status = hold.GrowTo(static_cast<int64_t>(request.ByteSizeLong()));
+  absl::Status status = CheckTensorLimits(request, options());
+  if (status.ok()) status = hold.GrowTo(static_cast<int64_t>(request.ByteSizeLong()));
   if (status.ok()) status = run();
   options().observer->OnRequest(method, status.code(), options().now() - start);
   return status;
@@ -212,12 +192,24 @@ absl::Status Engine::Admit(const std::string& method, const Message& request,
 int64_t Engine::ExpireLeases() {
   // The time is taken before queueing, so that a renewal that was in time is ahead in line.
   int64_t expired = 0;
-  auto job = std::make_unique<ImmediateJob>([&, time = options().now()](State& state) {
-    expired = state.handles.Expire(time);
+  Look([&, time = options().now()](State& state) {
+    for (const auto& [name, tenant] : state.tenants) expired += tenant->handles.Expire(time);
+  });
+  return expired;
+}
+
+Usage Engine::usage() {
+  Usage usage{};
+  Look([&](const State& state) { usage = state.usage(); });
+  return usage;
+}
+
+void Engine::Look(absl::FunctionRef<void(State&)> work) {
+  auto job = std::make_unique<ImmediateJob>([&](State& state) {
+    work(state);
     return absl::OkStatus();
   });
-  scheduler_.Run(std::move(job), {}, {}).IgnoreError();  // If the queue is full, next time will do.
-  return expired;
+  scheduler_.Continue(std::move(job), {}, {}).IgnoreError();  // Only the device can fail it.
 }
 
 }  // namespace winnow

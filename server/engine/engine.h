@@ -34,10 +34,20 @@ class Engine {
   // calls this from time to time.
   int64_t ExpireLeases();
 
+  // Of all tenants. Like ExpireLeases(), this waits in line.
+  Usage usage();
+
+  // Drains, for good.
+  void Close() { state_.admission = Admission::kClosing; }
+  bool draining() const { return state_.draining(); }
   // Refuses new requests, and waits for the others.
   void Stop() { scheduler_.Stop(); }
-  // An error once the device has failed, which is for good.
+  // An error once the device has failed or hung. This waits for nothing.
   absl::Status health() const { return scheduler_.health(); }
+  // Also while it drains.
+  absl::Status readiness() const {
+    return draining() ? absl::UnavailableError("the server is draining") : health();
+  }
   const EngineOptions& options() const { return state_.options; }
 
  private:
@@ -47,6 +57,9 @@ class Engine {
   // Runs it unless the queue is full, and tells the observer.
   absl::Status Admit(const std::string& method, const google::protobuf::Message& request,
                      const CallOptions& call, absl::FunctionRef<absl::Status()> run);
+
+  // Runs it as the leader, however full the queue is.
+  void Look(absl::FunctionRef<void(State&)> work);
 
   std::unique_ptr<Backend> backend_;
   Buffer memory_;

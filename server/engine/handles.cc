@@ -24,7 +24,7 @@ absl::StatusOr<Seconds> ChooseLease(bool given, double seconds, const EngineOpti
                  options.max_lease.count());
 }
 
-HandleTable::HandleTable() : boot_(RandomHex(kBootDigits) + "-") {}
+std::string HandleTable::NewBoot() { return RandomHex(kBootDigits); }
 
 void HandleTable::Add(const std::shared_ptr<Leased>& object, const std::string& origin) {
   object->origin = origin;
@@ -37,12 +37,18 @@ void HandleTable::Remove(const std::string& handle) {
   if (const auto node = objects_.extract(handle)) origins_.erase(node.mapped()->origin);
 }
 
-void HandleTable::RemoveIf(absl::FunctionRef<bool(const Leased&)> condition) {
+int64_t HandleTable::RemoveIf(absl::FunctionRef<bool(const Leased&)> condition) {
+  const int64_t before = std::ssize(objects_);
   absl::erase_if(objects_, [&](const auto& entry) {
     if (!condition(*entry.second)) return false;
     origins_.erase(entry.second->origin);
     return true;
   });
+  return before - std::ssize(objects_);
+}
+
+void HandleTable::ForEach(absl::FunctionRef<void(const Leased&)> visit) const {
+  for (const auto& [handle, object] : objects_) visit(*object);
 }
 
 std::string HandleTable::ExplainLoss(const std::string& handle) const {
@@ -55,11 +61,9 @@ std::string HandleTable::ExplainLoss(const std::string& handle) const {
 }
 
 int64_t HandleTable::Expire(Clock::time_point time) {
-  const int64_t before = std::ssize(objects_);
-  RemoveIf([&](const Leased& object) {
+  return RemoveIf([&](const Leased& object) {
     return time - object.last_use > object.lease && objects_.at(object.handle).use_count() == 1;
   });
-  return before - std::ssize(objects_);
 }
 
 }  // namespace winnow

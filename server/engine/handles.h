@@ -29,22 +29,27 @@ absl::StatusOr<Seconds> ChooseLease(bool given, double seconds, const EngineOpti
 // A handle is "<boot>-<secret>", both random: the first tells this run of the server from others.
 class HandleTable {
  public:
-  HandleTable();
+  static std::string NewBoot();
+  explicit HandleTable(const std::string& boot) : boot_(boot + "-") {}
 
   // The object that an earlier try of the request with this key made as its `index`-th, or else
   // the one that `make()` returns, which gets a handle.
   template <typename T>
   std::shared_ptr<T> AddOnce(const std::string& key, int index, Clock::time_point now,
                              const auto& make) {
-    const std::string origin = key.empty() ? "" : absl::StrCat(index, ":", key);
+    const std::string origin = Origin(key, index);
     const auto known = origins_.find(origin);
     std::shared_ptr<T> object = known == origins_.end() ? nullptr : Find<T>(known->second);
     if (object == nullptr) Add(object = make(), origin);
     object->last_use = now;
     return object;
   }
+  // Whether there was such a try, and the first thing that it made still lives.
+  bool IsRetry(const std::string& key) const { return origins_.contains(Origin(key, 0)); }
   void Remove(const std::string& handle);
-  void RemoveIf(absl::FunctionRef<bool(const Leased&)> condition);
+  // Returns how many.
+  int64_t RemoveIf(absl::FunctionRef<bool(const Leased&)> condition);
+  void ForEach(absl::FunctionRef<void(const Leased&)> visit) const;
 
   // Null if there is none of that type.
   template <typename T>
@@ -61,6 +66,9 @@ class HandleTable {
   int64_t Expire(Clock::time_point time);
 
  private:
+  static std::string Origin(const std::string& key, int index) {
+    return key.empty() ? "" : absl::StrCat(index, ":", key);
+  }
   void Add(const std::shared_ptr<Leased>& object, const std::string& origin);
 
   std::string boot_;

@@ -20,6 +20,7 @@ struct Ticket {
   Clock::time_point arrival;
 
   bool started = false;
+  bool launched = false;
   bool staged = false;
   int launches = 0;  // In flight.
   Seconds compute{};

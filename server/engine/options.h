@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
+#include <climits>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -17,14 +19,18 @@ using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
 struct Usage {
-  int64_t total_bytes;
-  int64_t free_bytes;
-  int64_t pages;
-  int64_t caches;
-  int64_t sequences;
-  int64_t stored;
-  int64_t host_total_bytes;
-  int64_t host_free_bytes;
+  struct Tier {
+    int64_t total_bytes;
+    int64_t free_bytes;
+    int64_t pages;
+  };
+
+  Tier device;
+  Tier host;
+  int64_t caches = 0;
+  int64_t sequences = 0;
+  int64_t stored = 0;
+  bool draining = false;
 };
 
 // Hears what the engine does. Calls come from any thread, and must be quick.
@@ -32,6 +38,9 @@ class Observer {
  public:
   virtual ~Observer() = default;
   virtual void OnRequest(const std::string& /*method*/, absl::StatusCode, Seconds /*elapsed*/) {}
+  // From a job's arrival until its first launch.
+  virtual void OnQueued(Seconds /*elapsed*/) {}
+  virtual void OnBatch(int /*sequences*/) {}
   virtual void OnLaunch(int /*requests*/, Seconds /*compute*/) {}
   virtual void OnAttention(int64_t /*bytes_read*/, int64_t /*dense_bytes*/) {}
   // Of a cache in host memory: blocks that were looked for among the hot ones, and all bytes that
@@ -41,6 +50,10 @@ class Observer {
   virtual void OnAudit(std::span<const float> /*kept_mass*/, double /*output_error*/) {}
   virtual void OnAuditDropped() {}
   virtual void OnUsage(const Usage&) {}
+  // These three come from the transports. The first is the time that a session's call spent
+  // receiving the messages after its first, and sending its reply.
+  virtual void OnTransfer(Seconds /*elapsed*/) {}
+  virtual void OnStreams(int /*open*/) {}
   virtual void OnLanes(int /*open*/) {}
 };
 
@@ -54,7 +67,18 @@ struct EngineOptions {
   int64_t workspace_bytes = 256 << 20;
   // The limit on the tensors of one request, and on those of its reply.
   int64_t max_request_bytes = int64_t{16} << 30;
+  // The limit on one message, which a session's tensors need not fit in.
+  int64_t max_message_bytes = int64_t{2} << 30;
+  // The limits on each tensor that a request carries.
+  int64_t max_tensor_bytes = int64_t{16} << 30;
+  int max_tensor_rank = 8;
   int max_batch = 4096;
+  // The limits on each tenant. The last two are its shares of the pools, where 0 is all.
+  int max_caches = 1024;
+  int max_sequences = 65536;
+  int max_stored = 1 << 20;
+  int64_t max_tenant_memory_bytes = 0;
+  int64_t max_tenant_host_memory_bytes = 0;
   // Requests beyond this many, waiting or running, are refused.
   int max_queue = 1024;
   // And those that would bring the queue beyond this much host memory.
@@ -64,12 +88,26 @@ struct EngineOptions {
   int64_t slice_bytes = 1 << 30;
   Seconds lease{60};
   Seconds max_lease{24 * 3600};
+  // A launch that takes longer is taken for hung.
+  Seconds launch_timeout{120};
   // The share of sparse steps to repeat densely while the device is idle.
   double audit_rate = 0;
 
   std::function<Clock::time_point()> now = Clock::now;
   // May be null. Otherwise it must outlive the engine.
   Observer* observer = nullptr;
+
+  absl::Status Check() const;
+  // As gRPC and Protobuf take it.
+  int message_limit() const {
+    return static_cast<int>(std::min<int64_t>({max_message_bytes, max_request_bytes, INT_MAX}));
+  }
+};
+
+// Who is calling. Without authentication, that is everyone.
+struct Identity {
+  std::string tenant = "default";
+  bool admin = true;
 };
 
 // What a transport knows about a call. A call that has started runs to its end regardless.
@@ -79,6 +117,7 @@ struct CallOptions {
   std::function<bool()> cancelled;
   // Calls with the same number share their turns.
   uint64_t client = 0;
+  Identity identity;
   Region region;
   std::optional<uint64_t> output_offset;  // In the region.
   // What the request has taken of Engine::quota() while it arrived. May be null.

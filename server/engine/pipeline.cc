@@ -49,7 +49,7 @@ bool Pipeline::Collect() {
   if (!*compute) return false;
 
   oldest_ = (oldest_ + 1) % Backend::kStepsInFlight;
-  --in_flight_;
+  running_since_ = --in_flight_ > 0 ? state_.options.now() : kIdle;
   state_.options.observer->OnLaunch(static_cast<int>(oldest.tickets.size()), **compute);
   for (Ticket* ticket : oldest.tickets) {
     ticket->compute += **compute;
@@ -83,7 +83,7 @@ bool Pipeline::Dispatch() {
   if (next.tickets.empty()) return true;
 
   if (!next.lengthy) decoding_until_ = now + kDecodingLasts;
-  ++in_flight_;
+  if (in_flight_++ == 0) running_since_ = now;
   if (const absl::Status status = next.launch.Start(); !status.ok()) Fail(status);
   return true;
 }
@@ -111,6 +111,7 @@ bool Pipeline::Fill(Slot& slot, const std::vector<Ticket*>& ready) {
     if (ticket->lengthy != slot.lengthy) continue;
     any = true;
     if (!std::exchange(ticket->started, true)) {
+      state_.ActFor(ticket->call.identity);
       if (const absl::Status status = ticket->job->Start(state_, launch); !status.ok()) {
         absl::IsInternal(status) ? Fail(status) : End(*ticket, status);
         if (!health_.ok()) break;
@@ -123,6 +124,9 @@ bool Pipeline::Fill(Slot& slot, const std::vector<Ticket*>& ready) {
       TryFinish(*ticket);
       continue;
     }
+    if (!std::exchange(ticket->launched, true)) {
+      state_.options.observer->OnQueued(state_.options.now() - ticket->arrival);
+    }
     ++ticket->launches;
     slot.tickets.push_back(ticket);
     line_.NoteServed(*ticket);
@@ -134,6 +138,7 @@ bool Pipeline::Fill(Slot& slot, const std::vector<Ticket*>& ready) {
 
 void Pipeline::TryFinish(Ticket& ticket) {
   if (!ticket.staged || ticket.launches > 0) return;
+  state_.ActFor(ticket.call.identity);
   ticket.job->Finish(state_, ticket.compute);
   End(ticket, absl::OkStatus());
 }
@@ -145,6 +150,12 @@ void Pipeline::Fail(const absl::Status& error) {
   }
   for (Slot& slot : slots_) slot.tickets.clear();
   in_flight_ = 0;
+  running_since_ = kIdle;
+}
+
+Seconds Pipeline::RunningFor() const {
+  const Clock::time_point since = running_since_;
+  return since == kIdle ? Seconds(0) : state_.options.now() - since;
 }
 
 }  // namespace winnow

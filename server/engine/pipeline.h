@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <vector>
 
 #include "server/engine/line.h"
@@ -27,8 +28,12 @@ class Pipeline {
 
   // The device's error, once it has had one. All jobs fail with it from then on.
   const absl::Status& health() const { return health_; }
+  // How long the device has been at its oldest launch. Any thread may ask.
+  Seconds RunningFor() const;
 
  private:
+  static constexpr Clock::time_point kIdle = Clock::time_point::max();
+
   struct Slot {
     Launch launch;
     bool lengthy = false;
@@ -52,6 +57,7 @@ class Pipeline {
   bool decoded_last_ = false;
   Clock::time_point decoding_until_ = Clock::time_point::min();
   absl::Status health_;
+  std::atomic<Clock::time_point> running_since_ = kIdle;
 };
 
 }  // namespace winnow

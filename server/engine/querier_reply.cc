@@ -79,7 +79,7 @@ void Querier::Finish(State& state, Seconds compute) {
   result_->set_dense_bytes(dense_bytes_);
   result_->set_compute_seconds(compute.count());
   state.options.observer->OnAttention(bytes_read_, dense_bytes_);
-  state.audits.Sample(plan_, output_, Elements(*result_->mutable_lse()).data());
+  state.audits.Sample(call_->identity, plan_, output_, Elements(*result_->mutable_lse()).data());
 }
 
 }  // namespace winnow

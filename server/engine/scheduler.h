@@ -27,13 +27,14 @@ class Scheduler {
   absl::Status Continue(std::unique_ptr<Job> job, Sequences sequences, const CallOptions& call)
       ABSL_LOCKS_EXCLUDED(mutex_);
   // The same as Run(), once no other job is waiting or running.
-  absl::Status RunWhenIdle(std::unique_ptr<Job> job, Sequences sequences)
+  absl::Status RunWhenIdle(std::unique_ptr<Job> job, Sequences sequences, const CallOptions& call)
       ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Refuses new jobs, and waits for the others.
   void Stop() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // The device's error, once it has had one. All jobs fail with it from then on.
+  // The device's error, once it has had one: all jobs fail with it from then on. Or that a launch
+  // has hung, which no job will hear of.
   absl::Status health() const ABSL_LOCKS_EXCLUDED(mutex_);
 
   const EngineOptions& options() const { return state_.options; }

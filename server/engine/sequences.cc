@@ -1,8 +1,9 @@
 #include "server/engine/sequences.h"
 
-#include <ranges>
+#include <algorithm>
 
 #include "server/engine/check.h"
+#include "winnow/status.h"
 
 namespace winnow {
 namespace {
@@ -16,11 +17,17 @@ void Describe(const Sequence& sequence, v1::Sequence& out) {
   }
   out.set_serial(sequence.serial);
   out.set_lease_seconds(sequence.lease.count());
+  out.set_reserved(sequence.reserved());
 }
 
 void CreateOnce(State& state, const std::string& key, int index, v1::Sequence& out,
                 absl::FunctionRef<std::shared_ptr<Sequence>()> make) {
-  Describe(*state.handles.AddOnce<Sequence>(key, index, state.options.now(), make), out);
+  Describe(*state.tenant->handles.AddOnce<Sequence>(key, index, state.options.now(), make), out);
+}
+
+absl::Status CheckRoomFor(const State& state, int64_t count) {
+  return CheckLimit("sequences", state.tenant->usage().sequences + count,
+                    state.options.max_sequences, "max_sequences");
 }
 
 absl::Status CheckStarts(const v1::CreateSequencesRequest& request, const Layout& layout) {
@@ -39,8 +46,7 @@ absl::Status CheckStarts(const v1::CreateSequencesRequest& request, const Layout
 }
 
 absl::Status CheckCut(const Sequence& sequence, int64_t length) {
-  const int longest = std::ranges::max(sequence.layers | std::views::transform(&Layer::length));
-  WINNOW_RETURN_IF_ERROR(CheckRange("length", length, 0, longest));
+  WINNOW_RETURN_IF_ERROR(CheckRange("length", length, 0, sequence.length()));
   for (const Layer& layer : sequence.layers) {
     const int shortest = layer.ShortestTruncation(sequence.cache->layout);
     if (length > 0 && length < std::min(shortest, layer.length())) {
@@ -56,9 +62,17 @@ void Cut(Sequence& sequence, int64_t length) {
   for (Layer& layer : sequence.layers) {
     layer.Truncate(sequence.cache->layout, static_cast<int>(length));
   }
+  // The pages that were just freed go to the reservation first.
+  sequence.Reserve(sequence.reserved());
 }
 
 }  // namespace
+
+absl::Status CheckBatch(const State& state, absl::string_view field, int64_t size) {
+  if (size >= 0 && size <= state.options.max_batch) return absl::OkStatus();
+  return Invalid("%s is %d, and must be from 0 to %d (--max_batch)", field, size,
+                 state.options.max_batch);
+}
 
 absl::Status CheckDistinct(const Sequences& sequences) {
   absl::flat_hash_map<const Sequence*, int> items(sequences.size());
@@ -69,17 +83,32 @@ absl::Status CheckDistinct(const Sequences& sequences) {
   });
 }
 
+absl::Status PoolIsFull(const Cache& cache, int item, absl::string_view what) {
+  return WithItemsAtFault(
+      absl::ResourceExhaustedError(absl::StrFormat(
+          "item %d: the pool is full: the pages for %s do not fit in %s%s", item, what,
+          cache.memory.device.DescribeRoom(),
+          cache.layout.hot_blocks == 0 ? "" : " and " + cache.memory.host.DescribeRoom())),
+      {item});
+}
+
 absl::Status CreateSequences(State& state, const v1::CreateSequencesRequest& request,
                              v1::CreateSequencesResponse& response) {
   WINNOW_ASSIGN_OR_RETURN(const auto cache, state.FindCache(request.cache()));
-  WINNOW_RETURN_IF_ERROR(CheckRange("count", request.count(), 0, state.options.max_batch));
+  WINNOW_RETURN_IF_ERROR(CheckBatch(state, "count", request.count()));
   WINNOW_RETURN_IF_ERROR(CheckKey(request.idempotency_key()));
   WINNOW_RETURN_IF_ERROR(CheckStarts(request, cache->layout));
   WINNOW_ASSIGN_OR_RETURN(const Seconds lease, ChooseLease(request.has_lease_seconds(),
                                                            request.lease_seconds(), state.options));
+  if (!state.tenant->handles.IsRetry(request.idempotency_key())) {
+    if (state.draining()) {
+      return absl::UnavailableError("the server is draining, and takes no new sequences");
+    }
+    WINNOW_RETURN_IF_ERROR(CheckRoomFor(state, request.count()));
+  }
   for (int i = 0; i < request.count(); ++i) {
     CreateOnce(state, request.idempotency_key(), i, *response.add_sequences(), [&] {
-      auto sequence = std::make_shared<Sequence>(cache);
+      auto sequence = std::make_shared<Sequence>(cache, state.options.now());
       sequence->lease = lease;
       std::ranges::transform(request.starts(), sequence->layers.begin(), [&](int64_t start) {
         return Layer(cache->layout, static_cast<int>(start));
@@ -98,9 +127,12 @@ absl::Status ForkSequences(State& state, const v1::ForkSequencesRequest& request
   WINNOW_RETURN_IF_ERROR(CheckItems(items.size(), [&](int i) {
     return items[i].has_length() ? CheckCut(*parents[i], items[i].length()) : absl::OkStatus();
   }));
+  if (!state.tenant->handles.IsRetry(request.idempotency_key())) {
+    WINNOW_RETURN_IF_ERROR(CheckRoomFor(state, items.size()));
+  }
   for (int i = 0; i < items.size(); ++i) {
     CreateOnce(state, request.idempotency_key(), i, *response.add_sequences(), [&] {
-      auto fork = std::make_shared<Sequence>(parents[i]->cache);
+      auto fork = std::make_shared<Sequence>(parents[i]->cache, state.options.now());
       fork->lease = parents[i]->lease;
       fork->layers = parents[i]->layers;
       if (items[i].has_length()) Cut(*fork, items[i].length());
@@ -139,6 +171,27 @@ absl::Status TruncateSequences(State& state, const v1::TruncateSequencesRequest&
   return absl::OkStatus();
 }
 
+absl::Status ReserveSequences(State& state, const v1::ReserveSequencesRequest& request,
+                              v1::ReserveSequencesResponse& /*response*/) {
+  const auto& items = request.items();
+  WINNOW_ASSIGN_OR_RETURN(const Sequences sequences, UseSequences(state, items));
+  WINNOW_RETURN_IF_ERROR(CheckDistinct(sequences));
+  WINNOW_RETURN_IF_ERROR(CheckItems(items.size(), [&](int i) {
+    return CheckRange("length", items[i].length(), 0, Layer::kMaxTokens);
+  }));
+  // Nothing shrinks until all have grown, so that a refusal can be undone.
+  std::vector<int> before;
+  for (int i = 0; i < items.size(); ++i) {
+    before.push_back(sequences[i]->reserved());
+    const auto length = static_cast<int>(items[i].length());
+    if (length < before[i] || sequences[i]->Reserve(length)) continue;
+    for (int j = i; j >= 0; --j) sequences[j]->Reserve(before[j]);
+    return PoolIsFull(*sequences[i]->cache, i, absl::StrCat("a length of ", length));
+  }
+  for (int i = 0; i < items.size(); ++i) sequences[i]->Reserve(static_cast<int>(items[i].length()));
+  return absl::OkStatus();
+}
+
 absl::Status RenewSequences(State& state, const v1::RenewSequencesRequest& request,
                             v1::RenewSequencesResponse& response) {
   for (int i = 0; i < request.sequences_size(); ++i) {
@@ -149,7 +202,7 @@ absl::Status RenewSequences(State& state, const v1::RenewSequencesRequest& reque
 
 absl::Status ReleaseSequences(State& state, const v1::ReleaseSequencesRequest& request,
                               v1::ReleaseSequencesResponse& /*response*/) {
-  for (const std::string& handle : request.sequences()) state.handles.Remove(handle);
+  for (const std::string& handle : request.sequences()) state.tenant->handles.Remove(handle);
   return absl::OkStatus();
 }
 

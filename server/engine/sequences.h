@@ -1,4 +1,5 @@
-// Requests about the lives of sequences. None needs the device, or any room in the pool.
+// Requests about the lives of sequences. None needs the device, and only a reservation needs room in
+// the pool.
 #pragma once
 
 #include "server/engine/check.h"
@@ -12,6 +13,8 @@ absl::Status CreateSequences(State&, const v1::CreateSequencesRequest&,
 absl::Status ForkSequences(State&, const v1::ForkSequencesRequest&, v1::ForkSequencesResponse&);
 absl::Status TruncateSequences(State&, const v1::TruncateSequencesRequest&,
                                v1::TruncateSequencesResponse&);
+absl::Status ReserveSequences(State&, const v1::ReserveSequencesRequest&,
+                              v1::ReserveSequencesResponse&);
 absl::Status RenewSequences(State&, const v1::RenewSequencesRequest&, v1::RenewSequencesResponse&);
 absl::Status ReleaseSequences(State&, const v1::ReleaseSequencesRequest&,
                               v1::ReleaseSequencesResponse&);
@@ -19,6 +22,8 @@ absl::Status DescribeSequences(State&, const v1::DescribeSequencesRequest&,
                                v1::DescribeSequencesResponse&);
 
 using Sequences = std::vector<std::shared_ptr<Sequence>>;
+
+absl::Status CheckBatch(const State& state, absl::string_view field, int64_t size);
 
 inline auto SequenceOf(const State& state, const std::string& handle) {
   return state.UseSequence(handle);
@@ -29,8 +34,7 @@ auto SequenceOf(const State& state, const auto& item) { return state.UseSequence
 template <typename Item>
 absl::StatusOr<Sequences> UseSequences(const State& state,
                                        const google::protobuf::RepeatedPtrField<Item>& items) {
-  WINNOW_RETURN_IF_ERROR(
-      CheckRange("the number of items", items.size(), 0, state.options.max_batch));
+  WINNOW_RETURN_IF_ERROR(CheckBatch(state, "the number of items", items.size()));
   Sequences sequences(items.size());
   WINNOW_RETURN_IF_ERROR(CheckItems(items.size(), [&](int i) -> absl::Status {
     WINNOW_ASSIGN_OR_RETURN(sequences[i], SequenceOf(state, items[i]));
@@ -38,6 +42,9 @@ absl::StatusOr<Sequences> UseSequences(const State& state,
   }));
   return sequences;
 }
+
+// The error for an item whose pages, for `what`, do not fit.
+absl::Status PoolIsFull(const Cache& cache, int item, absl::string_view what);
 
 // That none appears twice.
 absl::Status CheckDistinct(const Sequences& sequences);

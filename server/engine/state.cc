@@ -1,35 +1,97 @@
 #include "server/engine/state.h"
 
+#include <ranges>
+
 #include "server/engine/check.h"
+#include "winnow/random.h"
 #include "winnow/status.h"
 
 namespace winnow {
+namespace {
+
+constexpr size_t kIdDigits = 12;
+
+Usage::Tier TierOf(const auto& pool) {
+  return {pool.total_bytes(), pool.free_bytes(), pool.pages_in_use()};
+}
+
+}  // namespace
+
+Sequence::Sequence(std::shared_ptr<Cache> owner, Clock::time_point now)
+    : id(RandomHex(kIdDigits)),
+      last_batch(now),
+      cache(std::move(owner)),
+      layers(cache->layout.layers),
+      spares(layers.size()),
+      changes(layers.size()) {
+  ++cache->sequences;
+}
+
+int Sequence::length() const {
+  return std::ranges::max(layers | std::views::transform(&Layer::length));
+}
+
+bool Sequence::Reserve(int length) {
+  bool fits = true;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    spares[i].length = length;
+    fits &= spares[i].Fit(layers[i].CountGrowth(cache->layout, cache->memory, length));
+  }
+  return fits;
+}
+
+void Sequence::Restock(int layer) {
+  if (reserved() == 0 || (spares[layer].whole() && layers[layer].length() < reserved())) return;
+  spares[layer].Fit(layers[layer].CountGrowth(cache->layout, cache->memory, reserved()));
+}
+
+Usage Tenant::usage() const {
+  Usage usage = {.device = TierOf(memory.device),
+                 .host = TierOf(memory.host),
+                 .caches = std::ssize(caches),
+                 .stored = stored};
+  for (const auto& [name, cache] : caches) usage.sequences += cache->sequences;
+  return usage;
+}
+
+State::State(EngineOptions engine_options, Backend& device, Address memory, Address host_memory)
+    : options(std::move(engine_options)),
+      backend(device),
+      arena(std::span(memory, options.memory_bytes)),
+      host_arena(std::span(host_memory, options.host_memory_bytes)) {}
+
+void State::ActFor(const Identity& identity) {
+  std::unique_ptr<Tenant>& own = tenants[identity.tenant];
+  if (own == nullptr) {
+    own.reset(new Tenant{.memory = {{arena, "memory", options.max_tenant_memory_bytes},
+                                    {host_arena, "host_memory", options.max_tenant_host_memory_bytes}},
+                         .handles = HandleTable(boot)});
+  }
+  caller = &identity;
+  tenant = own.get();
+}
 
 absl::StatusOr<std::shared_ptr<Cache>> State::FindCache(const std::string& name) const {
-  const auto found = caches.find(name);
-  if (found == caches.end()) return absl::NotFoundError("there is no cache named " + Quote(name));
-  return found->second;
+  const auto found = tenant->caches.find(name);
+  if (found != tenant->caches.end()) return found->second;
+  return absl::NotFoundError("there is no cache named " + Quote(name));
 }
 
 absl::StatusOr<std::shared_ptr<Sequence>> State::UseSequence(const std::string& handle) const {
-  std::shared_ptr<Sequence> sequence = Use<Sequence>(handle);
-  if (sequence == nullptr) {
-    return WithSequenceLost(absl::NotFoundError("sequence lost: " + handles.ExplainLoss(handle)));
-  }
-  return sequence;
+  if (std::shared_ptr<Sequence> sequence = Use<Sequence>(handle)) return sequence;
+  return WithSequenceLost(
+      absl::NotFoundError("sequence lost: " + tenant->handles.ExplainLoss(handle)));
 }
 
 Usage State::usage() const {
-  Usage usage = {.total_bytes = arena.total_bytes(),
-                 .free_bytes = arena.free_bytes(),
-                 .pages = arena.pages_in_use() + host_arena.pages_in_use(),
-                 .caches = std::ssize(caches),
-                 .sequences = 0,
-                 .stored = stored,
-                 .host_total_bytes = host_arena.total_bytes(),
-                 .host_free_bytes = host_arena.free_bytes()};
-  for (const auto& [name, cache] : caches) usage.sequences += cache->sequences;
-  return usage;
+  Usage all = {.device = TierOf(arena), .host = TierOf(host_arena), .draining = draining()};
+  for (const auto& [name, one] : tenants) {
+    const Usage own = one->usage();
+    all.caches += own.caches;
+    all.sequences += own.sequences;
+    all.stored += own.stored;
+  }
+  return all;
 }
 
 }  // namespace winnow

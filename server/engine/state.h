@@ -1,6 +1,8 @@
-// What the engine holds. Only the scheduler's current leader may touch it, but for the audits.
+// What the engine holds. Only the scheduler's current leader may touch it, but for the audits and
+// the admission.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <string>
@@ -18,6 +20,7 @@ namespace winnow {
 struct Cache {
   std::string name;
   Layout layout;
+  Memory& memory;  // Its tenant's.
   int64_t sequences = 0;
 };
 
@@ -28,16 +31,24 @@ struct Sequence : Leased {
     Range written;  // Empty for a truncation.
   };
 
-  explicit Sequence(std::shared_ptr<Cache> owner)
-      : cache(std::move(owner)), layers(cache->layout.layers), changes(layers.size()) {
-    ++cache->sequences;
-  }
+  Sequence(std::shared_ptr<Cache> owner, Clock::time_point now);
   Sequence(const Sequence&) = delete;
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence() override { --cache->sequences; }
 
+  // Of its longest layer.
+  int length() const;
+  int reserved() const { return spares.front().length; }
+  // Sets pages aside for every layer to reach this length. False if not all of them fit.
+  bool Reserve(int length);
+  // Makes up for the spares that a write has taken, once it has let go of the pages they replaced.
+  void Restock(int layer);
+
+  const std::string id;  // For operators, who are not shown handles.
+  Clock::time_point last_batch;
   std::shared_ptr<Cache> cache;
   std::vector<Layer> layers;
+  std::vector<Spares> spares;
   std::vector<Change> changes;
   uint64_t serial = 0;  // The highest of any layer.
   uint64_t truncation_serial = 0;
@@ -60,32 +71,48 @@ struct Stored : Leased {
   std::vector<Page> pages;
 };
 
+// All that the callers with one name can see.
+struct Tenant {
+  Usage usage() const;
+
+  Memory memory;
+  std::map<std::string, std::shared_ptr<Cache>> caches;
+  int64_t stored = 0;
+  HandleTable handles;
+};
+
+enum class Admission : uint8_t { kOpen, kDraining, kClosing };
+
 struct State {
   State(EngineOptions engine_options, Backend& device, Address memory,
-        Address host_memory = nullptr)
-      : options(std::move(engine_options)),
-        backend(device),
-        arena(std::span(memory, options.memory_bytes)),
-        host_arena(std::span(host_memory, options.host_memory_bytes)) {}
+        Address host_memory = nullptr);
 
+  // Chooses the caller and the tenant, before a job starts or finishes.
+  void ActFor(const Identity& identity);
+
+  // These three look among the tenant's objects.
   absl::StatusOr<std::shared_ptr<Cache>> FindCache(const std::string& name) const;
   // Renews its lease. Null if there is none of that type.
   template <typename T>
   std::shared_ptr<T> Use(const std::string& handle) const {
-    std::shared_ptr<T> object = handles.Find<T>(handle);
+    std::shared_ptr<T> object = tenant->handles.Find<T>(handle);
     if (object != nullptr) object->last_use = options.now();
     return object;
   }
   absl::StatusOr<std::shared_ptr<Sequence>> UseSequence(const std::string& handle) const;
+  // Of all tenants.
   Usage usage() const;
+  bool draining() const { return admission != Admission::kOpen; }
 
   EngineOptions options;
   Backend& backend;
+  const std::string boot = HandleTable::NewBoot();
   Arena arena;
   Arena host_arena;
-  std::map<std::string, std::shared_ptr<Cache>> caches;
-  int64_t stored = 0;
-  HandleTable handles;
+  std::map<std::string, std::unique_ptr<Tenant>> tenants;
+  const Identity* caller = nullptr;
+  Tenant* tenant = nullptr;
+  std::atomic<Admission> admission = Admission::kOpen;
   Audits audits{options};
 };
 

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "winnow/status.h"
-
 namespace winnow {
 namespace {
 
@@ -63,27 +61,18 @@ absl::StatusOr<Writer> Writer::Create(Batch& batch, const v1::Tensor& k, const v
   return writer;
 }
 
-absl::Status Writer::TakePages(State& state) {
-  Arena& arena = state.arena;
-  Arena& host = state.host_arena;
-  const int64_t free_bytes = arena.free_bytes();
-  const int64_t host_free_bytes = host.free_bytes();
+absl::Status Writer::TakePages() {
   std::vector<Layer::Reservation> reservations;
   reservations.reserve(writes_.size());
   for (const Write& write : writes_) {
     const Batch::Item& item = batch_->items[write.item];
-    auto reservation = item.layer->Reserve(batch_->layout(), arena, host, item.tokens);
+    auto reservation =
+        item.layer->Reserve(batch_->layout(), batch_->cache->memory,
+                            item.sequence->spares[item.request->layer()], item.tokens);
     if (!reservation.ok()) {
-      const std::string also = batch_->layout().hot_blocks == 0
-                                   ? ""
-                                   : absl::StrFormat(" and the %d of %d (--host_memory)",
-                                                     host_free_bytes, host.total_bytes());
-      return WithItemsAtFault(
-          absl::ResourceExhaustedError(absl::StrFormat(
-              "item %d: the pool is full: the pages for this request's %d tokens do not fit in "
-              "the %d bytes that are free of %d (--memory)%s",
-              write.item, batch_->tokens, free_bytes, arena.total_bytes(), also)),
-          {write.item});
+      reservations.clear();
+      return PoolIsFull(*batch_->cache, write.item,
+                        absl::StrFormat("this request's %d tokens", batch_->tokens));
     }
     reservations.push_back(*std::move(reservation));
   }

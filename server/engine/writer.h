@@ -23,7 +23,7 @@ class Writer {
   static absl::StatusOr<Writer> Create(Batch& batch, const v1::Tensor& k, const v1::Tensor* v);
 
   // Lengthens the items' layers: all of them, or none.
-  absl::Status TakePages(State& state);
+  absl::Status TakePages();
   // Tells the sequences of the writes, so that they know a repeat.
   void Record() const;
 

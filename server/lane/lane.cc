@@ -4,7 +4,6 @@
 #include <sys/mman.h>
 
 #include <cerrno>
-#include <limits>
 
 #include "server/session.h"
 #include "winnow/lane_end.h"
@@ -26,9 +25,7 @@ absl::StatusOr<wire::Descriptor> CreateMemory(int64_t bytes) {
 class Stream final : public SessionStream {
  public:
   Stream(wire::LaneEnd& end, Address pinned, int64_t limit_bytes)
-      : end_(end),
-        pinned_(pinned),
-        limit_bytes_(std::min<int64_t>(limit_bytes, std::numeric_limits<int>::max())) {}
+      : end_(end), pinned_(pinned), limit_bytes_(limit_bytes) {}
 
   bool Read(v1::SessionRequest& request) override {
     if (!open_) return false;
@@ -54,7 +51,7 @@ class Stream final : public SessionStream {
 
 }  // namespace
 
-absl::Status ServeLane(Engine& engine, int socket, int64_t region_bytes, uint64_t client) {
+absl::Status ServeLane(Engine& engine, int socket, int64_t region_bytes, CallOptions caller) {
   WINNOW_ASSIGN_OR_RETURN(const wire::Descriptor memory,
                           CreateMemory(int64_t{lane::kRegionOffset} + region_bytes));
   WINNOW_ASSIGN_OR_RETURN(const auto end,
@@ -62,8 +59,9 @@ absl::Status ServeLane(Engine& engine, int socket, int64_t region_bytes, uint64_
   WINNOW_ASSIGN_OR_RETURN(const Buffer pinned, engine.Pin(end->region()));
   wire::SendNote(socket, "lane", memory.get());
 
-  Stream stream(*end, pinned.get(), engine.options().max_request_bytes);
-  ServeSession(engine, stream, {.cancelled = [&] { return end->abandoned(); }, .client = client});
+  Stream stream(*end, pinned.get(), engine.options().message_limit());
+  caller.cancelled = [&] { return end->abandoned(); };
+  ServeSession(engine, stream, std::move(caller));
   return absl::OkStatus();
 }
 

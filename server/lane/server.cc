@@ -75,10 +75,10 @@ void LaneServer::Accept(const std::stop_token& stop) {
 }
 
 absl::Status LaneServer::Serve(int socket) {
-  const std::optional<uint64_t> client = tickets_.Redeem(wire::ReceiveNote(socket).text);
-  if (!client) return absl::PermissionDeniedError("the ticket is unknown, used or expired");
+  const std::optional<CallOptions> caller = tickets_.Redeem(wire::ReceiveNote(socket).text);
+  if (!caller) return absl::PermissionDeniedError("the ticket is unknown, used or expired");
   const absl::Cleanup close = [this] { tickets_.Close(); };
-  return ServeLane(engine_, socket, options_.region_bytes, *client);
+  return ServeLane(engine_, socket, options_.region_bytes, *caller);
 }
 
 }  // namespace winnow

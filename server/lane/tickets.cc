@@ -5,7 +5,7 @@
 
 namespace winnow {
 
-absl::StatusOr<std::string> LaneTickets::Issue(uint64_t client) {
+absl::StatusOr<std::string> LaneTickets::Issue(const CallOptions& caller) {
   absl::MutexLock lock(&mutex_);
   Expire();
   if (open_ + std::ssize(issued_) >= places_) {
@@ -13,17 +13,17 @@ absl::StatusOr<std::string> LaneTickets::Issue(uint64_t client) {
         absl::StrFormat("all %d shared-memory lanes are taken (--max_lanes)", places_));
   }
   std::string ticket = RandomHex(lane::kTicketBytes);
-  issued_[ticket] = {client, options_.now() + kLifetime};
+  issued_[ticket] = {caller, options_.now() + kLifetime};
   return ticket;
 }
 
-std::optional<uint64_t> LaneTickets::Redeem(const std::string& ticket) {
+std::optional<CallOptions> LaneTickets::Redeem(const std::string& ticket) {
   absl::MutexLock lock(&mutex_);
   Expire();
   const auto issued = issued_.extract(ticket);
   if (!issued) return std::nullopt;
   options_.observer->OnLanes(++open_);
-  return issued.mapped().client;
+  return issued.mapped().caller;
 }
 
 void LaneTickets::Close() {

@@ -18,15 +18,15 @@ class LaneTickets {
 
   LaneTickets(const EngineOptions& options, int places) : options_(options), places_(places) {}
 
-  absl::StatusOr<std::string> Issue(uint64_t client) ABSL_LOCKS_EXCLUDED(mutex_);
-  // Returns its client, once.
-  std::optional<uint64_t> Redeem(const std::string& ticket) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<std::string> Issue(const CallOptions& caller) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Returns its caller, once.
+  std::optional<CallOptions> Redeem(const std::string& ticket) ABSL_LOCKS_EXCLUDED(mutex_);
   // For each that was redeemed.
   void Close() ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
   struct Issued {
-    uint64_t client;
+    CallOptions caller;
     Clock::time_point expiry;
   };
 

@@ -3,26 +3,29 @@
 namespace winnow {
 
 Health::Response Health::Answer(const Request& request) const {
+  const bool readiness = request.service().empty();
+  const bool serving = !stopped_.HasBeenNotified() && (readiness ? engine_.readiness() : engine_.health()).ok();
   Response response;
-  response.set_status(stopped_.HasBeenNotified() ? Response::NOT_SERVING : Response::SERVING);
-  if (!request.service().empty()) response.set_status(Response::SERVICE_UNKNOWN);
+  response.set_status(serving ? Response::SERVING : Response::NOT_SERVING);
+  if (!readiness && request.service() != "liveness") response.set_status(Response::SERVICE_UNKNOWN);
   return response;
 }
 
 grpc::Status Health::Check(grpc::ServerContext* /*context*/, const Request* request,
                            Response* response) {
   *response = Answer(*request);
-  if (request->service().empty()) return grpc::Status::OK;
-  return {grpc::NOT_FOUND, "service must be empty: health is that of the whole server"};
+  if (response->status() != Response::SERVICE_UNKNOWN) return grpc::Status::OK;
+  return {grpc::NOT_FOUND, "service must be empty, or liveness"};
 }
 
 grpc::Status Health::Watch(grpc::ServerContext* context, const Request* request,
                            grpc::ServerWriter<Response>* writer) {
-  const Response first = Answer(*request);
-  writer->Write(first);
-  while (!context->IsCancelled() && !stopped_.WaitForNotificationWithTimeout(absl::Seconds(1))) {
+  Response told;
+  for (bool stopped = false; !context->IsCancelled();
+       stopped = stopped_.WaitForNotificationWithTimeout(absl::Milliseconds(100))) {
+    if (const Response now = Answer(*request); now.status() != told.status()) writer->Write(told = now);
+    if (stopped) break;
   }
-  if (const Response last = Answer(*request); last.status() != first.status()) writer->Write(last);
   return grpc::Status::OK;
 }
 

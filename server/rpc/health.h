@@ -2,15 +2,18 @@
 
 #include "absl/synchronization/notification.h"
 #include "grpc/health/v1/health.grpc.pb.h"
+#include "server/engine/engine.h"
 
 namespace winnow {
 
-// gRPC's standard health service, for the server as a whole. Its own uses the callback API, which
-// Poller rules out.
+// gRPC's standard health service, whose own implementation uses the callback API that Poller rules
+// out. The service "" is readiness, which draining fails, and "liveness" fails only with the device.
 class Health final : public grpc::health::v1::Health::Service {
  public:
   using Request = grpc::health::v1::HealthCheckRequest;
   using Response = grpc::health::v1::HealthCheckResponse;
+
+  explicit Health(const Engine& engine) : engine_(engine) {}
 
   void StopServing() { stopped_.Notify(); }
 
@@ -22,6 +25,7 @@ class Health final : public grpc::health::v1::Health::Service {
  private:
   Response Answer(const Request& request) const;
 
+  const Engine& engine_;
   absl::Notification stopped_;
 };
 

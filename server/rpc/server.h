@@ -15,9 +15,9 @@ namespace winnow {
 // Serves an engine over gRPC, with standard health and reflection.
 class RpcServer {
  public:
-  // `address` is HOST:PORT, where port 0 picks a free one, or unix:PATH. `lanes` may be null.
+  // `lanes` may be null.
   static absl::StatusOr<std::unique_ptr<RpcServer>> Start(Engine& engine, LaneServer* lanes,
-                                                          const std::string& address);
+                                                          const RpcOptions& options);
 
   // Reports NOT_SERVING, finishes the requests that were accepted, and closes all streams.
   ~RpcServer();
@@ -33,8 +33,9 @@ class RpcServer {
 
   Engine& engine_;
   std::string address_;
+  std::unique_ptr<Gate> gate_;
   Services services_;
-  Health health_;
+  Health health_{engine_};
   GrpcStream::Service sessions_;
   std::unique_ptr<Poller> poller_;
   std::unique_ptr<grpc::Server> server_;

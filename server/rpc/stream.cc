@@ -1,7 +1,5 @@
 #include "server/rpc/stream.h"
 
-#include "server/rpc/services.h"
-
 namespace winnow {
 
 bool GrpcStream::Accept(Service& service) {
@@ -11,12 +9,15 @@ bool GrpcStream::Accept(Service& service) {
   return poller_.Drive(opened);
 }
 
-void GrpcStream::Serve() {
-  ServeSession(engine_, *this,
-               {.cancelled = [this] { return ended_.over.HasBeenNotified(); },
-                .client = ClientOf(context_)});
+void GrpcStream::Serve(Gate& gate) {
+  absl::StatusOr<CallOptions> caller = gate.OpenStream(context_);
+  if (caller.ok()) {
+    caller->cancelled = [this] { return ended_.over.HasBeenNotified(); };
+    ServeSession(engine_, *this, *caller);
+    gate.CloseStream();
+  }
   Poller::Event finished;
-  frames_.Finish(grpc::Status::OK, &finished);
+  frames_.Finish({static_cast<grpc::StatusCode>(caller.status().code()), std::string(caller.status().message())}, &finished);
   poller_.Await(finished);
   poller_.Await(ended_);
 }

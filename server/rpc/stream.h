@@ -3,6 +3,7 @@
 #include <array>
 #include <memory>
 
+#include "server/rpc/gate.h"
 #include "server/rpc/poller.h"
 #include "server/session.h"
 #include "winnow/framing.h"
@@ -20,7 +21,7 @@ class GrpcStream final : public SessionStream {
   // Drives the poller until a client opens the stream. False if the server has shut down.
   bool Accept(Service& service);
   // After that, until the stream ends.
-  void Serve();
+  void Serve(Gate& gate);
 
   bool Read(v1::SessionRequest& request) override;
   bool Write(v1::SessionResponse& response) override;

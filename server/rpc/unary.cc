@@ -1,5 +1,4 @@
 // The unary calls, each of which just hands its request on.
-#include "absl/hash/hash.h"
 #include "server/rpc/services.h"
 #include "winnow/v1/admin.grpc.pb.h"
 #include "winnow/v1/attention.grpc.pb.h"
@@ -20,31 +19,34 @@ grpc::Status Refuse(grpc::ServerContext& context, const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(error.code()), error.message()};
 }
 
-grpc::Status Forward(Engine& engine, grpc::ServerContext& context, const wire::Message& request,
-                     wire::Message& response) {
-  // gRPC itself cancels a call whose deadline has passed.
-  const CallOptions call = {.cancelled = [&] { return context.IsCancelled(); },
-                            .client = ClientOf(context)};
-  absl::Status status = engine.Execute(request, response, call);
-  if (status.ok() && response.ByteSizeLong() > std::numeric_limits<int>::max()) {
-    status = absl::ResourceExhaustedError("the reply is over 2 GiB: repeat the call on a session");
-  }
-  return status.ok() ? grpc::Status::OK : Refuse(context, status);
-}
-
 template <typename Generated>
 class Forwarder : public Generated::Service {
  public:
-  explicit Forwarder(Engine& engine) : engine_(engine) {}
+  Forwarder(Engine& engine, const Gate& gate) : engine_(engine), gate_(gate) {}
 
  protected:
+  grpc::Status Forward(const char* method, grpc::ServerContext& context,
+                       const wire::Message& request, wire::Message& response) {
+    absl::StatusOr<CallOptions> call = gate_.Admit(context, method);
+    if (!call.ok()) return Refuse(context, call.status());
+    // gRPC itself cancels a call whose deadline has passed.
+    call->cancelled = [&] { return context.IsCancelled(); };
+    absl::Status status = engine_.Execute(request, response, *call);
+    if (status.ok() && response.ByteSizeLong() > std::numeric_limits<int>::max()) {
+      status = absl::ResourceExhaustedError("the reply is over 2 GiB: repeat the call on a session");
+    }
+    return status.ok() ? grpc::Status::OK : Refuse(context, status);
+  }
+
+ private:
   Engine& engine_;
+  const Gate& gate_;
 };
 
 #define WINNOW_FORWARD(Method)                                                          \
   grpc::Status Method(grpc::ServerContext* context, const v1::Method##Request* request, \
                       v1::Method##Response* response) override {                        \
-    return Forward(engine_, *context, *request, *response);                             \
+    return Forward(#Method, *context, *request, *response);                             \
   }
 
 struct Attention final : Forwarder<v1::AttentionService> {
@@ -64,6 +66,7 @@ struct Caches final : Forwarder<v1::CacheService> {
   WINNOW_FORWARD(CreateSequences)
   WINNOW_FORWARD(ForkSequences)
   WINNOW_FORWARD(TruncateSequences)
+  WINNOW_FORWARD(ReserveSequences)
   WINNOW_FORWARD(RenewSequences)
   WINNOW_FORWARD(ReleaseSequences)
   WINNOW_FORWARD(DescribeSequences)
@@ -102,20 +105,25 @@ struct Operators final : Forwarder<v1::OperatorsService> {
 struct Admin final : Forwarder<v1::AdminService> {
   using Forwarder::Forwarder;
   WINNOW_FORWARD(GetStatus)
+  WINNOW_FORWARD(ListSequences)
+  WINNOW_FORWARD(EvictSequences)
+  WINNOW_FORWARD(Drain)
 };
 
 #undef WINNOW_FORWARD
 
 class Lanes final : public v1::LaneService::Service {
  public:
-  explicit Lanes(LaneServer* lanes) : lanes_(lanes) {}
+  Lanes(LaneServer* lanes, const Gate& gate) : lanes_(lanes), gate_(gate) {}
 
   grpc::Status OpenLane(grpc::ServerContext* context, const v1::OpenLaneRequest* /*request*/,
                         v1::OpenLaneResponse* response) override {
+    const absl::StatusOr<CallOptions> caller = gate_.Admit(*context, "OpenLane");
+    if (!caller.ok()) return Refuse(*context, caller.status());
     if (lanes_ == nullptr) {
       return {grpc::FAILED_PRECONDITION, "this server has no shared memory (--lane_listen)"};
     }
-    const absl::StatusOr<std::string> ticket = lanes_->IssueTicket(ClientOf(*context));
+    const absl::StatusOr<std::string> ticket = lanes_->IssueTicket(*caller);
     if (!ticket.ok()) return Refuse(*context, ticket.status());
     response->set_socket(lanes_->socket());
     response->set_ticket(*ticket);
@@ -124,24 +132,18 @@ class Lanes final : public v1::LaneService::Service {
 
  private:
   LaneServer* lanes_;
+  const Gate& gate_;
 };
 
 }  // namespace
 
-uint64_t ClientOf(const grpc::ServerContext& context) {
-  const auto& metadata = context.client_metadata();
-  const auto named = metadata.find(wire::kClientKey);
-  if (named == metadata.end()) return absl::HashOf(context.peer());
-  return absl::HashOf(absl::string_view(named->second.data(), named->second.size()));
-}
-
-Services CreateUnaryServices(Engine& engine, LaneServer* lanes) {
+Services CreateUnaryServices(Engine& engine, const Gate& gate, LaneServer* lanes) {
   Services services;
-  services.push_back(std::make_unique<Attention>(engine));
-  services.push_back(std::make_unique<Caches>(engine));
-  services.push_back(std::make_unique<Operators>(engine));
-  services.push_back(std::make_unique<Admin>(engine));
-  services.push_back(std::make_unique<Lanes>(lanes));
+  services.push_back(std::make_unique<Attention>(engine, gate));
+  services.push_back(std::make_unique<Caches>(engine, gate));
+  services.push_back(std::make_unique<Operators>(engine, gate));
+  services.push_back(std::make_unique<Admin>(engine, gate));
+  services.push_back(std::make_unique<Lanes>(lanes, gate));
   return services;
 }
 

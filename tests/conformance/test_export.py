@@ -181,11 +181,7 @@ def test_steps_wait_for_a_move_and_follow_it(client, shared_memory):
         assert (client.status().sequences, target.status().sequences) == (1, 1)
         assert same(sequence.read(), rig.held[sequence])
         assert target.open_cache(rig.cache.name).sequence(sequence.handle).length() > 5000
-        with pytest.raises(
-            winnow.FailedPreconditionError, match="must be with the others"
-        ) as error:
-            rig.cache.attend([sequence, other], 0, rig.q(2))
-        assert error.value.items == (1,)
+        rig.step([sequence, other])
         sequence.fork().release()
         sequence.release()
         assert target.status().pages_in_use == 0

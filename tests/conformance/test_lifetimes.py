@@ -10,14 +10,8 @@ import time
 import pytest
 
 import winnow
-from harness import Rig
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+from harness import Rig, eventually, read_metrics
+from relay import Relay
 
 
 def test_a_lease_lasts_while_its_holder_does(make_rig):
@@ -31,18 +25,21 @@ def test_a_lease_lasts_while_its_holder_does(make_rig):
         rig.cache.sequence(dropped)
 
 
-def test_a_killed_clients_pages_return(server, client):
+def test_a_killed_clients_sequences_tensors_and_matrices_return(start_server):
+    server = start_server(memory="64MiB", lease=2)
     program = f"""
 import numpy, os, winnow
 client = winnow.connect({server.address!r})
 cache = client.cache("c", layers=1, kv_heads=1, head_dim=8, dtype="float32")
 x = numpy.ones((100, 1, 8), "float32")
-cache.append(cache.create_sequence(lease=1), 0, x, x, lengths=100)
+cache.append(cache.create_sequence(), 0, x, x, lengths=100)
+held = client.ops.store(x), client.ops.block_sparse.random((64, 64), 16, 4)
 os.kill(os.getpid(), 9)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == -9
-    assert client.open_cache("c").spec.layers == 1
-    eventually(lambda: client.status().pages_in_use == 0)
+    assert read_metrics(server)["stored"] == 2
+    eventually(lambda: read_metrics(server)["pages"] == 0)
+    assert (read_metrics(server)["stored"], read_metrics(server)["sequences"]) == (0, 0)
 
 
 def test_two_holders_cannot_overwrite_each_other(server, make_rig):
@@ -83,35 +80,6 @@ def test_an_old_handle_after_a_restart(start_server, tmp_path):
         fresh.step([fresh.sequence(10)])
         with pytest.raises(winnow.SequenceLostError):
             old.read()
-
-
-class Relay:
-    """Forwards connections to a server, and on request hangs up in place of passing on a reply."""
-
-    def __init__(self, address):
-        host, port = address.split(":")
-        self.target = host, int(port)
-        self.listener = socket.create_server(("127.0.0.1", 0))
-        self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
-        self.lose_a_reply = False
-        threading.Thread(target=self.accept, daemon=True).start()
-
-    def accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                near, far = self.listener.accept()[0], socket.create_connection(self.target)
-                for ends in [(near, far, False), (far, near, True)]:
-                    threading.Thread(target=self.pump, args=ends, daemon=True).start()
-
-    def pump(self, source, sink, is_reply):
-        with contextlib.suppress(OSError), source:
-            while data := source.recv(1 << 16):
-                # Anything shorter is HTTP/2's own chatter.
-                if is_reply and len(data) > 500 and self.lose_a_reply:
-                    self.lose_a_reply = False
-                    break
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_RDWR)
 
 
 def test_the_client_retries_after_a_lost_reply(server, client):

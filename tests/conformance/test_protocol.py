@@ -1,98 +1,20 @@
 """The server as seen through plain grpcio stubs, generated from proto/."""
 
-import importlib
-import sys
-import types
-from pathlib import Path
-
 import grpc
 import numpy as np
 import pytest
-from grpc_tools import protoc
 
 import oracle
 from harness import assert_close
+from stubs import Code, Wire, assert_refused, tokens
 
 TRANSPORTS = ["grpc"]
-
-PROTO = Path(__file__).parents[2] / "proto"
-Code = grpc.StatusCode
-
-
-@pytest.fixture(scope="session")
-def pb(tmp_path_factory):
-    """Every message and stub."""
-    out = tmp_path_factory.mktemp("stubs")
-    sources = sorted(PROTO.glob("winnow/v1/*.proto"))
-    arguments = [
-        f"-I{PROTO}",
-        f"--python_out={out}",
-        f"--grpc_python_out={out}",
-        *map(str, sources),
-    ]
-    assert protoc.main(["protoc", *arguments]) == 0
-    sys.modules["winnow.v1"] = package = types.ModuleType("winnow.v1")
-    package.__path__ = [str(out / "winnow" / "v1")]
-    names = {}
-    for module in out.glob("winnow/v1/*.py"):
-        names |= vars(importlib.import_module(f"winnow.v1.{module.stem}"))
-    return types.SimpleNamespace(**names)
-
-
-class Wire:
-    """A cache of two layers, and one sequence in it."""
-
-    def __init__(self, pb, channel):
-        self.pb = pb
-        self.caches = pb.CacheServiceStub(channel)
-        self.attention = pb.AttentionServiceStub(channel)
-        self.session = pb.SessionServiceStub(channel).Session
-        self.channel = channel
-        spec = {"layers": 2, "kv_heads": 1, "head_dim": 8, "dtype": pb.D_TYPE_FLOAT32}
-        self.caches.CreateCache(pb.CreateCacheRequest(name="raw", spec=spec))
-        created = self.caches.CreateSequences(pb.CreateSequencesRequest(cache="raw", count=1))
-        self.handle = created.sequences[0].handle
-
-    def tensor(self, array):
-        return self.pb.Tensor(dtype=self.pb.D_TYPE_FLOAT32, shape=array.shape, data=array.tobytes())
-
-    def step(self, x, position, serial, layer=0):
-        """With x as q, k and v."""
-        item = {
-            "sequence": self.handle,
-            "layer": layer,
-            "tokens": len(x),
-            "position": position,
-            "serial": serial,
-        }
-        tensors = dict.fromkeys("qkv", self.tensor(x))
-        return self.pb.StepRequest(cache="raw", items=[item], **tensors)
-
-    def truncate(self, length, serial):
-        item = {"sequence": self.handle, "length": length, "serial": serial}
-        self.caches.TruncateSequences(self.pb.TruncateSequencesRequest(items=[item]))
-
-    def lengths(self):
-        request = self.pb.DescribeSequencesRequest(sequences=[self.handle])
-        return list(self.caches.DescribeSequences(request).sequences[0].lengths)
 
 
 @pytest.fixture
 def wire(pb, server, client):
     with grpc.insecure_channel(server.address) as channel:
         yield Wire(pb, channel)
-
-
-def tokens(count, seed=0):
-    return np.random.default_rng(seed).standard_normal((count, 1, 8), np.float32)
-
-
-def assert_refused(call, request, code, message):
-    with pytest.raises(grpc.RpcError) as raised:
-        call(request)
-    assert raised.value.code() == code
-    assert message in raised.value.details()
-    return raised.value
 
 
 def test_unary_calls(pb, wire):

@@ -1,4 +1,4 @@
-#include "server/cache/arena.h"
+#include "server/cache/account.h"
 
 #include <gtest/gtest.h>
 
@@ -14,10 +14,11 @@ class ArenaTest : public testing::Test {
  protected:
   std::vector<std::byte> memory_ = std::vector<std::byte>(4096 * kKiB);
   Arena arena_{memory_};
+  Account account_{arena_, "memory"};
 };
 
 TEST_F(ArenaTest, APageLivesUntilItsLastReference) {
-  Page page = *arena_.Allocate(1000);
+  Page page = *account_.Allocate(1000);
   EXPECT_FALSE(page.shared());
   Page copy = page;
   EXPECT_TRUE(page.shared());
@@ -30,13 +31,13 @@ TEST_F(ArenaTest, APageLivesUntilItsLastReference) {
 
 TEST_F(ArenaTest, EmptySlabsServeAnySize) {
   std::vector<Page> pages;
-  for (auto page = arena_.Allocate(kKiB); page.ok(); page = arena_.Allocate(kKiB))
+  for (auto page = account_.Allocate(kKiB); page.ok(); page = account_.Allocate(kKiB))
     pages.push_back(*page);
   EXPECT_EQ(pages.size(), 4096);
-  EXPECT_TRUE(absl::IsResourceExhausted(arena_.Allocate(256).status()));
+  EXPECT_TRUE(absl::IsResourceExhausted(account_.Allocate(256).status()));
   pages.clear();
-  EXPECT_TRUE(arena_.Allocate(arena_.total_bytes()).ok());
-  EXPECT_FALSE(arena_.Allocate(arena_.total_bytes() + 1).ok());
+  EXPECT_TRUE(account_.Allocate(arena_.total_bytes()).ok());
+  EXPECT_FALSE(account_.Allocate(arena_.total_bytes() + 1).ok());
 }
 
 TEST_F(ArenaTest, RandomPagesNeverOverlap) {
@@ -46,7 +47,7 @@ TEST_F(ArenaTest, RandomPagesNeverOverlap) {
                                              64 * kKiB, 65 * kKiB, 300 * kKiB};
   for (int step = 0; step < 20'000; ++step) {
     const int64_t bytes = kSizes[random() % kSizes.size()];
-    const auto page = random() % 2 == 0 ? arena_.Allocate(bytes) : absl::CancelledError();
+    const auto page = random() % 2 == 0 ? account_.Allocate(bytes) : absl::CancelledError();
     if (page.ok()) {
       const auto [at, is_new] = live.emplace(page->address(), std::pair(*page, bytes));
       ASSERT_TRUE(is_new);

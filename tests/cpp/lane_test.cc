@@ -44,7 +44,7 @@ class LaneTest : public testing::Test, public Observer {
     }
     return lane;
   }
-  Lane Open() { return Present(*server_->IssueTicket(0)); }
+  Lane Open() { return Present(*server_->IssueTicket({})); }
 
   void AwaitOpen(int count) const {
     while (open_ != count) std::this_thread::yield();
@@ -88,8 +88,8 @@ class LaneTest : public testing::Test, public Observer {
 };
 
 TEST_F(LaneTest, ATicketWorksOnceAndNotForLong) {
-  const std::string ticket = *server_->IssueTicket(0);
-  const std::string late = *server_->IssueTicket(0);
+  const std::string ticket = *server_->IssueTicket({});
+  const std::string late = *server_->IssueTicket({});
   EXPECT_NE(Present(ticket).end, nullptr);
   now_ = now_.load() + std::chrono::seconds(11);
   for (const std::string& refused : {ticket, late, std::string("guess")}) {
@@ -103,7 +103,7 @@ TEST_F(LaneTest, APlaceReturnsWhenItsClientGoes) {
   const Lane kept = Open();
   {
     const Lane dropped = Open();
-    EXPECT_TRUE(absl::IsResourceExhausted(server_->IssueTicket(0).status()));
+    EXPECT_TRUE(absl::IsResourceExhausted(server_->IssueTicket({}).status()));
   }
   AwaitOpen(1);
   EXPECT_NE(Open().end, nullptr);

@@ -20,7 +20,7 @@ class LayerTest : public testing::TestWithParam<int> {
   // False, and nothing changed, if the pool is full.
   bool Append(Modelled& sequence, int count) {
     Layer& layer = sequence.layer;
-    auto reservation = layer.Reserve(layout_, arena_, arena_, count);
+    auto reservation = layer.Reserve(layout_, accounts_, spares_, count);
     if (!reservation.ok()) return false;
     std::vector<PendingCopy> copies;
     layer.Commit(*std::move(reservation), copies);
@@ -78,6 +78,8 @@ class LayerTest : public testing::TestWithParam<int> {
                           .rollback = GetParam() > 0 ? 100 : 0};
   std::vector<std::byte> memory_ = std::vector<std::byte>(1 << 20);
   Arena arena_{memory_};
+  Memory accounts_{{arena_, "memory"}, {arena_, "host_memory"}};
+  Spares spares_;
   int written_ = 0;
 };
 

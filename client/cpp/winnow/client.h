@@ -3,7 +3,7 @@
 // Every class here is a cheap reference: copies refer to the same thing, and any thread may use
 // them. A call that the server refuses changes nothing; winnow/status.h tells which items were at
 // fault. After DEADLINE_EXCEEDED, CANCELLED or UNAVAILABLE a write may or may not have landed:
-// truncate to before it, and repeat it.
+// truncate to before it, and repeat it. A batch that spans nodes is a call on each of them.
 #pragma once
 
 #include <memory>
@@ -20,19 +20,14 @@
 namespace winnow {
 
 namespace v1 {
-class Sequence;
+class CreateSequencesRequest;
 }
 
 namespace client {
-class Flight;
+class Fleet;
+class Sent;
 class Tracked;
 class Visit;
-
-// A call, and the client whose connection it uses.
-struct Sent {
-  std::shared_ptr<Core> core;
-  std::shared_ptr<Flight> flight;
-};
 }  // namespace client
 
 class Client;
@@ -43,6 +38,9 @@ class Sequence {
  public:
   // Whoever has this can adopt the sequence, with Cache::AdoptSequence. A move changes it.
   const std::string& handle() const;
+  // Its server's address, and whether that was draining when it last answered this client.
+  const std::string& node() const;
+  bool draining() const;
 
   // These two ask the server, and so also catch up with writes that other processes have made.
   absl::StatusOr<SequenceInfo> Describe() const;
@@ -51,6 +49,9 @@ class Sequence {
   // A copy of the first `length` tokens, or of all. It takes no memory until one side writes.
   absl::StatusOr<Sequence> Fork(std::optional<int64_t> length = {}) const;
   absl::Status Truncate(int64_t length) const;
+  // Sets pages aside, so that every layer can grow to `length` even in a full pool. This replaces
+  // any earlier reservation.
+  absl::Status Reserve(int64_t length) const;
   absl::Status Renew() const;
   absl::Status Release() const;
 
@@ -62,7 +63,7 @@ class Sequence {
   absl::Status Save(const std::string& path) const;
   // Copies it to the cache of the same name at `target`, which is declared if need be, and then
   // releases the original. Calls on it wait meanwhile, and afterwards go there. After an error it
-  // is where it was.
+  // is where it was. Of a fleet, it goes to the other node with the most room.
   absl::Status Move(const Client& target) const;
 
  private:
@@ -71,6 +72,9 @@ class Sequence {
   friend class client::Visit;
   Sequence(std::shared_ptr<client::Core> core, std::shared_ptr<client::Tracked> tracked)
       : core_(std::move(core)), tracked_(std::move(tracked)) {}
+
+  // As it is after its moves.
+  Sequence Latest() const;
 
   std::shared_ptr<client::Core> core_;
   std::shared_ptr<client::Tracked> tracked_;
@@ -86,7 +90,7 @@ struct Item {
   std::optional<int64_t> position;
 };
 
-// A sequence and a length to fork or truncate it at. A fork's default is all of it.
+// A sequence and a length to fork, truncate or reserve it at. A fork's default is all of it.
 struct Cut {
   Sequence sequence;
   std::optional<int64_t> length;
@@ -103,9 +107,9 @@ class [[nodiscard]] Future {
 
  private:
   friend class Cache;
-  explicit Future(client::Sent sent) : sent_(std::move(sent)) {}
+  explicit Future(std::shared_ptr<client::Sent> sent) : sent_(std::move(sent)) {}
 
-  client::Sent sent_;
+  std::shared_ptr<client::Sent> sent_;
 };
 
 using AppendFuture = Future<absl::Status>;
@@ -120,9 +124,10 @@ class Cache {
   const CacheSpec& spec() const { return spec_; }
   absl::StatusOr<CacheInfo> Describe() const;
 
-  absl::StatusOr<Sequence> CreateSequence(std::optional<double> lease_seconds = {}) const;
+  // Each goes to the node with the most room, and is given Sequence::Reserve(reserve).
+  absl::StatusOr<Sequence> CreateSequence(std::optional<double> lease_seconds = {}, int64_t reserve = 0) const;
   absl::StatusOr<std::vector<Sequence>> CreateSequences(
-      int64_t count, std::optional<double> lease_seconds = {}) const;
+      int64_t count, std::optional<double> lease_seconds = {}, int64_t reserve = 0) const;
   absl::StatusOr<Sequence> AdoptSequence(const std::string& handle) const;
   // What Sequence::Save wrote, on any server. After an error, nothing of it is left.
   absl::StatusOr<Sequence> LoadSequence(const std::string& path,
@@ -155,29 +160,33 @@ class Cache {
  private:
   friend class Client;
   friend class Sequence;
-  // What a call on a batch may take.
-  struct Arguments;
   class Importer;
 
-  Cache(std::shared_ptr<client::Core> core, CacheInfo info)
-      : core_(std::move(core)), name_(std::move(info.name)), spec_(info.spec) {}
+  Cache(std::shared_ptr<client::Fleet> fleet, CacheInfo info)
+      : fleet_(std::move(fleet)),
+        name_(std::move(info.name)),
+        spec_(info.spec),
+        token_bytes_(info.spec.host ? info.host_bytes_per_token : info.bytes_per_token) {}
 
-  Sequence Track(const v1::Sequence& state) const;
-  template <typename Request>
-  client::Sent Send(const Arguments& arguments, bool async) const;
-  template <typename Request>
-  absl::Status Prepare(const Arguments& arguments, const client::Visit& visit, bool async,
-                       client::Flight& flight) const;
+  // All the sequences that `request` asks for, or none. Among several nodes, not at `avoid`.
+  absl::StatusOr<std::vector<Sequence>> Place(v1::CreateSequencesRequest request, int64_t reserve,
+                                              const std::string& avoid = "") const;
+  absl::StatusOr<std::vector<Sequence>> CreateAt(const std::shared_ptr<client::Core>& core,
+                                                 const v1::CreateSequencesRequest& request,
+                                                 int64_t reserve) const;
 
-  std::shared_ptr<client::Core> core_;
+  std::shared_ptr<client::Fleet> fleet_;
   std::string name_;
   CacheSpec spec_;
+  int64_t token_bytes_;  // In the tier that holds its keys.
 };
 
 class Client {
  public:
-  // `address` is HOST:PORT or unix:PATH. Fails if no server answers there.
+  // `address` is HOST:PORT or unix:PATH. Each address of a DNS name is a node, and they may come
+  // and go. Fails if no server answers.
   static absl::StatusOr<Client> Connect(const std::string& address, ClientOptions options = {});
+  static absl::StatusOr<Client> ConnectAll(const std::vector<std::string>& addresses, ClientOptions options = {});
 
   // Creates the cache, or opens it if it exists with the same spec.
   absl::StatusOr<Cache> DeclareCache(const std::string& name, const CacheSpec& spec) const;
@@ -189,19 +198,32 @@ class Client {
   // Sequence's methods, for many at once.
   absl::StatusOr<std::vector<Sequence>> Fork(std::span<const Cut> cuts) const;
   absl::Status Truncate(std::span<const Cut> cuts) const;
+  absl::Status Reserve(std::span<const Cut> cuts) const;
   absl::Status Release(std::span<const Sequence> sequences) const;
 
+  // The sum of the nodes that answer. It is draining if they all are.
   absl::StatusOr<ServerStatus> Status() const;
-  Operators ops() const { return {core_, /*keep=*/false}; }
+  absl::StatusOr<std::vector<Node>> Nodes() const;
+  // On one node, which is always the same until it is lost.
+  Operators ops() const;
+
+  // For admins. The first gives the longest sequences first, and with a limit of 0 all of them. The
+  // second returns how many it released. The third needs a client of one node.
+  absl::StatusOr<std::vector<SequenceSummary>> ListSequences(const SequenceFilter& filter = {}, int64_t limit = 0) const;
+  absl::StatusOr<int64_t> Evict(const SequenceFilter& filter) const;
+  absl::Status Drain(bool undo = false) const;
 
   // Ends all calls and stops renewing leases, as happens anyway once nothing refers to the client.
   void Close() const;
 
  private:
   friend class Sequence;
-  explicit Client(std::shared_ptr<client::Core> core) : core_(std::move(core)) {}
+  friend class Cache;
+  explicit Client(std::shared_ptr<client::Fleet> fleet) : fleet_(std::move(fleet)) {}
+  // Of that node alone.
+  explicit Client(std::shared_ptr<client::Core> core);
 
-  std::shared_ptr<client::Core> core_;
+  std::shared_ptr<client::Fleet> fleet_;
 };
 
 }  // namespace winnow

@@ -12,6 +12,17 @@
 
 namespace winnow {
 
+// Paths of PEM files, each of which may be empty.
+struct Tls {
+  // The roots that the server's certificate must come from. The default is the system's.
+  std::string ca;
+  // The client's own, for mutual TLS.
+  std::string certificate;
+  std::string key;
+  // The name that the server's certificate must have. The default is the address's host.
+  std::string server_name;
+};
+
 struct ClientOptions {
   // The longest that a call may take.
   std::chrono::duration<double> timeout = std::chrono::minutes(10);
@@ -23,6 +34,11 @@ struct ClientOptions {
   bool shared_memory = false;
   // An asynchronous call first waits for the oldest if this many are in flight.
   int max_in_flight = 4;
+  // A server that has been silent this long is pinged, and has as long again to answer.
+  std::chrono::duration<double> keepalive = std::chrono::seconds(10);
+  // For a server with --tokens.
+  std::string token;
+  std::optional<Tls> tls;
 };
 
 struct CacheSpec {
@@ -59,6 +75,27 @@ struct SequenceInfo {
   std::string cache;
   std::vector<int64_t> lengths;  // Per layer.
   double lease_seconds = 0;
+  int64_t reserved = 0;
+};
+
+// The sequences that meet all the conditions that are set.
+struct SequenceFilter {
+  std::vector<std::string> ids;
+  std::optional<std::string> tenant;
+  std::optional<std::string> cache;
+  std::optional<double> idle_seconds;  // At least.
+};
+
+// What an operator sees of a sequence.
+struct SequenceSummary {
+  std::string id;
+  std::string node;
+  std::string tenant;
+  std::string cache;
+  int64_t tokens = 0;
+  int64_t reserved = 0;
+  double idle_seconds = 0;
+  double lease_seconds = 0;
 };
 
 struct ServerStatus {
@@ -72,6 +109,13 @@ struct ServerStatus {
   int64_t sequences = 0;
   int64_t host_total_bytes = 0;
   int64_t host_free_bytes = 0;
+  bool draining = false;
+};
+
+struct Node {
+  std::string address;
+  std::optional<ServerStatus> status;
+  std::string error;  // Why there is no status.
 };
 
 // Which blocks a query reads. At most one of budget, ratio and dense may be set.

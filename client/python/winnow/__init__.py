@@ -7,13 +7,16 @@ import importlib
 from types import ModuleType
 
 from winnow.cache import Cache
-from winnow.client import Client, connect
+from winnow.client import Client, Tls, connect
 from winnow.errors import (
     AlreadyExistsError,
     DeadlineExceededError,
     FailedPreconditionError,
     InvalidArgumentError,
+    NodeLostError,
     NotFoundError,
+    PermissionDeniedError,
+    UnauthenticatedError,
     ResourceExhaustedError,
     SequenceLostError,
     UnavailableError,
@@ -34,7 +37,9 @@ from winnow.results import (
     CacheInfo,
     CacheSpec,
     Representations,
+    Node,
     Result,
+    SequenceSummary,
     Scores,
     SequenceInfo,
     Status,
@@ -61,6 +66,7 @@ __all__ = [
     "NotFoundError",
     "Operators",
     "Pattern",
+"Node","NodeLostError","PermissionDeniedError","UnauthenticatedError","SequenceSummary","Tls",
     "Representations",
     "ResourceExhaustedError",
     "Result",

@@ -14,10 +14,10 @@ from winnow.sequence import Sequence
 class Cache(Calls[None, Result]):
     """Sequences of one shape. Get one from `Client.cache`.
 
-    Calls take ragged batches, and land whole or not at all. q is [tokens, q_heads, head_dim], k is
-    [tokens, kv_heads, head_dim] and v is [tokens, kv_heads, value_dim], in the cache's dtype and of
-    any size. `lengths` splits the tokens among the sequences; by default each has one. `layer` and
-    `selection` are one value, or one per sequence.
+    Calls take ragged batches, and land whole or not at all on each node. q is [tokens, q_heads,
+    head_dim], k is [tokens, kv_heads, head_dim] and v is [tokens, kv_heads, value_dim], in the
+    cache's dtype and of any size. `lengths` splits the tokens among the sequences; by default each
+    has one. `layer` and `selection` are one value, or one per sequence.
 
     Attributes:
         name: The name that it was declared with.
@@ -44,13 +44,16 @@ class Cache(Calls[None, Result]):
         """Asks the server about this cache."""
         return from_native(CacheInfo, self._native.describe())
 
-    def create_sequence(self, *, lease: float | None = None) -> Sequence:
-        """An empty sequence, which outlives its last holder by `lease` seconds."""
-        return self.create_sequences(1, lease=lease)[0]
+    def create_sequence(self, *, lease: float | None = None, reserve: int = 0) -> Sequence:
+        """An empty sequence, on the node with the most room.
 
-    def create_sequences(self, count: int, *, lease: float | None = None) -> list[Sequence]:
-        """Several empty sequences, in one call."""
-        natives = self._native.create_sequences(integer(count, "count"), real(lease, "lease"))
+        It outlives its last holder by `lease` seconds, and starts with `Sequence.reserve(reserve)`.
+        """
+        return self.create_sequences(1, lease=lease, reserve=reserve)[0]
+
+    def create_sequences(self, count: int, *, lease: float | None = None, reserve: int = 0) -> list[Sequence]:
+        """Several empty sequences: all of them, or none."""
+        natives = self._native.create_sequences(integer(count, "count"), real(lease, "lease"), integer(reserve, "reserve"))
         return [Sequence(native) for native in natives]
 
     def sequence(self, handle: str) -> Sequence:
@@ -73,6 +76,10 @@ class Cache(Calls[None, Result]):
     def truncate(self, sequences: Sequences, lengths: Integers) -> None:
         """`Sequence.truncate` for many at once."""
         self._client.truncate(_cuts(listed(sequences, Sequence, "sequences"), lengths))
+
+    def reserve(self, sequences: Sequences, lengths: Integers) -> None:
+        """`Sequence.reserve` for many at once."""
+        self._client.reserve(_cuts(listed(sequences, Sequence, "sequences"), lengths))
 
     def release(self, sequences: Sequences) -> None:
         """`Sequence.release` for many at once."""

@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from winnow.commands.admin import drain, evict, sequences, status
 from winnow.commands.capture import capture
 from winnow.commands.demo import demo
 from winnow.commands.evaluate import evaluate
@@ -17,7 +18,7 @@ def main() -> None:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for command in (demo, evaluate, capture):
+    for command in (status, sequences, evict, drain, demo, evaluate, capture):
         app.command()(command)
     try:
         app()

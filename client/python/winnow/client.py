@@ -1,27 +1,47 @@
-"""The connection to a server."""
+"""The connection to a server, or to a fleet of them."""
 
+import os
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
 from typing import Self
 
 from winnow import _native
-from winnow._arrays import dtype_name, integer, member
+from winnow._arrays import dtype_name, integer, member, real
 from winnow.cache import Cache
 from winnow.operators import Operators
-from winnow.results import CacheInfo, Status, from_native
+from winnow.results import CacheInfo, Node, SequenceSummary, Status, from_native
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CACHE_DTYPES = (_native.DType.float16, _native.DType.bfloat16, _native.DType.float32)
 
 
-class Client:
-    """A connection to a server, from `connect`. Any number of threads may share it.
+@dataclass(frozen=True)
+class Tls:
+    """PEM files for `connect`.
 
     Attributes:
-        ops: Sparse operators, on the caller's own arrays.
+        ca: The roots that the server's certificate must come from. The default is the system's.
+        certificate: The client's own, for mutual TLS.
+        key: Its private key.
+        server_name: The name that the server's certificate must have, if not the address's host.
     """
+
+    ca: str | os.PathLike[str] | None = None
+    certificate: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
+    server_name: str | None = None
+
+
+class Client:
+    """A connection to one server or several, from `connect`. Any number of threads may share it."""
 
     def __init__(self, native: _native.Client) -> None:
         self._native = native
-        self.ops = Operators(native.ops())
+
+    @property
+    def ops(self) -> Operators:
+        """Sparse operators, on the caller's own arrays. They keep to one node until it is lost."""
+        return Operators(self._native.ops())
 
     def __enter__(self) -> Self:
         return self
@@ -34,8 +54,12 @@ class Client:
         self._native.close()
 
     def status(self) -> Status:
-        """The server's device and free memory."""
+        """The server's device and free memory, or the sum of the nodes that answer."""
         return from_native(Status, self._native.status())
+
+    def nodes(self) -> list[Node]:
+        """Asks each node for its own status."""
+        return [from_native(Node, native) for native in self._native.nodes()]
 
     def cache(
         self,
@@ -102,27 +126,68 @@ class Client:
         """Deletes a cache if it exists. One that holds sequences needs `force`, and loses them."""
         self._native.delete_cache(name, bool(force))
 
+    def sequences(
+        self, *, tenant: str | None = None, cache: str | None = None, idle: float | None = None, limit: int = 0
+    ) -> list[SequenceSummary]:
+        """For admins: the sequences that meet all these conditions, the longest first.
+
+        `idle` is the least number of seconds since a sequence was in a batch. A `limit` of 0 is all.
+        """
+        natives = self._native.list_sequences(_filter((), tenant, cache, idle), integer(limit, "limit"))
+        return [from_native(SequenceSummary, native) for native in natives]
+
+    def evict(
+        self, ids: str | Iterable[str] = (), *, tenant: str | None = None, cache: str | None = None, idle: float | None = None
+    ) -> int:
+        """For admins: releases the sequences that meet all these conditions. Returns how many."""
+        return self._native.evict(_filter(ids, tenant, cache, idle))
+
+    def drain(self, *, undo: bool = False) -> None:
+        """For admins: makes this client's one node refuse new sequences, or accept them again."""
+        self._native.drain(bool(undo))
+
 
 def connect(
-    address: str = DEFAULT_ADDRESS,
+    address: str | Iterable[str] = DEFAULT_ADDRESS,
     *,
     timeout: float = 600,
     retry_for: float = 5,
     shared_memory: bool = False,
     max_in_flight: int = 4,
+    keepalive: float = 10,
+    token: str | None = None,
+    tls: Tls | bool = False,
 ) -> Client:
-    """Connects to a server, or raises `UnavailableError`.
+    """Connects to a server or a fleet, or raises `UnavailableError` if no node answers.
 
     Args:
-        address: HOST:PORT or unix:PATH.
+        address: HOST:PORT or unix:PATH, or several, as a list or with commas between. Each address
+            of a DNS name is a node, and they may come and go.
         timeout: The longest that a call may take, in seconds.
         retry_for: How long a call keeps trying while the server cannot be reached, in seconds.
         shared_memory: Call through memory shared with the server, which must be on this host.
         max_in_flight: `Cache.submit` first waits for the oldest call if this many are in flight.
+        keepalive: A server that is silent for this many seconds is pinged, and has as many again
+            to answer.
+        token: For a server with `--tokens`.
+        tls: True trusts the system's roots.
     """
-    most = min(integer(max_in_flight, "max_in_flight"), 2**20)
+    if isinstance(address, str):
+        address = [address] if address.startswith(("ipv4:", "ipv6:")) else address.split(",")
+    files = Tls() if tls is True else tls
     return Client(
         _native.connect(
-            address.strip(), float(timeout), float(retry_for), bool(shared_memory), most
+            [one.strip() for one in address if one.strip()],
+            float(timeout),
+            float(retry_for),
+            bool(shared_memory),
+            min(integer(max_in_flight, "max_in_flight"), 2**20),
+            float(keepalive),
+            (token or "").removeprefix("\ufeff"),
+            _native.Tls(*(os.fspath(x or "") for x in astuple(files))) if files else None,
         )
     )
+
+
+def _filter(ids: str | Iterable[str], tenant: str | None, cache: str | None, idle: float | None) -> _native.SequenceFilter:
+    return _native.SequenceFilter([ids] if isinstance(ids, str) else list(ids), tenant, cache, real(idle, "idle"))

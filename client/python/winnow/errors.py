@@ -8,7 +8,10 @@ class WinnowError(Exception):
 
     Attributes:
         items: Indices of the batch's sequences that were at fault, if it was only some.
+        landed: If the batch spanned nodes, the indices of those on the nodes where it succeeded.
     """
+
+    landed: tuple[int, ...] = ()
 
     def __init__(self, message: str, items: Iterable[int] = ()) -> None:
         super().__init__(message)
@@ -44,7 +47,19 @@ class DeadlineExceededError(WinnowError, TimeoutError):
 
 
 class UnavailableError(WinnowError, ConnectionError):
-    """The server cannot be reached. A write may have landed, as with DeadlineExceededError."""
+    """The server is draining, stopping or lost. A write may have landed, as with DeadlineExceededError."""
+
+
+class NodeLostError(UnavailableError):
+    """A server did not answer within `retry_for`. `items` are the sequences that were on it."""
+
+
+class UnauthenticatedError(WinnowError):
+    """The token is missing or unknown."""
+
+
+class PermissionDeniedError(WinnowError):
+    """The call needs an admin's token, or a file may not be used."""
 
 
 _BY_GRPC_CODE: dict[int, type[WinnowError]] = {
@@ -52,13 +67,21 @@ _BY_GRPC_CODE: dict[int, type[WinnowError]] = {
     4: DeadlineExceededError,
     5: NotFoundError,
     6: AlreadyExistsError,
+    7: PermissionDeniedError,
     8: ResourceExhaustedError,
     9: FailedPreconditionError,
     14: UnavailableError,
+    16: UnauthenticatedError,
 }
 
 
-def from_status(code: int, message: bytes, items: list[int], sequence_lost: bool) -> WinnowError:
+def from_status(
+    code: int, message: bytes, items: list[int], sequence_lost: bool, node_lost: bool, landed: list[int]
+) -> WinnowError:
     """The error for a status of the C++ client."""
-    kind = SequenceLostError if sequence_lost else _BY_GRPC_CODE.get(code, WinnowError)
-    return kind(message.decode(errors="backslashreplace"), items)
+    kind = _BY_GRPC_CODE.get(code, WinnowError)
+    if sequence_lost or node_lost:
+        kind = SequenceLostError if sequence_lost else NodeLostError
+    error = kind(message.decode(errors="backslashreplace"), items)
+    error.landed = tuple(landed)
+    return error

@@ -1,5 +1,6 @@
 """A server in a child process, for demos, evaluations and tests."""
 
+import json
 import os
 import re
 import shutil
@@ -26,6 +27,7 @@ class LocalServer:
     Attributes:
         address: What to pass to `winnow.connect`.
         metrics_address: Where Prometheus finds /metrics, if anywhere.
+        health_address: Likewise, /livez and /readyz.
         process: The server's.
     """
 
@@ -51,6 +53,7 @@ class LocalServer:
             self.process.wait()
             raise
         self.metrics_address = self._logged("metrics on")
+        self.health_address = self._logged("health on")
 
     def __enter__(self) -> Self:
         return self
@@ -64,15 +67,18 @@ class LocalServer:
         return self._log.read_text(errors="replace")
 
     def stop(self) -> int:
-        """Shuts the server down, and returns its exit status."""
+        """Shuts the server down without draining it, and returns its exit status."""
         if self.process.poll() is None:
             # Under a wrapper, the server is not the process that was started.
-            os.kill(int(self._logged("as process") or self.process.pid), signal.SIGTERM)
+            os.kill(int(self._logged("as process") or self.process.pid), signal.SIGINT)
         return self.process.wait()
 
     def _logged(self, words: str) -> str | None:
-        match = re.search(f"{words} (.+)\n", self.log())
-        return match[1] if match else None
+        for line in self.log().split("\n")[:-1]:
+            message = json.loads(line)["message"] if line.startswith('{"time"') else line
+            if match := re.search(f"{words} (.+)", message or ""):
+                return match[1]
+        return None
 
     def _await_address(self) -> str:
         deadline = time.monotonic() + _START_SECONDS

@@ -115,10 +115,25 @@ class CacheInfo:
 
 @dataclass(frozen=True)
 class SequenceInfo:
-    """A sequence's cache, its length in each layer, and its lease."""
+    """A sequence's cache, its length in each layer, its lease, and the length reserved."""
 
     cache: str
     lengths: list[int]
+    lease_seconds: float
+    reserved: int = 0
+
+
+@dataclass(frozen=True)
+class SequenceSummary:
+    """What an admin sees of a sequence. Its `id` is no handle, and serves only to evict it."""
+
+    id: str
+    node: str
+    tenant: str
+    cache: str
+    tokens: int
+    reserved: int
+    idle_seconds: float
     lease_seconds: float
 
 
@@ -136,6 +151,16 @@ class Status:
     sequences: int
     host_total_bytes: int = 0
     host_free_bytes: int = 0
+    draining: bool = False
+
+
+@dataclass(frozen=True)
+class Node:
+    """One server of a client: its status, or else why there is none."""
+
+    address: str
+    status: Status | None
+    error: str
 
 
 def to_result(native: _native.AttentionResult, kind: Kind, out: Array | None) -> Result:
@@ -168,6 +193,8 @@ def from_native(record: type[_Record], native: object, kind: Kind | None = None)
             value = (kind or Kind())(value)
         elif isinstance(value, _native.CacheSpec):
             value = from_native(CacheSpec, value)
+        elif isinstance(value, _native.ServerStatus):
+            value = from_native(Status, value)
         elif isinstance(value, _native.DType | _native.Representation):
             value = value.name
         values[name] = value

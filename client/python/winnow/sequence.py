@@ -34,6 +34,16 @@ class Sequence:
         """A secret with which any process can adopt the sequence, through `Cache.sequence`."""
         return self._native.handle
 
+    @property
+    def node(self) -> str:
+        """The address of its server."""
+        return self._native.node
+
+    @property
+    def draining(self) -> bool:
+        """Whether its server was draining when it last answered. If so, `move` it to keep it."""
+        return self._native.draining
+
     def describe(self) -> SequenceInfo:
         """Asks the server, and so also catches up with what other processes have written."""
         return from_native(SequenceInfo, self._native.describe())
@@ -49,6 +59,13 @@ class Sequence:
     def truncate(self, length: int) -> None:
         """Cuts every layer that is longer to `length` tokens."""
         self._native.truncate(integer(length, "length"))
+
+    def reserve(self, length: int) -> None:
+        """Sets pages aside, so that every layer can grow to `length` even in a full pool.
+
+        This replaces any earlier reservation, so 0 gives the pages back.
+        """
+        self._native.reserve(integer(length, "length"))
 
     def renew(self) -> None:
         """Restarts the lease, as any other use does."""
@@ -73,7 +90,8 @@ class Sequence:
         """Moves it to the cache of the same name on another server, which is declared if need be.
 
         Calls on it wait meanwhile. Afterwards it has a new handle, and calls on it go to `target`,
-        through either cache. After an error it is where it was.
+        through either cache. After an error it is where it was. If `target` has several nodes, it
+        goes to the other one with the most room.
         """
         if not isinstance(native := getattr(target, "_native", None), _native.Client):
             raise InvalidArgumentError(f"target is {target!r}, and must be a Client")

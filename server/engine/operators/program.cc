@@ -45,6 +45,10 @@ class Program::Runner final : public Job {
   bool lengthy() const override { return true; }
 
   absl::Status Start(State& state, const Launch& /*launch*/) override {
+    if (program_.stores_ > 0 && !state.tenant->handles.IsRetry(program_.keep_->idempotency_key())) {
+      WINNOW_RETURN_IF_ERROR(CheckLimit("stored objects", state.tenant->stored + program_.stores_,
+                                        state.options.max_stored, "max_stored"));
+    }
     for (Place& place : program_.places_) {
       WINNOW_ASSIGN_OR_RETURN(place.page, place.obtain(state, place));
     }
@@ -72,7 +76,7 @@ Operand Program::Scratch(int64_t bytes) {
   status_.Update(caller_.CheckRoom("the call's tensors", scratch_bytes_ += bytes));
   const int64_t rounded = bytes < kSmallBytes ? std::bit_ceil<uint64_t>(bytes) : bytes;
   return Operand(places_.emplace_back(bytes, [=](State& state, Place&) -> absl::StatusOr<Page> {
-    return bytes == 0 ? Page() : state.arena.Allocate(rounded);
+    return bytes == 0 ? Page() : state.tenant->memory.device.Allocate(rounded);
   }));
 }
 
@@ -177,11 +181,11 @@ void Program::Store(std::shared_ptr<const About> about, std::vector<Operand> pag
       ChooseLease(keep.has_lease_seconds(), keep.lease_seconds(), caller_.options());
   status_.Update(lease.status());
   status_.Update(CheckKey(keep.idempotency_key()));
-  commits_.emplace_back([&keep, lease, index = static_cast<int>(commits_.size()),
+  commits_.emplace_back([&keep, lease, index = stores_++,
                          about = std::move(about), pages = std::move(pages),
                          report = std::move(report)](State& state) {
-    report(*state.handles.AddOnce<Stored>(keep.idempotency_key(), index, state.options.now(), [&] {
-      auto stored = std::make_shared<Stored>(state.stored);
+    report(*state.tenant->handles.AddOnce<Stored>(keep.idempotency_key(), index, state.options.now(), [&] {
+      auto stored = std::make_shared<Stored>(state.tenant->stored);
       stored->lease = *lease;
       Fill(*stored, about, pages);
       return stored;

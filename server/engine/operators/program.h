@@ -96,6 +96,7 @@ class Program {
   const v1::Keep* keep_;
   absl::Status status_;
   int64_t scratch_bytes_ = 0;
+  int stores_ = 0;
   std::deque<Place> places_;
   std::vector<std::string> claims_;
   std::vector<Step> steps_;

@@ -81,6 +81,12 @@ class Attachment:
     def __exit__(self, *exception: object) -> None:
         self._undo.close()
 
+    @property
+    def sequences(self) -> list[Sequence]:
+        """All that it holds, such as to `move` those that are `draining`."""
+        parts = (part for history in self._histories for part in history.parts.values())
+        return [sequence for part in parts for sequence in part.sequences]
+
     def adopt(self, cache: ModelCache, attention_mask: torch.Tensor | None = None) -> None:
         """Moves a `DynamicCache` to the server, as passing it to the model does.
 

@@ -1,0 +1,36 @@
+"""A network that fails on request."""
+
+import contextlib
+import socket
+import threading
+
+
+class Relay:
+    """Forwards connections to a server, and on request hangs up in place of passing on a reply."""
+
+    def __init__(self, address):
+        host, port = address.split(":")
+        self.target = host, int(port)
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
+        self.lose_a_reply = False
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, far = self.listener.accept()[0], socket.create_connection(self.target)
+                for ends in [(near, far, False), (far, near, True)]:
+                    threading.Thread(target=self.pump, args=ends, daemon=True).start()
+
+    def pump(self, source, sink, is_reply):
+        with contextlib.suppress(OSError), source:
+            while data := source.recv(1 << 16):
+                # Anything shorter is HTTP/2's own chatter.
+                if is_reply and len(data) > 500 and self.lose_a_reply:
+                    self.lose_a_reply = False
+                    break
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)
+
+
