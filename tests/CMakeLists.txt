@@ -1,8 +1,24 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
-add_executable(winnow-tests
-  cpp/arena_test.cc cpp/engine_test.cc cpp/flags_test.cc cpp/lane_test.cc cpp/layer_test.cc
-  cpp/scheduler_test.cc)
-target_link_libraries(winnow-tests PRIVATE flags transports winnow::client GTest::gmock GTest::gtest_main)
+# These need no gRPC, so ThreadSanitizer can run them.
+add_executable(winnow-engine-tests
+  cpp/arena_test.cc cpp/engine_test.cc cpp/layer_test.cc cpp/race_test.cc cpp/scheduler_test.cc)
+target_link_libraries(winnow-engine-tests PRIVATE winnow::engine GTest::gmock_main)
+gtest_discover_tests(winnow-engine-tests PROPERTIES TIMEOUT 120 LABELS engine)
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
+  target_sources(winnow-engine-tests PRIVATE cpp/tsan_abseil.cc)
+endif()
+
+add_executable(winnow-tests cpp/flags_test.cc cpp/lane_test.cc cpp/process_test.cc cpp/tokens_test.cc)
+target_link_libraries(winnow-tests PRIVATE flags process GTest::gmock_main)
 gtest_discover_tests(winnow-tests PROPERTIES TIMEOUT 120)
+
+# Every build compiles the fuzz target, and one with libFuzzer links it.
+add_library(fuzz_target OBJECT fuzz/script.cc fuzz/target.cc)
+target_compile_definitions(fuzz_target PRIVATE WINNOW_FUZZ_CALLS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/calls.txtpb")
+target_link_libraries(fuzz_target PUBLIC transports)
+if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
+  add_executable(winnow-fuzz)
+  target_link_libraries(winnow-fuzz PRIVATE fuzz_target -fsanitize=fuzzer)
+endif()

@@ -22,6 +22,7 @@ os.environ["PATH"] += os.pathsep + str(ROOT / "build" / "bin")
 
 def pytest_addoption(parser):
     parser.addoption("--sanitizer", help="run GPU servers under this tool of compute-sanitizer")
+    parser.addoption("--soak", type=float, default=60, help="the soak's length, in seconds")
     parser.addoption("--capture_file", type=Path, help="replay this output of `winnow capture`")
 
 

@@ -3,10 +3,16 @@
 import contextlib
 import socket
 import threading
+import time
 
 
 class Relay:
-    """Forwards connections to a server, and on request hangs up in place of passing on a reply."""
+    """Forwards connections to a server.
+
+    Attributes:
+        lose_a_reply: Hang up in place of passing on the next reply.
+        delay: Hold the next request or reply back for this many seconds.
+    """
 
     def __init__(self, address):
         host, port = address.split(":")
@@ -14,6 +20,7 @@ class Relay:
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         self.lose_a_reply = False
+        self.delay = 0
         threading.Thread(target=self.accept, daemon=True).start()
 
     def accept(self):
@@ -30,6 +37,9 @@ class Relay:
                 if is_reply and len(data) > 500 and self.lose_a_reply:
                     self.lose_a_reply = False
                     break
+                if len(data) > 500 and self.delay:
+                    delay, self.delay = self.delay, 0
+                    time.sleep(delay)
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)
 

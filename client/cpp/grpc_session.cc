@@ -16,7 +16,9 @@ class GrpcSession final : public Session {
     stream_->StartCall(&call_);
   }
   ~GrpcSession() override {
-    if (!ended_) End().IgnoreError();
+    if (ended_) return;
+    call_.context.TryCancel();
+    End().IgnoreError();
   }
 
   absl::Status Await(const Patience& patience) {
@@ -57,11 +59,12 @@ class GrpcSession final : public Session {
   using Stub = grpc::TemplatedGenericStub<grpc::ByteBuffer, v1::SessionResponse>;
   using Memory = std::array<std::byte, wire::kStreamRegionBytes>;
 
+  // For a stream that has failed or been cancelled.
   absl::Status End() {
     ended_ = true;
-    // This changes nothing for a stream that has already failed, which keeps its own status.
-    call_.context.TryCancel();
-    if (reading_) call_.Await(nullptr);
+    // The status comes after the last message.
+    if (!reading_) stream_->Read(&incoming_, &call_);
+    while (call_.Await(nullptr)) stream_->Read(&incoming_, &call_);
     grpc::Status status;
     stream_->Finish(&status, &call_);
     call_.Await(nullptr);

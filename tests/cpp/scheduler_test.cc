@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "absl/synchronization/notification.h"
+#include "tests/cpp/wrapped_backend.h"
 
 namespace winnow {
 namespace {
@@ -40,28 +41,19 @@ class LoggingJob final : public Job {
 };
 
 // The CPU, but that a step is done only when nothing more can be started.
-class SlowBackend final : public Backend {
+class SlowBackend final : public WrappedBackend {
  public:
-  std::string device() const override { return "slow"; }
-  std::string device_name() const override { return device(); }
-  absl::StatusOr<Buffer> Allocate(size_t bytes) override { return cpu_->Allocate(bytes); }
-  absl::StatusOr<Buffer> AllocateHost(size_t bytes) override { return cpu_->AllocateHost(bytes); }
-  absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) override {
-    return cpu_->AllocateMirrored(bytes);
-  }
-  absl::StatusOr<Buffer> Pin(std::span<std::byte> host) override { return cpu_->Pin(host); }
   absl::Status Start(const StepParams& params) override {
     polls_ = 0;
-    return cpu_->Start(params);
+    return WrappedBackend::Start(params);
   }
   absl::StatusOr<std::optional<double>> Collect() override {
     if (++polls_ < 10) return std::nullopt;
     polls_ = 0;
-    return cpu_->Collect();
+    return WrappedBackend::Collect();
   }
 
  private:
-  std::unique_ptr<Backend> cpu_ = CreateCpuBackend();
   int polls_ = 0;
 };
 

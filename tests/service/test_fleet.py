@@ -162,6 +162,7 @@ import os, time, winnow
 def publish(*numbers):
     with open(os.environ["NSS_WRAPPER_HOSTS"], "w") as hosts:
         hosts.writelines(f"127.0.0.{{n}} winnow.test\\n" for n in numbers)
+    os.utime(hosts.name, (0, sum(numbers) + len(numbers)))  # A change is noticed by this.
 
 publish(1, 2)
 client = winnow.connect("winnow.test:{port}")

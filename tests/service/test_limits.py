@@ -55,7 +55,7 @@ def test_tensors(start, shared_memory):
         client.ops.softmax(np.ones((1, 1, 1, 1)))
     sequence = rig.sequence(2048)
     before = memory(server, "VmHWM")
-    large = np.ones((2**18, 2, 64), "float32")
+    large = np.ones((2**19, 2, 64), "float32")
     for call in (
         lambda: rig.append(sequence, *rig.kv(2049)),
         lambda: rig.append(sequence, large, large),

@@ -1,0 +1,141 @@
+"""A careless front-end, which runs until it is killed: `front_end.py ADDRESS SEED`.
+
+It prints a word for each thing that happens, and ends with an error at a wrong answer.
+"""
+
+import random
+import signal
+import sys
+
+import numpy as np
+
+import winnow
+from harness import Rig, assert_close
+from relay import Relay
+
+SPECS = [
+    {},
+    {"dtype": "bfloat16", "head_dim": 128, "host": True, "hot_tokens": 256},
+    {"dtype": "float16", "fp8": True, "representation": "min_max"},
+    {"dtype": "float16", "window": 700, "rollback": 10_000, "representation": "mean"},
+]
+SELECTIONS = [winnow.Selection(budget=256), winnow.Selection(ratio=0.3), winnow.DENSE]
+
+
+class CancelledError(Exception):
+    pass
+
+
+def cancel(*_):
+    raise CancelledError
+
+
+class FrontEnd:
+    def __init__(self, address, seed):
+        self.random = random.Random(seed)
+        self.relay = Relay(address)
+        self.on_lane = seed % 3 == 0
+        self.client = winnow.connect(self.relay.address, shared_memory=self.on_lane)
+        self.rigs = [Rig(self.client, **spec) for spec in SPECS]
+        for rig in self.rigs:
+            rig.random = np.random.default_rng(seed)
+
+    def act(self):
+        rig = self.random.choice(self.rigs)
+        if not rig.held:
+            return self.create(rig, None)
+        actions = {
+            self.step: 12,
+            self.create: 2,
+            self.fork: 2,
+            self.truncate: 2,
+            self.read: 1,
+            self.reserve: 1,
+            self.operate: 1,
+            self.retry: 1,
+            self.cancel: 1,
+            self.release: len(rig.held),
+            self.forget: 0.3,
+        }
+        (action,) = self.random.choices(list(actions), list(actions.values()))
+        return action(rig, self.random.choice(list(rig.held)))
+
+    def create(self, rig, _):
+        rig.sequence(self.random.choice([0, 1, 300, 1100, 2500]))
+        return "created"
+
+    def step(self, rig, _):
+        batch = self.random.sample(list(rig.held), min(len(rig.held), 3))
+        lengths = self.random.choices([1, 1, 1, 2], k=len(batch))
+        rig.step(batch, lengths, selection=self.random.choices(SELECTIONS, k=len(batch)))
+        return "checked"
+
+    def fork(self, rig, sequence):
+        rig.fork(sequence, self.random.randint(0, len(rig.held[sequence][0])))
+        return "forked"
+
+    def truncate(self, rig, sequence):
+        rig.truncate(sequence, len(rig.held[sequence][0]) * 3 // 4)
+        return "truncated"
+
+    def read(self, rig, sequence):
+        for stored, expected in zip(sequence.read(), rig.held[sequence], strict=True):
+            assert_close(stored, expected.astype("float64"), 1e-3 * rig.spec.fp8)
+        return "read"
+
+    def reserve(self, rig, sequence):
+        sequence.reserve(self.random.choice([0, 2000, 8000]))
+        return "reserved"
+
+    def operate(self, rig, _):
+        x = rig.random.standard_normal((40, 64))
+        matrix = self.client.ops.block_sparse.random((64, 64), 16, 5, dtype="float64")
+        assert_close(matrix.matmul(self.client.ops.store(x)), x @ matrix.to_dense(), 1e-13)
+        return "operated"
+
+    def retry(self, rig, sequence):
+        self.relay.lose_a_reply = not self.on_lane
+        rig.step([sequence])
+        assert sequence.length() == len(rig.held[sequence][0])
+        return "checked" if self.on_lane else "retried"
+
+    def cancel(self, rig, sequence):
+        """The abandoned write lands before the truncation, or arrives after it, or neither."""
+        tokens = self.random.choice([1, 1500])
+        arrays = rig.q(tokens), *rig.kv(tokens)
+        self.relay.delay = 0.1
+        outcome = "rolled_back"
+        try:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.01)
+                rig.cache.step([sequence], 0, *arrays, lengths=[tokens])
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        except CancelledError:
+            outcome = "cancelled"
+        rig.truncate(sequence, len(rig.held[sequence][0]))
+        rig.step([sequence])
+        return outcome
+
+    def release(self, rig, sequence):
+        sequence.release()
+        del rig.held[sequence]
+        return "released"
+
+    def forget(self, rig, sequence):
+        del rig.held[sequence]
+        return "forgotten"
+
+
+def main(address, seed):
+    signal.signal(signal.SIGALRM, cancel)
+    front_end = FrontEnd(address, int(seed))
+    while True:
+        try:
+            print(front_end.act(), flush=True)
+        except winnow.ResourceExhaustedError:
+            print("full", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
