@@ -6,6 +6,7 @@ import functools
 import gc
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,17 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def pb(tmp_path_factory):
     return stubs.generate(tmp_path_factory.mktemp("stubs"))
+
+
+@pytest.fixture(scope="session")
+def pem(tmp_path_factory):
+    """Certificates for "server" and "client" from "ca", and one that "stranger" signed itself."""
+    folder = tmp_path_factory.mktemp("pem")
+    signed = "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:127.0.0.1,DNS:winnow.test"
+    for name, more in {"ca": "", "stranger": "", "server": signed, "client": signed}.items():
+        line = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.crt {more}"
+        subprocess.run(line.split(), cwd=folder, check=True, capture_output=True)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,10 @@
 """Drives a cache with seeded data, and holds each stage of its answers against the oracle."""
 
+import contextlib
 import itertools
 import re
+import socket
+import subprocess
 import time
 import urllib.error
 import urllib.request
@@ -17,6 +20,7 @@ import winnow
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 DTYPES = list(TOLERANCE)
 REPRESENTATIONS = ["sketch", "mean", "min_max"]
+EXAMPLE_OUTPUT = "20008 tokens; the last step read 7% of the cache\n"
 
 _names = itertools.count()
 
@@ -33,6 +37,24 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def output_of(*command):
+    return subprocess.check_output(command, text=True)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(*command, **options):
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def memory(server, field):

@@ -36,7 +36,9 @@ class ScriptedStream final : public SessionStream {
     if (rehearsal_ ? made_ == calls.size() : !in_order && (bytes_.empty() || made_ == kMostCalls)) return false;
     request = calls[in_order ? made_ : bytes_.Byte() % calls.size()];
     ++made_;
-    for (int changes = bytes_.Below(8) - 3; changes > 0; --changes) Mutate(request, bytes_);
+    // A broken opening fails all that follows, so it is changed less often.
+    const int changes = in_order ? bytes_.Below(24) - 20 : bytes_.Below(4);
+    for (int i = 0; i < changes; ++i) Mutate(request, bytes_);
     Complete(request, handles_);
     return true;
   }

@@ -11,9 +11,17 @@ import winnow
 
 @pytest.fixture
 def start():
+    """The servers are killed at the end, since each HTTP port takes two seconds to close."""
+    usual = {"device": "cpu", "memory": "64MiB", "health_listen": "127.0.0.1:0"}
     with contextlib.ExitStack() as servers:
-        usual = {"device": "cpu", "memory": "64MiB", "health_listen": "127.0.0.1:0"}
-        yield lambda **flags: servers.enter_context(winnow.LocalServer(**usual | flags))
+
+        def start_one(**flags):
+            server = winnow.LocalServer(**usual | flags)
+            servers.callback(server.process.wait)
+            servers.callback(server.process.kill)
+            return server
+
+        yield start_one
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Tokens, tenants and TLS."""
 
-import subprocess
 import urllib.request
 
 import grpc
@@ -101,17 +100,6 @@ def test_an_idempotency_key_is_its_tenants_own(start, tokens, pb):
             )
             handles.add(reply.sequences[0].handle)
     assert len(handles) == 2
-
-
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    """Certificates for "server" and "client" from "ca", and one that "stranger" signed itself."""
-    folder = tmp_path_factory.mktemp("pem")
-    signed = "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:127.0.0.1,DNS:winnow.test"
-    for name, more in {"ca": "", "stranger": "", "server": signed, "client": signed}.items():
-        line = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.crt {more}"
-        subprocess.run(line.split(), cwd=folder, check=True, capture_output=True)
-    return folder
 
 
 def refused(address, **options):

@@ -90,7 +90,7 @@ class FrontEnd:
     def operate(self, rig, _):
         x = rig.random.standard_normal((40, 64))
         matrix = self.client.ops.block_sparse.random((64, 64), 16, 5, dtype="float64")
-        assert_close(matrix.matmul(self.client.ops.store(x)), x @ matrix.to_dense(), 1e-13)
+        assert_close(matrix.matmul(self.client.ops.store(x)), x @ matrix.to_dense().T, 1e-13)
         return "operated"
 
     def retry(self, rig, sequence):

@@ -1,0 +1,6 @@
+services:
+  winnow:
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]

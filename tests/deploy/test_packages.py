@@ -1,0 +1,65 @@
+"""Each way to install Winnow runs a step, away from the checkout."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+import winnow
+from harness import EXAMPLE_OUTPUT, output_of
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """The tarball, unpacked."""
+    output_of(ROOT / "dev", "package")
+    folder = tmp_path_factory.mktemp("a place")
+    shutil.unpack_archive(*ROOT.glob("dist/winnow-*.tar.gz"), folder)
+    return next(folder.iterdir())
+
+
+@pytest.fixture
+def address(prefix, tmp_path, monkeypatch):
+    """Of the tarball's server."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(prefix / "bin"), prepend=os.pathsep)
+    shutil.copytree(ROOT / "examples", "examples")
+    with winnow.LocalServer() as server:
+        yield server.address
+
+
+def system_libraries(program, prefix):
+    found = [line.split() for line in output_of("ldd", program).splitlines() if "=>" in line]
+    return {name.split(".")[0] for name, _, *path in found if not " ".join(path).startswith(str(prefix))}
+
+
+def test_the_tarball(prefix, address):
+    assert "p50" in output_of("winnow-load", f"--address={address}", "--context=1K", "--duration=1")
+    for program in prefix.glob("bin/*"):
+        assert system_libraries(program, prefix) <= {"libc", "libm", "libresolv"}
+    assert "Apache License" in (prefix / "share/licenses/winnow").read_text()
+
+
+def test_find_package(prefix, address):
+    output_of("cmake", "-S", "examples", "-B", "build", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    output_of("cmake", "--build", "build")
+    assert output_of("build/winnow-example", address) == EXAMPLE_OUTPUT
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pip(address, source, tmp_path):
+    (package,) = ROOT.glob("dist/*.whl") if source == "wheel" else [f"git+file://{ROOT}"]
+    output_of(ROOT / ".venv/bin/python", "-m", "venv", "venv")
+    output_of("venv/bin/pip", "install", package)
+    assert output_of("venv/bin/python", "examples/decode.py", address) == EXAMPLE_OUTPUT
+    assert "serving" in output_of("venv/bin/winnow", "status", f"--server={address}")
+    if source == "wheel":
+        (extension,) = tmp_path.glob("venv/lib/*/site-packages/winnow/_native*.so")
+        assert system_libraries(extension, tmp_path) <= {"libc", "libm", "libz", "libgcc_s", "libstdc++"}
+        # The libraries that it brings get along with grpcio's.
+        output_of("venv/bin/pip", "install", "grpcio", "protobuf")
+        program = "import grpc, google.protobuf.descriptor_pb2, runpy; runpy.run_path('examples/decode.py', run_name='__main__')"
+        assert output_of("venv/bin/python", "-c", program, address) == EXAMPLE_OUTPUT
