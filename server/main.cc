@@ -18,13 +18,16 @@ using winnow::ProcessOptions;
 using winnow::RpcOptions;
 using winnow::TimeSpan;
 
-ABSL_FLAG(std::string, listen, RpcOptions().address, "Where to serve gRPC: HOST:PORT or unix:PATH.");
+ABSL_FLAG(std::string, listen, RpcOptions().address,
+          "Where to serve gRPC: HOST:PORT or unix:PATH.");
 ABSL_FLAG(std::string, tokens, "", "A file of bearer tokens, with lines of TOKEN TENANT [admin].");
 ABSL_FLAG(std::string, tls_certificate, "", "The server's certificate chain, in PEM.");
 ABSL_FLAG(std::string, tls_key, "", "Its private key, in PEM.");
 ABSL_FLAG(std::string, tls_client_ca, "", "Clients need a certificate from these roots, in PEM.");
-ABSL_FLAG(bool, allow_unauthenticated, false, "Listen beyond loopback with neither tokens nor client certificates.");
-ABSL_FLAG(std::string, health_listen, "", "Where to serve /livez and /readyz: HOST:PORT, or empty for nowhere.");
+ABSL_FLAG(bool, allow_unauthenticated, false,
+          "Listen beyond loopback with neither tokens nor client certificates.");
+ABSL_FLAG(std::string, health_listen, "",
+          "Where to serve /livez and /readyz: HOST:PORT, or empty for nowhere.");
 ABSL_FLAG(std::string, log_format, "text", "text or json.");
 ABSL_FLAG(std::string, lane_listen, LaneOptions().address,
           "Where clients on this host get shared memory: unix:PATH, auto, or empty for nowhere.");
@@ -44,13 +47,18 @@ ABSL_FLAG(ByteSize, slice, {EngineOptions().slice_bytes},
 ABSL_FLAG(ByteSize, max_request_size, {EngineOptions().max_request_bytes},
           "The limit on a request's tensors, and on each tensor of its reply.");
 ABSL_FLAG(int, max_batch, EngineOptions().max_batch, "The most sequences in one request.");
-ABSL_FLAG(ByteSize, max_message_size, {EngineOptions().max_message_bytes}, "The limit on one message, which a session's tensors need not fit in.");
-ABSL_FLAG(ByteSize, max_tensor_size, {EngineOptions().max_tensor_bytes}, "The limit on each tensor that a request carries.");
-ABSL_FLAG(int, max_tensor_rank, EngineOptions().max_tensor_rank, "The most dimensions of a tensor.");
-ABSL_FLAG(int, max_streams, RpcOptions().max_streams, "The most gRPC sessions, and apart from those the most unary calls.");
+ABSL_FLAG(ByteSize, max_message_size, {EngineOptions().max_message_bytes},
+          "The limit on one message, which a session's tensors need not fit in.");
+ABSL_FLAG(ByteSize, max_tensor_size, {EngineOptions().max_tensor_bytes},
+          "The limit on each tensor that a request carries.");
+ABSL_FLAG(int, max_tensor_rank, EngineOptions().max_tensor_rank,
+          "The most dimensions of a tensor.");
+ABSL_FLAG(int, max_streams, RpcOptions().max_streams,
+          "The most gRPC sessions, and apart from those the most unary calls.");
 ABSL_FLAG(int, max_caches, EngineOptions().max_caches, "The most caches of one tenant.");
 ABSL_FLAG(int, max_sequences, EngineOptions().max_sequences, "The most sequences of one tenant.");
-ABSL_FLAG(int, max_stored, EngineOptions().max_stored, "The most stored tensors, patterns and matrices of one tenant.");
+ABSL_FLAG(int, max_stored, EngineOptions().max_stored,
+          "The most stored tensors, patterns and matrices of one tenant.");
 ABSL_FLAG(ByteSize, max_tenant_memory, {}, "One tenant's share of --memory. 0 is all.");
 ABSL_FLAG(ByteSize, max_tenant_host_memory, {}, "One tenant's share of --host_memory. 0 is all.");
 ABSL_FLAG(int, max_queue, EngineOptions().max_queue, "The most requests waiting or running.");
@@ -60,8 +68,10 @@ ABSL_FLAG(TimeSpan, lease, {EngineOptions().lease.count()},
           "How long an unused sequence lives, unless it asks otherwise.");
 ABSL_FLAG(TimeSpan, max_lease, {EngineOptions().max_lease.count()},
           "The longest lease that a sequence may ask for.");
-ABSL_FLAG(TimeSpan, drain_timeout, {ProcessOptions().drain_timeout.count()}, "After SIGTERM, how long live sequences are still served.");
-ABSL_FLAG(TimeSpan, launch_timeout, {EngineOptions().launch_timeout.count()}, "A launch that takes longer is taken for hung, and ends the server.");
+ABSL_FLAG(TimeSpan, drain_timeout, {ProcessOptions().drain_timeout.count()},
+          "After SIGTERM, how long live sequences are still served.");
+ABSL_FLAG(TimeSpan, launch_timeout, {EngineOptions().launch_timeout.count()},
+          "A launch that takes longer is taken for hung, and ends the server.");
 ABSL_FLAG(double, audit_rate, EngineOptions().audit_rate,
           "The share of sparse steps to repeat densely in idle time, for the audit metrics.");
 

@@ -78,7 +78,8 @@ void BlockStopSignals() {
 
 absl::Status Serve(std::unique_ptr<Backend> backend, ProcessOptions options) {
   if (options.drain_timeout < Seconds(0)) {
-    return Invalid("drain_timeout is %g seconds, and must be at least 0", options.drain_timeout.count());
+    return Invalid("drain_timeout is %g seconds, and must be at least 0",
+                   options.drain_timeout.count());
   }
   Metrics metrics;
   options.engine.observer = &metrics;

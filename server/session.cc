@@ -61,7 +61,8 @@ class Session {
       response.mutable_append();
       return engine_.Append(request.append(), [this] { return NextPart(); }, call_);
     }
-    const auto* reply_field = v1::SessionResponse::descriptor()->FindFieldByNumber(request.body_case());
+    const auto* reply_field =
+        v1::SessionResponse::descriptor()->FindFieldByNumber(request.body_case());
     return engine_.Execute(
         Body(request),
         *v1::SessionResponse::GetReflection()->MutableMessage(&response, reply_field), call_);

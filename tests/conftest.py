@@ -38,7 +38,8 @@ def pem(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pem")
     signed = "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:127.0.0.1,DNS:winnow.test"
     for name, more in {"ca": "", "stranger": "", "server": signed, "client": signed}.items():
-        line = f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} -keyout {name}.key -out {name}.crt {more}"
+        line = f"""openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name}
+            -keyout {name}.key -out {name}.crt {more}"""
         subprocess.run(line.split(), cwd=folder, check=True, capture_output=True)
     return folder
 

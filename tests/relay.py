@@ -42,5 +42,3 @@ class Relay:
                     time.sleep(delay)
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_RDWR)
-
-

@@ -80,5 +80,3 @@ def assert_refused(call, request, code, message):
     assert raised.value.code() == code
     assert message in raised.value.details()
     return raised.value
-
-

@@ -10,7 +10,9 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_the_python_example(server, client):
-    assert output_of(sys.executable, ROOT / "examples" / "decode.py", server.address) == EXAMPLE_OUTPUT
+    assert (
+        output_of(sys.executable, ROOT / "examples" / "decode.py", server.address) == EXAMPLE_OUTPUT
+    )
 
 
 def test_the_cpp_example(server, client):

@@ -74,7 +74,9 @@ def test_metrics(server):
 
 def test_json_logs(tmp_path):
     address = f'unix:{tmp_path}/"é\\'
-    with winnow.LocalServer(device="cpu", memory="64m", log_format="json", listen=address) as server:
+    with winnow.LocalServer(
+        device="cpu", memory="64m", log_format="json", listen=address
+    ) as server:
         assert server.address == address
     lines = [json.loads(line) for line in server.log().splitlines()]
     assert f"listening on {address}" in [line["message"] for line in lines]

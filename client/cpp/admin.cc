@@ -44,7 +44,8 @@ void EncodeFilter(const SequenceFilter& filter, v1::SequenceFilter& out) {
 }  // namespace
 
 absl::StatusOr<ServerStatus> Client::Status() const {
-  WINNOW_ASSIGN_OR_RETURN(const auto answers, fleet_->AskAny(StatusRequest(*fleet_), client::Effort::kQuick));
+  WINNOW_ASSIGN_OR_RETURN(const auto answers,
+                          fleet_->AskAny(StatusRequest(*fleet_), client::Effort::kQuick));
   return SumOf(answers);
 }
 
@@ -89,8 +90,8 @@ absl::StatusOr<int64_t> Client::Evict(const SequenceFilter& filter) const {
 absl::Status Client::Drain(bool undo) const {
   const auto nodes = fleet_->nodes();
   if (nodes.size() > 1) {
-    return absl::FailedPreconditionError(
-        absl::StrFormat("the client has %d nodes, and must have only the one to drain", nodes.size()));
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the client has %d nodes, and must have only the one to drain", nodes.size()));
   }
   v1::SessionRequest call;
   call.mutable_drain()->set_undo(undo);

@@ -20,34 +20,43 @@ absl::StatusOr<AttentionResult> TakeResult(const Sent& sent) {
 
 absl::Status Cache::Append(std::span<const Item> items, const TensorView& k,
                            const std::optional<TensorView>& v) const {
-  return Sent(*fleet_, *this, Sent::Kind::kAppend, items, {nullptr, &k, IfSet(v)}, false).Take().status();
+  return Sent(*fleet_, *this, Sent::Kind::kAppend, items, {nullptr, &k, IfSet(v)}, false)
+      .Take()
+      .status();
 }
 
 AppendFuture Cache::AppendAsync(std::span<const Item> items, const TensorView& k,
                                 const std::optional<TensorView>& v) const {
-  return AppendFuture(std::make_shared<Sent>(*fleet_, *this, Sent::Kind::kAppend, items, client::Arguments{nullptr, &k, IfSet(v)}, true));
+  return AppendFuture(std::make_shared<Sent>(*fleet_, *this, Sent::Kind::kAppend, items,
+                                             client::Arguments{nullptr, &k, IfSet(v)}, true));
 }
 
 absl::StatusOr<AttentionResult> Cache::Attend(std::span<const Item> items, const TensorView& q,
                                               const AttentionOptions& options) const {
-  return TakeResult({*fleet_, *this, Sent::Kind::kAttend, items, {.q = &q, .options = &options}, false});
+  return TakeResult(
+      {*fleet_, *this, Sent::Kind::kAttend, items, {.q = &q, .options = &options}, false});
 }
 
 AttentionFuture Cache::AttendAsync(std::span<const Item> items, const TensorView& q,
                                    const AttentionOptions& options) const {
-  return AttentionFuture(std::make_shared<Sent>(*fleet_, *this, Sent::Kind::kAttend, items, client::Arguments{.q = &q, .options = &options}, true));
+  return AttentionFuture(std::make_shared<Sent>(*fleet_, *this, Sent::Kind::kAttend, items,
+                                                client::Arguments{.q = &q, .options = &options},
+                                                true));
 }
 
 absl::StatusOr<AttentionResult> Cache::Step(std::span<const Item> items, const TensorView& q,
                                             const TensorView& k, const std::optional<TensorView>& v,
                                             const AttentionOptions& options) const {
-  return TakeResult({*fleet_, *this, Sent::Kind::kStep, items, {&q, &k, IfSet(v), &options}, false});
+  return TakeResult(
+      {*fleet_, *this, Sent::Kind::kStep, items, {&q, &k, IfSet(v), &options}, false});
 }
 
 AttentionFuture Cache::StepAsync(std::span<const Item> items, const TensorView& q,
                                  const TensorView& k, const std::optional<TensorView>& v,
                                  const AttentionOptions& options) const {
-  return AttentionFuture(std::make_shared<Sent>(*fleet_, *this, Sent::Kind::kStep, items, client::Arguments{&q, &k, IfSet(v), &options}, true));
+  return AttentionFuture(std::make_shared<Sent>(*fleet_, *this, Sent::Kind::kStep, items,
+                                                client::Arguments{&q, &k, IfSet(v), &options},
+                                                true));
 }
 
 absl::StatusOr<Scores> Cache::Score(std::span<const Item> items, const TensorView& q,

@@ -17,13 +17,15 @@ absl::StatusOr<CacheInfo> Cache::Describe() const {
   return info;
 }
 
-absl::StatusOr<Sequence> Cache::CreateSequence(std::optional<double> lease_seconds, int64_t reserve) const {
+absl::StatusOr<Sequence> Cache::CreateSequence(std::optional<double> lease_seconds,
+                                               int64_t reserve) const {
   WINNOW_ASSIGN_OR_RETURN(const auto sequences, CreateSequences(1, lease_seconds, reserve));
   return sequences.front();
 }
 
-absl::StatusOr<std::vector<Sequence>> Cache::CreateSequences(
-    int64_t count, std::optional<double> lease_seconds, int64_t reserve) const {
+absl::StatusOr<std::vector<Sequence>> Cache::CreateSequences(int64_t count,
+                                                             std::optional<double> lease_seconds,
+                                                             int64_t reserve) const {
   v1::CreateSequencesRequest request;
   request.set_count(count);
   if (lease_seconds) request.set_lease_seconds(*lease_seconds);

@@ -53,12 +53,15 @@ absl::StatusOr<v1::SessionResponse> Call::Finish() {
     connection_.DropIdleSessions();
     if (!first_failure) {
       first_failure = Clock::now();
-    } else if (effort_ <= Effort::kBackground && Clock::now() - *first_failure < connection_.options().retry_for) {
+    } else if (effort_ <= Effort::kBackground &&
+               Clock::now() - *first_failure < connection_.options().retry_for) {
       std::this_thread::sleep_for(kRetryPause);
     } else {
       connection_.lost = true;
-      return WithPayload(absl::UnavailableError(absl::StrFormat("cannot reach a Winnow server at %s: %s",
-                                                    connection_.address(), status.message())), kNodeLostPayload);
+      return WithPayload(
+          absl::UnavailableError(absl::StrFormat("cannot reach a Winnow server at %s: %s",
+                                                 connection_.address(), status.message())),
+          kNodeLostPayload);
     }
     sent_ = Open();
     if (sent_.ok()) sent_ = Send();

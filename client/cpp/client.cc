@@ -12,7 +12,8 @@ namespace winnow {
 namespace {
 
 absl::Status CheckLengths(std::span<const Cut> cuts, const char* use) {
-  if (std::ranges::all_of(cuts, [](const Cut& cut) { return cut.length.has_value(); })) return absl::OkStatus();
+  if (std::ranges::all_of(cuts, [](const Cut& cut) { return cut.length.has_value(); }))
+    return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat("length is missing, and ", use, " needs one"));
 }
 
@@ -25,7 +26,8 @@ absl::StatusOr<Client> Client::Connect(const std::string& address, ClientOptions
   return ConnectAll({address}, std::move(options));
 }
 
-absl::StatusOr<Client> Client::ConnectAll(const std::vector<std::string>& addresses, ClientOptions options) {
+absl::StatusOr<Client> Client::ConnectAll(const std::vector<std::string>& addresses,
+                                          ClientOptions options) {
   WINNOW_ASSIGN_OR_RETURN(auto fleet, client::Fleet::Create(addresses, std::move(options)));
   Client client(std::move(fleet));
   WINNOW_RETURN_IF_ERROR(client.Status().status());

@@ -43,7 +43,8 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address, const Cli
   // Otherwise all of a process's clients would queue on one TCP connection.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // Despite its name, the third limits an attempt to connect.
-  for (const char* wait : {GRPC_ARG_KEEPALIVE_TIME_MS, GRPC_ARG_KEEPALIVE_TIMEOUT_MS, GRPC_ARG_MIN_RECONNECT_BACKOFF_MS}) {
+  for (const char* wait : {GRPC_ARG_KEEPALIVE_TIME_MS, GRPC_ARG_KEEPALIVE_TIMEOUT_MS,
+                           GRPC_ARG_MIN_RECONNECT_BACKOFF_MS}) {
     arguments.SetInt(wait, static_cast<int>(options.keepalive.count() * 1000));
   }
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
@@ -60,7 +61,8 @@ absl::StatusOr<Credentials> CredentialsFor(const ClientOptions& options) {
   if (!options.tls) return grpc::InsecureChannelCredentials();
   grpc::SslCredentialsOptions pem;
   WINNOW_ASSIGN_OR_RETURN(pem.pem_root_certs, ReadSetting("tls.ca", options.tls->ca));
-  WINNOW_ASSIGN_OR_RETURN(pem.pem_cert_chain, ReadSetting("tls.certificate", options.tls->certificate));
+  WINNOW_ASSIGN_OR_RETURN(pem.pem_cert_chain,
+                          ReadSetting("tls.certificate", options.tls->certificate));
   WINNOW_ASSIGN_OR_RETURN(pem.pem_private_key, ReadSetting("tls.key", options.tls->key));
   if (pem.pem_cert_chain.empty() == pem.pem_private_key.empty()) return grpc::SslCredentials(pem);
   return absl::InvalidArgumentError("tls must have both a certificate and a key, or neither");

@@ -36,7 +36,8 @@ class Connection {
   Connection(std::string address, ClientOptions options, const Credentials& credentials);
 
   // Takes the data out of a large request's tensors.
-  absl::StatusOr<v1::SessionResponse> Call(v1::SessionRequest& request, Effort effort = Effort::kFull);
+  absl::StatusOr<v1::SessionResponse> Call(v1::SessionRequest& request,
+                                           Effort effort = Effort::kFull);
 
   OpenedSession Take(Effort effort, const Patience& patience) ABSL_LOCKS_EXCLUDED(mutex_);
   void Return(Effort effort, std::unique_ptr<Session> session) ABSL_LOCKS_EXCLUDED(mutex_);

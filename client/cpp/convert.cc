@@ -41,9 +41,7 @@ void Gather(const TensorView& view, int64_t bytes, std::string& to) {
 
 TensorView SliceRows(TensorView view, int64_t first, int64_t count) {
   const int64_t stride =
-      view.strides.empty()
-          ? Product(std::span(view.shape).subspan(1))
-          : view.strides[0];
+      view.strides.empty() ? Product(std::span(view.shape).subspan(1)) : view.strides[0];
   view.data = static_cast<const char*>(view.data) + first * stride * SizeOf(view.dtype);
   view.shape[0] = count;
   return view;

@@ -47,7 +47,8 @@ absl::StatusOr<std::shared_ptr<Fleet>> Fleet::Create(const std::vector<std::stri
   std::vector<Source> sources;
   sources.reserve(addresses.size());
   for (const std::string& address : addresses) sources.push_back({address, {address}});
-  return std::shared_ptr<Fleet>(new Fleet(std::move(sources), std::move(options), std::move(credentials)));
+  return std::shared_ptr<Fleet>(
+      new Fleet(std::move(sources), std::move(options), std::move(credentials)));
 }
 
 Fleet::Fleet(std::vector<Source> sources, ClientOptions options, Credentials credentials)
@@ -70,12 +71,15 @@ void Fleet::Update() {
     ClientOptions options = options_;
     if (IsName(source.given)) {
       // While a name cannot be resolved, its nodes stay as they were.
-      if (auto found = AddressesOf(source.given); !found.empty()) source.addresses = std::move(found);
-      if (options.tls && options.tls->server_name.empty()) options.tls->server_name = HostOf(source.given);
+      if (auto found = AddressesOf(source.given); !found.empty())
+        source.addresses = std::move(found);
+      if (options.tls && options.tls->server_name.empty())
+        options.tls->server_name = HostOf(source.given);
     }
     for (const std::string& address : source.addresses) {
       std::shared_ptr<Core> core = known_[address].lock();
-      if (core == nullptr) known_[address] = core = std::make_shared<Core>(address, options, credentials_);
+      if (core == nullptr)
+        known_[address] = core = std::make_shared<Core>(address, options, credentials_);
       if (std::ranges::count(nodes, core) == 0) nodes.push_back(std::move(core));
     }
   }
@@ -107,7 +111,9 @@ std::shared_ptr<Core> Fleet::Prefer(const std::shared_ptr<Core>& core) {
 std::vector<Answer> Fleet::AskOnce(const v1::SessionRequest& request, Effort effort) {
   std::vector<std::shared_ptr<Core>> cores = nodes();
   // Whoever is in a hurry does not wait to connect to a node that was lost, unless all were.
-  const auto hopeless = [](const auto& core) { return !core->connection.Ready() && core->connection.lost; };
+  const auto hopeless = [](const auto& core) {
+    return !core->connection.Ready() && core->connection.lost;
+  };
   if (effort == Effort::kQuick) {
     auto hopeful = cores;
     std::erase_if(hopeful, hopeless);
@@ -133,7 +139,8 @@ std::vector<Answer> Fleet::AskAll(const v1::SessionRequest& request, Effort effo
   }
 }
 
-absl::StatusOr<std::vector<Answer>> Fleet::AskAny(const v1::SessionRequest& request, Effort effort) {
+absl::StatusOr<std::vector<Answer>> Fleet::AskAny(const v1::SessionRequest& request,
+                                                  Effort effort) {
   std::vector<Answer> answers = AskAll(request, effort);
   absl::Status absent;
   for (const Answer& answer : answers) {

@@ -32,8 +32,10 @@ class Fleet {
 
   // Sends it to all nodes at once, and retries only while none can be reached. Never empty.
   std::vector<Answer> AskAll(const v1::SessionRequest& request, Effort effort = Effort::kOnce);
-  // Only the replies, of which there is at least one. A node may be lost, or lack what is asked for.
-  absl::StatusOr<std::vector<Answer>> AskAny(const v1::SessionRequest& request, Effort effort = Effort::kOnce);
+  // Only the replies, of which there is at least one. A node may be lost, or lack what is asked
+  // for.
+  absl::StatusOr<std::vector<Answer>> AskAny(const v1::SessionRequest& request,
+                                             Effort effort = Effort::kOnce);
   // The same, but that every node must succeed.
   absl::StatusOr<std::vector<Answer>> AskEach(const v1::SessionRequest& request);
 

@@ -6,7 +6,8 @@ namespace winnow::client {
 
 GrpcCall::GrpcCall(const Endpoint& endpoint) {
   context.AddMetadata(wire::kClientKey, endpoint.client);
-  if (!endpoint.token.empty()) context.AddMetadata(wire::kAuthorizationKey, "Bearer " + endpoint.token);
+  if (!endpoint.token.empty())
+    context.AddMetadata(wire::kAuthorizationKey, "Bearer " + endpoint.token);
 }
 
 GrpcCall::~GrpcCall() {

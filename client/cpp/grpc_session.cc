@@ -12,7 +12,8 @@ constexpr char kMethod[] = "/winnow.v1.SessionService/Session";
 class GrpcSession final : public Session {
  public:
   explicit GrpcSession(const Endpoint& endpoint)
-      : call_(endpoint), stream_(Stub(endpoint.channel).PrepareCall(&call_.context, kMethod, &call_.queue)) {
+      : call_(endpoint),
+        stream_(Stub(endpoint.channel).PrepareCall(&call_.context, kMethod, &call_.queue)) {
     stream_->StartCall(&call_);
   }
   ~GrpcSession() override {

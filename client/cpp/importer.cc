@@ -35,7 +35,9 @@ absl::Status Cache::Importer::Begin(const v1::ExportHeader& header) {
     return absl::InvalidArgumentError(absl::StrFormat("the format's version is %d, and must be %d",
                                                       header.version(), client::kExportVersion));
   }
-  if (const std::string difference = wire::Difference(header.spec(), client::ExportedSpec(cache_.spec())); !difference.empty()) {
+  if (const std::string difference =
+          wire::Difference(header.spec(), client::ExportedSpec(cache_.spec()));
+      !difference.empty()) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "the cache does not match the one that the sequence came from (%s)", difference));
   }

@@ -48,12 +48,12 @@ class LaneSession final : public Session {
   size_t part_offset_ = 0;
 };
 
-absl::StatusOr<v1::OpenLaneResponse> GetTicket(const Endpoint& endpoint,
-                                               const Patience& patience) {
+absl::StatusOr<v1::OpenLaneResponse> GetTicket(const Endpoint& endpoint, const Patience& patience) {
   GrpcCall call(endpoint);
   v1::OpenLaneResponse response;
   grpc::Status status;
-  const auto reader = v1::LaneService::Stub(endpoint.channel).AsyncOpenLane(&call.context, {}, &call.queue);
+  const auto reader =
+      v1::LaneService::Stub(endpoint.channel).AsyncOpenLane(&call.context, {}, &call.queue);
   reader->Finish(&response, &status, &call);
   if (!call.Await(patience) || !status.ok()) return call.Explain(status);
   if (response.ticket().size() == lane::kTicketBytes) return response;

@@ -32,7 +32,8 @@ v1::Tensor Join(std::span<const Piece> pieces, const RowStarts& starts, uint32_t
   whole.mutable_shape()->Assign(shape.begin(), shape.end());
   std::string& data = *whole.mutable_data();
   data.resize(Product(shape) * size);
-  if (padding != 0) std::fill_n(reinterpret_cast<uint32_t*>(data.data()), data.size() / sizeof padding, padding);
+  if (padding != 0)
+    std::fill_n(reinterpret_cast<uint32_t*>(data.data()), data.size() / sizeof padding, padding);
   for (const Piece& piece : pieces) {
     absl::string_view left = piece.rows->data();
     for (const int item : piece.items) {
@@ -46,11 +47,13 @@ v1::Tensor Join(std::span<const Piece> pieces, const RowStarts& starts, uint32_t
 
 }  // namespace
 
-v1::SessionResponse Merge(std::span<const v1::SessionResponse> replies, std::span<const Share> shares, const RowStarts& starts) {
+v1::SessionResponse Merge(std::span<const v1::SessionResponse> replies,
+                          std::span<const Share> shares, const RowStarts& starts) {
   const auto join = [&](const auto& tensor_of, uint32_t padding = 0) {
     std::vector<Piece> pieces;
     pieces.reserve(replies.size());
-    for (size_t i = 0; i < replies.size(); ++i) pieces.push_back({shares[i].items, &tensor_of(replies[i])});
+    for (size_t i = 0; i < replies.size(); ++i)
+      pieces.push_back({shares[i].items, &tensor_of(replies[i])});
     return Join(pieces, starts, padding);
   };
   v1::SessionResponse whole;
@@ -59,7 +62,8 @@ v1::SessionResponse Merge(std::span<const v1::SessionResponse> replies, std::spa
     *whole.mutable_score()->mutable_scores() =
         join([](auto& reply) -> auto& { return reply.score().scores(); },
              std::bit_cast<uint32_t>(-std::numeric_limits<float>::infinity()));
-    *whole.mutable_score()->mutable_counts() = join([](auto& reply) -> auto& { return reply.score().counts(); });
+    *whole.mutable_score()->mutable_counts() =
+        join([](auto& reply) -> auto& { return reply.score().counts(); });
     return whole;
   }
 

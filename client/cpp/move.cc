@@ -41,7 +41,8 @@ absl::Status Sequence::Move(const Client& target) const {
   if (absl::IsAlreadyExists(cache.status())) cache = target.OpenCache(own->name());
   WINNOW_RETURN_IF_ERROR(AtTarget(cache.status()));
 
-  Cache::Importer importer(*cache, {state->lease_seconds(), state->reserved(), source.core->connection.address()});
+  Cache::Importer importer(
+      *cache, {state->lease_seconds(), state->reserved(), source.core->connection.address()});
   absl::Status imported;
   const absl::Status exported = client::Export(
       source.core->connection, *state, own->spec(),

@@ -22,7 +22,8 @@ struct Room {
 };
 
 // Of the nodes that take new sequences.
-absl::StatusOr<std::vector<Room>> Survey(client::Fleet& fleet, bool host, const std::string& avoid) {
+absl::StatusOr<std::vector<Room>> Survey(client::Fleet& fleet, bool host,
+                                         const std::string& avoid) {
   v1::SessionRequest call;
   call.mutable_get_status();
   WINNOW_ASSIGN_OR_RETURN(const auto answers, fleet.AskAny(call, client::Effort::kQuick));
@@ -35,7 +36,8 @@ absl::StatusOr<std::vector<Room>> Survey(client::Fleet& fleet, bool host, const 
                      node.sequences()});
   }
   if (!rooms.empty()) return rooms;
-  return absl::UnavailableError(absl::StrFormat("every %snode is draining or lost", avoid.empty() ? "" : "other "));
+  return absl::UnavailableError(
+      absl::StrFormat("every %snode is draining or lost", avoid.empty() ? "" : "other "));
 }
 
 double UsualBytes(const std::vector<Room>& rooms) {
@@ -50,7 +52,9 @@ double UsualBytes(const std::vector<Room>& rooms) {
 
 // Each in turn goes where most is free, counting those before it at this size.
 void Deal(std::vector<Room>& rooms, int64_t count, double bytes) {
-  const auto roominess = [](const Room& room) { return std::pair(room.free_bytes, -room.sequences); };
+  const auto roominess = [](const Room& room) {
+    return std::pair(room.free_bytes, -room.sequences);
+  };
   while (count-- > 0) {
     Room& room = *std::ranges::max_element(rooms, {}, roominess);
     room.free_bytes -= bytes;
@@ -61,14 +65,18 @@ void Deal(std::vector<Room>& rooms, int64_t count, double bytes) {
 
 }  // namespace
 
-absl::StatusOr<std::vector<Sequence>> Cache::Place(v1::CreateSequencesRequest request, int64_t reserve,
+absl::StatusOr<std::vector<Sequence>> Cache::Place(v1::CreateSequencesRequest request,
+                                                   int64_t reserve,
                                                    const std::string& avoid) const {
   request.set_cache(name_);
   const int64_t count = request.count();
-  if (fleet_->fixed() || count <= 0 || count > kMostAtOnce) return CreateAt(fleet_->home(), request, reserve);
+  if (fleet_->fixed() || count <= 0 || count > kMostAtOnce)
+    return CreateAt(fleet_->home(), request, reserve);
 
   WINNOW_ASSIGN_OR_RETURN(std::vector<Room> rooms, Survey(*fleet_, spec_.host, avoid));
-  const double bytes = reserve > 0 ? static_cast<double>(reserve) * static_cast<double>(token_bytes_) : UsualBytes(rooms);
+  const double bytes = reserve > 0
+                           ? static_cast<double>(reserve) * static_cast<double>(token_bytes_)
+                           : UsualBytes(rooms);
   Deal(rooms, count, bytes);
   std::vector<Sequence> sequences;
   while (std::ssize(sequences) < count) {
@@ -80,7 +88,8 @@ absl::StatusOr<std::vector<Sequence>> Cache::Place(v1::CreateSequencesRequest re
       continue;
     }
     rooms.erase(room);
-    if (rooms.empty() || !(absl::IsUnavailable(made.status()) || absl::IsResourceExhausted(made.status()))) {
+    if (rooms.empty() ||
+        !(absl::IsUnavailable(made.status()) || absl::IsResourceExhausted(made.status()))) {
       Client(fleet_).Release(sequences).IgnoreError();
       return made.status();
     }

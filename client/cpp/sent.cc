@@ -43,7 +43,8 @@ struct Leg {
       out.set_position(item.position.value_or(tracked.Position(item.layer)));
       out.set_serial(tracked.NextSerial());
     } else if (item.position) {
-      return absl::InvalidArgumentError("Item::position is for writes: queries are placed by positions");
+      return absl::InvalidArgumentError(
+          "Item::position is for writes: queries are placed by positions");
     }
     return item.selection ? Encode(*item.selection, *out.mutable_selection()) : absl::OkStatus();
   }
@@ -58,7 +59,8 @@ struct Leg {
     }
     if constexpr (kWrites) {
       WINNOW_RETURN_IF_ERROR(AddBulk(*k, "k", *request.mutable_k(), flight.bulk.k));
-      if (v != nullptr) WINNOW_RETURN_IF_ERROR(AddBulk(*v, "v", *request.mutable_v(), flight.bulk.v));
+      if (v != nullptr)
+        WINNOW_RETURN_IF_ERROR(AddBulk(*v, "v", *request.mutable_v(), flight.bulk.v));
     }
     if constexpr (requires { request.q(); }) {
       if constexpr (!kWrites) {
@@ -69,7 +71,8 @@ struct Leg {
       }
       WINNOW_RETURN_IF_ERROR(AddBulk(*q, "q", *request.mutable_q(), flight.bulk.q));
       if (!flight.request.has_score()) {
-        flight.bulk.output_bytes = flight.bulk.q.bytes / cache.spec().head_dim * *cache.spec().value_dim;
+        flight.bulk.output_bytes =
+            flight.bulk.q.bytes / cache.spec().head_dim * *cache.spec().value_dim;
       }
       return Encode(*options, *request.mutable_options());
     }
@@ -100,7 +103,9 @@ Sent::Sent(Fleet& fleet, const Cache& cache, Kind kind, std::span<const Item> it
   for (const Share& share : shares_) {
     if (async) share.core->flights.MakeRoom();
     Flight& flight = *flights_.emplace_back(std::make_shared<Flight>(share.core->connection));
-    const Arguments& own = starts_.empty() ? arguments : slices.emplace_back(arguments, starts_, share.items).arguments();
+    const Arguments& own = starts_.empty()
+                               ? arguments
+                               : slices.emplace_back(arguments, starts_, share.items).arguments();
     const absl::Status status = Leg{cache, visit, items, share, own, flight}.Prepare(kind, async);
     if (!status.ok()) refusal_.Update(Combine({&share, 1}, {&status, 1}));
   }
@@ -110,7 +115,8 @@ Sent::Sent(Fleet& fleet, const Cache& cache, Kind kind, std::span<const Item> it
       flights_[i]->Land();
     } else if (refusal_.ok() || arguments.k != nullptr) {
       // A read that was refused must not hide the failed write before it.
-      for (const int item : shares_[i].items) visit[item].tracked->SetFlight(items[item].layer, flights_[i]);
+      for (const int item : shares_[i].items)
+        visit[item].tracked->SetFlight(items[item].layer, flights_[i]);
       shares_[i].core->flights.Add(flights_[i]);
     }
   }

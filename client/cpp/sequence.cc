@@ -10,7 +10,8 @@ namespace winnow {
 
 Sequence Sequence::Latest() const {
   client::Location latest = {core_, tracked_};
-  for (client::Location next; (next = latest.tracked->destination()).tracked != nullptr;) latest = next;
+  for (client::Location next; (next = latest.tracked->destination()).tracked != nullptr;)
+    latest = next;
   return {latest.core, latest.tracked};
 }
 
@@ -26,8 +27,10 @@ absl::StatusOr<SequenceInfo> Sequence::Describe() const {
   WINNOW_ASSIGN_OR_RETURN(const auto reply, visit.Call(call));
   const v1::Sequence& state = reply.describe_sequences().sequences(0);
   visit[0].tracked->Update(state);
-  return SequenceInfo{
-      state.cache(), {state.lengths().begin(), state.lengths().end()}, state.lease_seconds(), state.reserved()};
+  return SequenceInfo{state.cache(),
+                      {state.lengths().begin(), state.lengths().end()},
+                      state.lease_seconds(),
+                      state.reserved()};
 }
 
 absl::StatusOr<int64_t> Sequence::Length(int64_t layer) const {

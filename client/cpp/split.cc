@@ -12,9 +12,11 @@ absl::Status CheckRows(const TensorView* view, const std::string& field, int64_t
   if (view == nullptr) return absl::OkStatus();
   v1::Tensor described;
   WINNOW_RETURN_IF_ERROR(Describe(*view, field, described).status());
-  if (!view->shape.empty() && view->shape[0] == rows && view->handle == nullptr) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrFormat(
-      "%s has shape [%s], and must hold a row for each of the %d tokens", field, absl::StrJoin(view->shape, ", "), rows));
+  if (!view->shape.empty() && view->shape[0] == rows && view->handle == nullptr)
+    return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s has shape [%s], and must hold a row for each of the %d tokens", field,
+                      absl::StrJoin(view->shape, ", "), rows));
 }
 
 }  // namespace
@@ -24,7 +26,9 @@ absl::StatusOr<RowStarts> FindRows(std::span<const Item> items, const Arguments&
   for (int i = 0; const Item& item : items) {
     if (item.tokens < 0 || item.tokens > INT32_MAX) {
       return WithItemsAtFault(absl::InvalidArgumentError(absl::StrFormat(
-          "item %d: its number of tokens is %d, and must be from 0 to %d", i, item.tokens, INT32_MAX)), {i});
+                                  "item %d: its number of tokens is %d, and must be from 0 to %d",
+                                  i, item.tokens, INT32_MAX)),
+                              {i});
     }
     starts.push_back(starts[i++] + item.tokens);
   }
@@ -37,8 +41,9 @@ absl::StatusOr<RowStarts> FindRows(std::span<const Item> items, const Arguments&
   WINNOW_RETURN_IF_ERROR(CheckRows(IfSet(options->blocks), "blocks", rows));
   WINNOW_RETURN_IF_ERROR(CheckRows(IfSet(options->tokens), "tokens", rows));
   if (options->positions.empty() || std::ssize(options->positions) == rows) return starts;
-  return absl::InvalidArgumentError(absl::StrFormat(
-      "positions has %d entries, and must have one for each of the %d tokens", options->positions.size(), rows));
+  return absl::InvalidArgumentError(
+      absl::StrFormat("positions has %d entries, and must have one for each of the %d tokens",
+                      options->positions.size(), rows));
 }
 
 Slice::Slice(const Arguments& whole, const RowStarts& starts, std::span<const int> items) {

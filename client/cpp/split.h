@@ -18,7 +18,9 @@ struct Arguments {
   const AttentionOptions* options = nullptr;
 };
 
-inline const TensorView* IfSet(const std::optional<TensorView>& view) { return view ? &*view : nullptr; }
+inline const TensorView* IfSet(const std::optional<TensorView>& view) {
+  return view ? &*view : nullptr;
+}
 
 // Where each item's rows begin, and where the last one's end.
 using RowStarts = std::vector<int64_t>;
@@ -47,6 +49,7 @@ class Slice {
 };
 
 // The shares' replies, as if one node had answered for all.
-v1::SessionResponse Merge(std::span<const v1::SessionResponse> replies, std::span<const Share> shares, const RowStarts& starts);
+v1::SessionResponse Merge(std::span<const v1::SessionResponse> replies,
+                          std::span<const Share> shares, const RowStarts& starts);
 
 }  // namespace winnow::client

@@ -17,7 +17,8 @@ absl::Status Renumber(const Share& share, const absl::Status& error) {
     item = absl::StrCat("item ", share.items[faults[0]]);
   }
   absl::Status renumbered(error.code(), absl::StrCat(item, text));
-  error.ForEachPayload([&](auto name, const auto& payload) { renumbered.SetPayload(name, payload); });
+  error.ForEachPayload(
+      [&](auto name, const auto& payload) { renumbered.SetPayload(name, payload); });
   return renumbered;
 }
 
@@ -39,7 +40,8 @@ absl::Status Combine(std::span<const Share> shares, std::span<const absl::Status
   }
   std::ranges::sort(faults);
   std::ranges::sort(landed);
-  const absl::Status error = WithItemsAtFault(Renumber(shares[worst - outcomes.begin()], *worst), faults);
+  const absl::Status error =
+      WithItemsAtFault(Renumber(shares[worst - outcomes.begin()], *worst), faults);
   return landed.empty() ? error : WithPayload(error, kLandedPayload, landed);
 }
 
@@ -81,8 +83,9 @@ absl::StatusOr<v1::SessionResponse> Visit::Call(v1::SessionRequest& request) con
   return Combine(shares_, {&reply.status(), 1});
 }
 
-absl::Status Visit::CallEach(absl::FunctionRef<void(int, v1::SessionRequest&)> add,
-                             const std::function<void(const Share&, const v1::SessionResponse&)>& take) const {
+absl::Status Visit::CallEach(
+    absl::FunctionRef<void(int, v1::SessionRequest&)> add,
+    const std::function<void(const Share&, const v1::SessionResponse&)>& take) const {
   if (locations_.empty()) return absl::OkStatus();
   for (const Location& location : locations_) location.tracked->AwaitFlights();
   std::deque<Errand> errands;

@@ -50,8 +50,9 @@ class Visit {
   // These two wait for the sequences' asynchronous calls to land. The first is for one sequence.
   absl::StatusOr<v1::SessionResponse> Call(v1::SessionRequest& request) const;
   // Has `add` put each item in its node's request, and gives `take` the replies that are no errors.
-  absl::Status CallEach(absl::FunctionRef<void(int, v1::SessionRequest&)> add,
-                        const std::function<void(const Share&, const v1::SessionResponse&)>& take = nullptr) const;
+  absl::Status CallEach(
+      absl::FunctionRef<void(int, v1::SessionRequest&)> add,
+      const std::function<void(const Share&, const v1::SessionResponse&)>& take = nullptr) const;
 
  private:
   void Enter();

@@ -52,7 +52,8 @@ inline void Unwrap(const absl::Status& status) {
         nb::module_::import_("winnow.errors")
             .attr("from_status")(status.raw_code(),
                                  nb::bytes(status.message().data(), status.message().size()),
-                                 ItemsAtFault(status), IsSequenceLost(status), IsNodeLost(status), ItemsLanded(status));
+                                 ItemsAtFault(status), IsSequenceLost(status), IsNodeLost(status),
+                                 ItemsLanded(status));
     PyErr_SetObject(error.type().ptr(), error.ptr());
   }
   throw nb::python_error();

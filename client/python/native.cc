@@ -15,8 +15,9 @@ Client Connect(const std::vector<std::string>& addresses, double timeout, double
     return PyErr_CheckSignals() != 0;
   };
   return Wait([&] {
-    return Client::ConnectAll(addresses, {Seconds(timeout), Seconds(retry_for), interrupted,
-                                          shared_memory, max_in_flight, Seconds(keepalive), token, tls});
+    return Client::ConnectAll(
+        addresses, {Seconds(timeout), Seconds(retry_for), interrupted, shared_memory, max_in_flight,
+                    Seconds(keepalive), token, tls});
   });
 }
 
@@ -87,7 +88,8 @@ void BindOptions(nb::module_& m) {
   nb::class_<Cut>(m, "Cut").def(nb::init<Sequence, Maybe<int64_t>>());
   nb::class_<Tls>(m, "Tls").def(nb::init<std::string, std::string, std::string, std::string>());
   nb::class_<SequenceFilter>(m, "SequenceFilter")
-      .def(nb::init<std::vector<std::string>, Maybe<std::string>, Maybe<std::string>, Maybe<double>>());
+      .def(nb::init<std::vector<std::string>, Maybe<std::string>, Maybe<std::string>,
+                    Maybe<double>>());
 }
 
 void BindResults(nb::module_& m) {
@@ -113,14 +115,14 @@ void BindResults(nb::module_& m) {
       .def_ro("lease_seconds", &SequenceInfo::lease_seconds)
       .def_ro("reserved", &SequenceInfo::reserved);
   nb::class_<SequenceSummary>(m, "SequenceSummary")
-.def_ro("id", &SequenceSummary::id)
-.def_ro("node", &SequenceSummary::node)
-.def_ro("tenant", &SequenceSummary::tenant)
-.def_ro("cache", &SequenceSummary::cache)
-.def_ro("tokens", &SequenceSummary::tokens)
-.def_ro("reserved", &SequenceSummary::reserved)
-.def_ro("idle_seconds", &SequenceSummary::idle_seconds)
-.def_ro("lease_seconds", &SequenceSummary::lease_seconds);
+      .def_ro("id", &SequenceSummary::id)
+      .def_ro("node", &SequenceSummary::node)
+      .def_ro("tenant", &SequenceSummary::tenant)
+      .def_ro("cache", &SequenceSummary::cache)
+      .def_ro("tokens", &SequenceSummary::tokens)
+      .def_ro("reserved", &SequenceSummary::reserved)
+      .def_ro("idle_seconds", &SequenceSummary::idle_seconds)
+      .def_ro("lease_seconds", &SequenceSummary::lease_seconds);
   nb::class_<ServerStatus>(m, "ServerStatus")
       .def_ro("version", &ServerStatus::version)
       .def_ro("device", &ServerStatus::device)
@@ -133,7 +135,10 @@ void BindResults(nb::module_& m) {
       .def_ro("host_total_bytes", &ServerStatus::host_total_bytes)
       .def_ro("host_free_bytes", &ServerStatus::host_free_bytes)
       .def_ro("draining", &ServerStatus::draining);
-  nb::class_<Node>(m, "Node").def_ro("address", &Node::address).def_ro("status", &Node::status).def_ro("error", &Node::error);
+  nb::class_<Node>(m, "Node")
+      .def_ro("address", &Node::address)
+      .def_ro("status", &Node::status)
+      .def_ro("error", &Node::error);
   nb::class_<AttentionResult>(m, "AttentionResult")
       .def_ro("output", &AttentionResult::output)
       .def_ro("lse", &AttentionResult::lse)
@@ -161,12 +166,13 @@ void BindResults(nb::module_& m) {
 void BindClient(nb::module_& m) {
   nb::class_<Sequence>(m, "Sequence")
       .def_prop_ro("handle", &Sequence::handle)
-.def_prop_ro("node", &Sequence::node).def_prop_ro("draining", &Sequence::draining)
+      .def_prop_ro("node", &Sequence::node)
+      .def_prop_ro("draining", &Sequence::draining)
       .def("describe", Blocking(&Sequence::Describe))
       .def("length", Blocking(&Sequence::Length))
       .def("fork", Blocking(&Sequence::Fork))
       .def("truncate", Blocking(&Sequence::Truncate))
-.def("reserve", Blocking(&Sequence::Reserve))
+      .def("reserve", Blocking(&Sequence::Reserve))
       .def("renew", Blocking(&Sequence::Renew))
       .def("release", Blocking(&Sequence::Release))
       .def("save", Blocking(&Sequence::Save))
@@ -196,10 +202,13 @@ void BindClient(nb::module_& m) {
       .def("delete_cache", Blocking(&Client::DeleteCache))
       .def("fork", Blocking(&Client::Fork))
       .def("truncate", Blocking(&Client::Truncate))
-.def("reserve", Blocking(&Client::Reserve))
+      .def("reserve", Blocking(&Client::Reserve))
       .def("release", Blocking(&Client::Release))
       .def("status", Blocking(&Client::Status))
-.def("nodes", Blocking(&Client::Nodes)).def("list_sequences", Blocking(&Client::ListSequences)).def("evict", Blocking(&Client::Evict)).def("drain", Blocking(&Client::Drain))
+      .def("nodes", Blocking(&Client::Nodes))
+      .def("list_sequences", Blocking(&Client::ListSequences))
+      .def("evict", Blocking(&Client::Evict))
+      .def("drain", Blocking(&Client::Drain))
       .def("ops", &Client::ops, nb::call_guard<nb::gil_scoped_release>())
       .def("close", &Client::Close, nb::call_guard<nb::gil_scoped_release>());
   m.def("connect", Connect);

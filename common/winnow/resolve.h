@@ -13,7 +13,8 @@ namespace winnow {
 
 // Of HOST:PORT or [HOST]:PORT.
 inline std::string HostOf(absl::string_view address) {
-  return std::string(absl::StripSuffix(absl::StripPrefix(address.substr(0, address.rfind(':')), "["), "]"));
+  return std::string(
+      absl::StripSuffix(absl::StripPrefix(address.substr(0, address.rfind(':')), "["), "]"));
 }
 
 // A host's numeric addresses. None if it is unknown.
@@ -24,7 +25,8 @@ inline std::set<std::string> Resolve(const std::string& host, int family = AF_UN
   std::set<std::string> numbers;
   for (const addrinfo* one = found; one != nullptr; one = one->ai_next) {
     std::array<char, NI_MAXHOST> text{};
-    getnameinfo(one->ai_addr, one->ai_addrlen, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+    getnameinfo(one->ai_addr, one->ai_addrlen, text.data(), text.size(), nullptr, 0,
+                NI_NUMERICHOST);
     numbers.insert(text.data());
   }
   freeaddrinfo(found);

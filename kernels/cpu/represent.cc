@@ -11,8 +11,6 @@
 namespace winnow::cpu {
 namespace {
 
-using Channels = std::array<float, kMaxHeadDim>;
-
 // One head's keys in a unit.
 struct Keys {
   const Geometry& g;

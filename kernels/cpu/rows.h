@@ -10,6 +10,8 @@
 
 namespace winnow::cpu {
 
+using Channels = std::array<float, kMaxHeadDim>;
+
 inline void Widen(StoredRow row, DType dtype, float* to) {
   if (row.scale == nullptr) return Widen(row.data, row.dim, dtype, to);
   static constexpr auto kValues = [] {
@@ -23,7 +25,7 @@ inline void Widen(StoredRow row, DType dtype, float* to) {
 
 inline void Stow(StoredRow row, DType dtype, Address from) {
   if (row.scale == nullptr) return void(std::memcpy(row.data, from, row.dim * SizeOf(dtype)));
-  std::array<float, kMaxHeadDim> x;
+  Channels x;
   Widen(from, row.dim, dtype, x.data());
   float largest = 0;
   for (int c = 0; c < row.dim; ++c) largest = std::max(largest, fp8::Magnitude(x[c]));
@@ -33,7 +35,7 @@ inline void Stow(StoredRow row, DType dtype, Address from) {
 
 inline void Fetch(StoredRow row, DType dtype, Address to) {
   if (row.scale == nullptr) return void(std::memcpy(to, row.data, row.dim * SizeOf(dtype)));
-  std::array<float, kMaxHeadDim> x;
+  Channels x;
   Widen(row, dtype, x.data());
   Narrow(x.data(), row.dim, dtype, to);
 }

@@ -11,8 +11,6 @@
 namespace winnow::cpu {
 namespace {
 
-using Channels = std::array<float, kMaxHeadDim>;
-
 // One head of one query token.
 class QueryHead {
  public:

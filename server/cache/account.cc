@@ -31,7 +31,8 @@ absl::StatusOr<Page> Account::Allocate(int64_t bytes) {
 std::string Account::DescribeRoom() const {
   const bool own = free_bytes() < arena_.free_bytes();
   return absl::StrFormat("the %d bytes that are free of %d (--%s%s)", free_bytes(),
-                         own ? limit_bytes_ : arena_.total_bytes(), own ? "max_tenant_" : "", flag_);
+                         own ? limit_bytes_ : arena_.total_bytes(), own ? "max_tenant_" : "",
+                         flag_);
 }
 
 }  // namespace winnow

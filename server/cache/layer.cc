@@ -34,7 +34,8 @@ absl::StatusOr<Layer::Reservation> Layer::Reserve(const Layout& layout, Memory& 
                             representations_.Reserve(spares, RepresentationPage(layout, memory),
                                                      memory.device, units.pieces(g.span_units())));
   }
-  if (const int slots = HotSlots(layout, std::max(added.end, spares.length)); slots > hot_.slots()) {
+  if (const int slots = HotSlots(layout, std::max(added.end, spares.length));
+      slots > hot_.slots()) {
     absl::StatusOr<Page> page = spares.Take({&memory.device, HotBlocks::Bytes(g, slots)});
     // Hot blocks only save time, and a reserved write must not fail.
     if (!page.ok() && added.end > spares.length) return page.status();

@@ -50,7 +50,8 @@ class Layer {
         length_(start),
         first_stored_(start) {}
 
-  absl::StatusOr<Reservation> Reserve(const Layout& layout, Memory& memory, Spares& spares, int tokens) const;
+  absl::StatusOr<Reservation> Reserve(const Layout& layout, Memory& memory, Spares& spares,
+                                      int tokens) const;
   // The spares with which all writes up to this length succeed.
   Spares::Counts CountGrowth(const Layout& layout, Memory& memory, int length) const;
   // Lengthens the layer. The device must then make the copies, and write the tokens and their

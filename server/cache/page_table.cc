@@ -18,7 +18,8 @@ int CapacityFor(int entries) {
 
 }  // namespace
 
-absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Spares& spares, PageKind kind, Account& device, Range indices) const {
+absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Spares& spares, PageKind kind,
+                                                          Account& device, Range indices) const {
   Reservation reservation = {.indices = indices, .page_bytes = kind.bytes};
   if (indices.size() == 0) return reservation;
   for (int i = indices.begin; i < indices.end; ++i) {

@@ -25,10 +25,11 @@ class Filter {
   // The object, if it is a sequence that passes.
   const Sequence* operator()(const std::string& tenant, const Leased& object) const {
     const auto* sequence = dynamic_cast<const Sequence*>(&object);
-    const bool passes = sequence != nullptr && (ids_.empty() || ids_.contains(sequence->id)) &&
-                        (!conditions_.has_tenant() || tenant == conditions_.tenant()) &&
-                        (!conditions_.has_cache() || sequence->cache->name == conditions_.cache()) &&
-                        IdleSeconds(*sequence) >= conditions_.idle_seconds();
+    const bool passes =
+        sequence != nullptr && (ids_.empty() || ids_.contains(sequence->id)) &&
+        (!conditions_.has_tenant() || tenant == conditions_.tenant()) &&
+        (!conditions_.has_cache() || sequence->cache->name == conditions_.cache()) &&
+        IdleSeconds(*sequence) >= conditions_.idle_seconds();
     return passes ? sequence : nullptr;
   }
   double IdleSeconds(const Sequence& sequence) const {
@@ -37,7 +38,9 @@ class Filter {
 
  private:
   Filter(const v1::SequenceFilter& conditions, Clock::time_point now)
-      : conditions_(conditions), ids_(conditions.ids().begin(), conditions.ids().end()), now_(now) {}
+      : conditions_(conditions),
+        ids_(conditions.ids().begin(), conditions.ids().end()),
+        now_(now) {}
 
   const v1::SequenceFilter& conditions_;
   absl::flat_hash_set<absl::string_view> ids_;
@@ -108,7 +111,8 @@ absl::Status Drain(State& state, const v1::DrainRequest& request, v1::DrainRespo
   WINNOW_RETURN_IF_ERROR(CheckAdmin(state));
   Admission before = request.undo() ? kDraining : kOpen;
   state.admission.compare_exchange_strong(before, request.undo() ? kOpen : kDraining);
-  if (request.undo() && before == kClosing) return Unready("undo is set, and the server is shutting down");
+  if (request.undo() && before == kClosing)
+    return Unready("undo is set, and the server is shutting down");
   return absl::OkStatus();
 }
 

@@ -65,8 +65,9 @@ void Auditor::Serve() {
   Observer& observer = *state_.options.observer;
   while (const std::optional<Audit> audit = state_.audits.Take()) {
     v1::AttendResponse response;
-    const absl::Status status = scheduler_.RunWhenIdle(std::make_unique<AuditJob>(*audit, response),
-                                                       {audit->dense.items(0).sequence()}, {.identity = audit->identity});
+    const absl::Status status =
+        scheduler_.RunWhenIdle(std::make_unique<AuditJob>(*audit, response),
+                               {audit->dense.items(0).sequence()}, {.identity = audit->identity});
     status.ok() ? Report(*audit, response.result(), observer) : observer.OnAuditDropped();
   }
 }

@@ -34,7 +34,8 @@ v1::AttendRequest DenseTwin(const QueryPlan& plan, const Batch::Item& item, int6
 
 }  // namespace
 
-void Audits::Sample(const Identity& identity, const QueryPlan& plan, const std::byte* output, const std::byte* lse) {
+void Audits::Sample(const Identity& identity, const QueryPlan& plan, const std::byte* output,
+                    const std::byte* lse) {
   if (options_.audit_rate == 0 || plan.named) return;
   for (int i = 0; i < plan.batch->size(); ++i) {
     const Batch::Item& item = plan.batch->items[i];
@@ -49,7 +50,8 @@ void Audits::Sample(const Identity& identity, const QueryPlan& plan, const std::
       waiting_.pop_front();
       options_.observer->OnAuditDropped();
     }
-    waiting_.push_back({.identity = identity, .dense = DenseTwin(plan, item, row, view),
+    waiting_.push_back({.identity = identity,
+                        .dense = DenseTwin(plan, item, row, view),
                         .truncation_serial = item.sequence->truncation_serial,
                         .output = RowOf(output, plan.output_bytes(), row),
                         .lse = RowOf(lse, plan.q_heads * int64_t{sizeof(float)}, row)});

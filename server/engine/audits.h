@@ -31,7 +31,8 @@ class Audits {
   explicit Audits(const EngineOptions& options) : options_(options), chosen_(options.audit_rate) {}
 
   // Keeps the last token of a share of the plan's sparse items. For the scheduler's leader alone.
-  void Sample(const Identity& identity, const QueryPlan& plan, const std::byte* output, const std::byte* lse);
+  void Sample(const Identity& identity, const QueryPlan& plan, const std::byte* output,
+              const std::byte* lse);
   // Waits for one, or returns none once closed.
   std::optional<Audit> Take();
   void Close();

@@ -136,13 +136,14 @@ absl::Status CreateCache(State& state, const v1::CreateCacheRequest& request,
     }
     WINNOW_RETURN_IF_ERROR(
         CheckLimit("caches", std::ssize(caches) + 1, state.options.max_caches, "max_caches"));
-    caches[request.name()] = std::make_shared<Cache>(Cache{request.name(), layout, state.tenant->memory});
+    caches[request.name()] =
+        std::make_shared<Cache>(Cache{request.name(), layout, state.tenant->memory});
   }
   const std::shared_ptr<Cache>& cache = caches[request.name()];
   if (cache->layout != layout) {
-    return absl::AlreadyExistsError(absl::StrFormat(
-        "cache %s exists with another spec (%s)", Quote(request.name()),
-        wire::Difference(ToSpec(cache->layout), ToSpec(layout))));
+    return absl::AlreadyExistsError(
+        absl::StrFormat("cache %s exists with another spec (%s)", Quote(request.name()),
+                        wire::Difference(ToSpec(cache->layout), ToSpec(layout))));
   }
   Describe(*cache, *response.mutable_cache());
   return absl::OkStatus();

@@ -60,8 +60,8 @@ absl::Status CheckRange(absl::string_view field, int64_t value, int64_t least, i
 absl::Status CheckLimit(absl::string_view things, int64_t count, int64_t most,
                         absl::string_view flag) {
   if (count <= most) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrFormat("that would make %d %s, and the limit is %d (--%s)", count, things, most, flag));
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "that would make %d %s, and the limit is %d (--%s)", count, things, most, flag));
 }
 
 absl::Status CheckPositive(absl::string_view field, double value) {

@@ -17,7 +17,8 @@ absl::Status Scheduler::Continue(std::unique_ptr<Job> job, Sequences sequences,
   return Serve(std::move(job), std::move(sequences), call, /*refusable=*/false);
 }
 
-absl::Status Scheduler::RunWhenIdle(std::unique_ptr<Job> job, Sequences sequences, const CallOptions& call) {
+absl::Status Scheduler::RunWhenIdle(std::unique_ptr<Job> job, Sequences sequences,
+                                    const CallOptions& call) {
   mutex_.LockWhen(absl::Condition(this, &Scheduler::Idle));
   mutex_.Unlock();
   return Run(std::move(job), std::move(sequences), call);
@@ -85,9 +86,9 @@ void Scheduler::Stop() {
 
 absl::Status Scheduler::health() const {
   if (const Seconds running = pipeline_.RunningFor(); running > options().launch_timeout) {
-    return absl::InternalError(
-        absl::StrFormat("a launch has hung: it has run for %g seconds, and the limit is %g (--launch_timeout)",
-                        running.count(), options().launch_timeout.count()));
+    return absl::InternalError(absl::StrFormat(
+        "a launch has hung: it has run for %g seconds, and the limit is %g (--launch_timeout)",
+        running.count(), options().launch_timeout.count()));
   }
   absl::MutexLock lock(&mutex_);
   return health_;

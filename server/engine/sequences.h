@@ -1,5 +1,5 @@
-// Requests about the lives of sequences. None needs the device, and only a reservation needs room in
-// the pool.
+// Requests about the lives of sequences. None needs the device, and only a reservation needs room
+// in the pool.
 #pragma once
 
 #include "server/engine/check.h"

@@ -63,9 +63,10 @@ State::State(EngineOptions engine_options, Backend& device, Address memory, Addr
 void State::ActFor(const Identity& identity) {
   std::unique_ptr<Tenant>& own = tenants[identity.tenant];
   if (own == nullptr) {
-    own.reset(new Tenant{.memory = {{arena, "memory", options.max_tenant_memory_bytes},
-                                    {host_arena, "host_memory", options.max_tenant_host_memory_bytes}},
-                         .handles = HandleTable(boot)});
+    own.reset(
+        new Tenant{.memory = {{arena, "memory", options.max_tenant_memory_bytes},
+                              {host_arena, "host_memory", options.max_tenant_host_memory_bytes}},
+                   .handles = HandleTable(boot)});
   }
   caller = &identity;
   tenant = own.get();

@@ -26,7 +26,9 @@ class LaneServer {
   ~LaneServer();
 
   const std::string& socket() const { return name_; }
-  absl::StatusOr<std::string> IssueTicket(const CallOptions& caller) { return tickets_.Issue(caller); }
+  absl::StatusOr<std::string> IssueTicket(const CallOptions& caller) {
+    return tickets_.Issue(caller);
+  }
 
  private:
   LaneServer(Engine& engine, LaneOptions options, std::string name, wire::Descriptor listener);

@@ -60,19 +60,30 @@ class Metrics final : public Observer {
   }
 
   std::shared_ptr<prometheus::Registry> registry_ = std::make_shared<prometheus::Registry>();
-  prometheus::Family<Counter>& requests_ = Family<Counter>("requests_total", "Requests, by method and status code.");
-  prometheus::Family<Histogram>& request_seconds_ = Family<Histogram>("request_seconds", "Time in the engine, queueing included, by method.");
-  Histogram& queue_seconds_ = Spread("queue_seconds", "Time that work waited for its first launch.", Times());
-  Histogram& transfer_seconds_ = Spread("transfer_seconds", "Time receiving the rest of a session's call, and sending its reply.", Times());
+  prometheus::Family<Counter>& requests_ =
+      Family<Counter>("requests_total", "Requests, by method and status code.");
+  prometheus::Family<Histogram>& request_seconds_ =
+      Family<Histogram>("request_seconds", "Time in the engine, queueing included, by method.");
+  Histogram& queue_seconds_ =
+      Spread("queue_seconds", "Time that work waited for its first launch.", Times());
+  Histogram& transfer_seconds_ =
+      Spread("transfer_seconds",
+             "Time receiving the rest of a session's call, and sending its reply.", Times());
   Histogram& compute_seconds_ = Spread("compute_seconds", "The device's time per launch.", Times());
   Histogram& batch_size_ = Spread("batch_size", "Sequences per request.", Doublings(1, 13));
-  Histogram& launch_requests_ = Spread("launch_requests", "Requests that shared a launch.", Doublings(1, 11));
-  Counter& read_bytes_ = Count("read_bytes_total", "Keys, values and representations read by attention.");
+  Histogram& launch_requests_ =
+      Spread("launch_requests", "Requests that shared a launch.", Doublings(1, 11));
+  Counter& read_bytes_ =
+      Count("read_bytes_total", "Keys, values and representations read by attention.");
   Counter& dense_bytes_ = Count("dense_bytes_total", "What dense attention would have read.");
-  Histogram& kept_mass_ = Spread("audit_kept_mass", "The share of attention mass that audited steps read, per query head.",
-             {0.1, 0.25, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999});
-  Histogram& output_error_ = Spread("audit_output_error", "The relative error of audited steps' outputs.", Doublings(1.0 / 1024, 12));
-  Counter& audits_dropped_ = Count("audits_dropped_total", "Sampled steps that could not be audited.");
+  Histogram& kept_mass_ = Spread(
+      "audit_kept_mass", "The share of attention mass that audited steps read, per query head.",
+      {0.1, 0.25, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999});
+  Histogram& output_error_ =
+      Spread("audit_output_error", "The relative error of audited steps' outputs.",
+             Doublings(1.0 / 1024, 12));
+  Counter& audits_dropped_ =
+      Count("audits_dropped_total", "Sampled steps that could not be audited.");
   Gauge& pool_bytes_ = Level("pool_bytes", "The size of the pool.");
   Gauge& free_bytes_ = Level("pool_free_bytes", "What is free of the pool.");
   Gauge& host_pool_bytes_ = Level("host_pool_bytes", "The size of the host pool.");
@@ -89,7 +100,8 @@ class Metrics final : public Observer {
   Gauge& draining_ = Level("draining", "1 while the server refuses new sequences.");
   Counter& hot_hits_ = Count("hot_hits_total", "Selected blocks that were hot.");
   Counter& hot_misses_ = Count("hot_misses_total", "Selected blocks that were not hot.");
-  Counter& fetched_bytes_ = Count("fetched_bytes_total", "Keys and values that attention read from host memory.");
+  Counter& fetched_bytes_ =
+      Count("fetched_bytes_total", "Keys and values that attention read from host memory.");
 
   // Finding a series by its labels takes microseconds.
   absl::Mutex mutex_;

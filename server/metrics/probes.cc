@@ -19,7 +19,8 @@ absl::StatusOr<int> Probes::Serve(const std::string& address) {
 bool Probes::handleGet(CivetServer* /*server*/, mg_connection* connection) {
   const bool liveness = absl::string_view(mg_get_request_info(connection)->local_uri) == "/livez";
   const bool ok = (liveness ? engine_.health() : engine_.readiness()).ok();
-  ok ? mg_send_http_ok(connection, "text/plain", 0) : mg_send_http_error(connection, 503, "NOT_SERVING");
+  ok ? mg_send_http_ok(connection, "text/plain", 0)
+     : mg_send_http_error(connection, 503, "NOT_SERVING");
   return true;
 }
 

@@ -13,7 +13,8 @@ namespace {
 
 absl::Status CheckExposure(const RpcOptions& options) {
   if (!options.tokens.empty() || !options.tls_client_ca.empty() || options.allow_unauthenticated ||
-      absl::StartsWith(options.address, "unix:") || absl::StartsWith(options.address, "unix-abstract:")) {
+      absl::StartsWith(options.address, "unix:") ||
+      absl::StartsWith(options.address, "unix-abstract:")) {
     return absl::OkStatus();
   }
   const auto is_loopback = [](const std::string& number) {
@@ -28,11 +29,13 @@ absl::Status CheckExposure(const RpcOptions& options) {
 }
 
 absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(const RpcOptions& options) {
-  WINNOW_ASSIGN_OR_RETURN(const auto chain, ReadSetting("tls_certificate", options.tls_certificate));
+  WINNOW_ASSIGN_OR_RETURN(const auto chain,
+                          ReadSetting("tls_certificate", options.tls_certificate));
   WINNOW_ASSIGN_OR_RETURN(const auto key, ReadSetting("tls_key", options.tls_key));
   WINNOW_ASSIGN_OR_RETURN(const auto roots, ReadSetting("tls_client_ca", options.tls_client_ca));
   if (chain.empty() && key.empty() && roots.empty()) return grpc::InsecureServerCredentials();
-  if (chain.empty() || key.empty()) return Invalid("TLS needs both --tls_certificate and --tls_key");
+  if (chain.empty() || key.empty())
+    return Invalid("TLS needs both --tls_certificate and --tls_key");
   grpc::SslServerCredentialsOptions tls(
       roots.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
                     : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);

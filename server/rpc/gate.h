@@ -27,14 +27,17 @@ struct RpcOptions {
 // Who may call. Thread-safe.
 class Gate {
  public:
-  static absl::StatusOr<std::unique_ptr<Gate>> Create(const RpcOptions& options, Observer& observer);
+  static absl::StatusOr<std::unique_ptr<Gate>> Create(const RpcOptions& options,
+                                                      Observer& observer);
 
   const std::shared_ptr<grpc::ServerCredentials>& credentials() const { return credentials_; }
 
   // The caller's client and identity. A refusal is counted under `method`.
-  absl::StatusOr<CallOptions> Admit(const grpc::ServerContext& context, const std::string& method) const;
+  absl::StatusOr<CallOptions> Admit(const grpc::ServerContext& context,
+                                    const std::string& method) const;
   // The same for a session, which takes a place until it is closed.
-  absl::StatusOr<CallOptions> OpenStream(const grpc::ServerContext& context) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<CallOptions> OpenStream(const grpc::ServerContext& context)
+      ABSL_LOCKS_EXCLUDED(mutex_);
   void CloseStream() ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:

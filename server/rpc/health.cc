@@ -4,7 +4,8 @@ namespace winnow {
 
 Health::Response Health::Answer(const Request& request) const {
   const bool readiness = request.service().empty();
-  const bool serving = !stopped_.HasBeenNotified() && (readiness ? engine_.readiness() : engine_.health()).ok();
+  const bool serving =
+      !stopped_.HasBeenNotified() && (readiness ? engine_.readiness() : engine_.health()).ok();
   Response response;
   response.set_status(serving ? Response::SERVING : Response::NOT_SERVING);
   if (!readiness && request.service() != "liveness") response.set_status(Response::SERVICE_UNKNOWN);
@@ -23,7 +24,8 @@ grpc::Status Health::Watch(grpc::ServerContext* context, const Request* request,
   Response told;
   for (bool stopped = false; !context->IsCancelled();
        stopped = stopped_.WaitForNotificationWithTimeout(absl::Milliseconds(100))) {
-    if (const Response now = Answer(*request); now.status() != told.status()) writer->Write(told = now);
+    if (const Response now = Answer(*request); now.status() != told.status())
+      writer->Write(told = now);
     if (stopped) break;
   }
   return grpc::Status::OK;

@@ -7,7 +7,8 @@
 namespace winnow {
 
 // gRPC's standard health service, whose own implementation uses the callback API that Poller rules
-// out. The service "" is readiness, which draining fails, and "liveness" fails only with the device.
+// out. The service "" is readiness, which draining fails, and "liveness" fails only with the
+// device.
 class Health final : public grpc::health::v1::Health::Service {
  public:
   using Request = grpc::health::v1::HealthCheckRequest;

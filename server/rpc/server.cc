@@ -43,8 +43,11 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(Engine& engine, Lane
   rpc->poller_ = std::make_unique<Poller>(builder);
   rpc->server_ = builder.BuildAndStart();
   if (rpc->server_ == nullptr) {
-    return absl::UnavailableError(absl::StrCat("cannot listen on ", Quote(address),
-                                               ": it must be a free HOST:PORT, or unix:PATH", options.tls_key.empty() ? "" : ", and the TLS files must be PEM, with a key that fits the certificate"));
+    return absl::UnavailableError(absl::StrCat(
+        "cannot listen on ", Quote(address), ": it must be a free HOST:PORT, or unix:PATH",
+        options.tls_key.empty()
+            ? ""
+            : ", and the TLS files must be PEM, with a key that fits the certificate"));
   }
   rpc->address_ = absl::StartsWith(address, "unix:")
                       ? address

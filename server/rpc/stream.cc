@@ -17,7 +17,9 @@ void GrpcStream::Serve(Gate& gate) {
     gate.CloseStream();
   }
   Poller::Event finished;
-  frames_.Finish({static_cast<grpc::StatusCode>(caller.status().code()), std::string(caller.status().message())}, &finished);
+  frames_.Finish({static_cast<grpc::StatusCode>(caller.status().code()),
+                  std::string(caller.status().message())},
+                 &finished);
   poller_.Await(finished);
   poller_.Await(ended_);
 }

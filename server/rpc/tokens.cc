@@ -33,7 +33,8 @@ absl::StatusOr<Tokens> Tokens::Parse(absl::string_view text) {
   const std::string lines = absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
   for (int number = 0; const absl::string_view line : absl::StrSplit(lines, '\n')) {
     ++number;
-    std::vector<absl::string_view> words = absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
+    std::vector<absl::string_view> words =
+        absl::StrSplit(line, absl::ByAnyChar(" \t"), absl::SkipEmpty());
     words.erase(std::ranges::find(words, '#', [](auto word) { return word[0]; }), words.end());
     if (words.empty()) continue;
     if (const absl::Status status = tokens.Add(words); !status.ok()) {
@@ -47,15 +48,21 @@ absl::StatusOr<Tokens> Tokens::Parse(absl::string_view text) {
 absl::Status Tokens::Add(const std::vector<absl::string_view>& words) {
   const bool admin = words.size() == 3 && absl::EqualsIgnoreCase(words[2], "admin");
   if (words.size() != 2 && !admin) {
-    return Invalid("it has %d words, and must be TOKEN TENANT, or TOKEN TENANT admin", words.size());
+    return Invalid("it has %d words, and must be TOKEN TENANT, or TOKEN TENANT admin",
+                   words.size());
   }
   const absl::string_view token = words[0];
   const absl::string_view tenant = words[1];
-  WINNOW_RETURN_IF_ERROR(CheckRange("the length of the token", std::ssize(token), kLeastTokenBytes, kMostTokenBytes));
-  WINNOW_RETURN_IF_ERROR(CheckRange("the length of the tenant", std::ssize(tenant), 1, kMostTenantBytes));
-  if (!std::ranges::all_of(token, absl::ascii_isgraph)) return Invalid("the token must be printable ASCII");
-  if (!std::ranges::all_of(tenant, absl::ascii_isgraph)) return Invalid("the tenant must be printable ASCII");
-  if (Identify(token)) return Invalid("its token is on an earlier line too, and may appear only once");
+  WINNOW_RETURN_IF_ERROR(
+      CheckRange("the length of the token", std::ssize(token), kLeastTokenBytes, kMostTokenBytes));
+  WINNOW_RETURN_IF_ERROR(
+      CheckRange("the length of the tenant", std::ssize(tenant), 1, kMostTenantBytes));
+  if (!std::ranges::all_of(token, absl::ascii_isgraph))
+    return Invalid("the token must be printable ASCII");
+  if (!std::ranges::all_of(tenant, absl::ascii_isgraph))
+    return Invalid("the tenant must be printable ASCII");
+  if (Identify(token))
+    return Invalid("its token is on an earlier line too, and may appear only once");
   entries_.push_back({std::string(token), {std::string(tenant), admin}});
   return absl::OkStatus();
 }

@@ -33,7 +33,8 @@ class Forwarder : public Generated::Service {
     call->cancelled = [&] { return context.IsCancelled(); };
     absl::Status status = engine_.Execute(request, response, *call);
     if (status.ok() && response.ByteSizeLong() > std::numeric_limits<int>::max()) {
-      status = absl::ResourceExhaustedError("the reply is over 2 GiB: repeat the call on a session");
+      status =
+          absl::ResourceExhaustedError("the reply is over 2 GiB: repeat the call on a session");
     }
     return status.ok() ? grpc::Status::OK : Refuse(context, status);
   }

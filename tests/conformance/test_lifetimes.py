@@ -1,11 +1,8 @@
 """Leases, lost replies and restarts."""
 
 import contextlib
-import socket
 import subprocess
 import sys
-import threading
-import time
 
 import pytest
 

@@ -26,13 +26,16 @@ def fill(rig):
         with contextlib.suppress(winnow.ResourceExhaustedError):
             while True:
                 hogs.append(rig.cache.create_sequence())
-                while True:
+                # One that slides a window would never fill the pool alone.
+                for _ in range(8):
                     rig.cache.append(hogs[-1], 0, k, v, lengths=tokens)
     return hogs
 
 
 @pytest.mark.parametrize(
-    "spec", [{}, {"representation": "min_max"}, {"window": 100}, {"host": True, "hot_tokens": 256}], ids=str
+    "spec",
+    [{}, {"representation": "min_max"}, {"window": 100}, {"host": True, "hot_tokens": 256}],
+    ids=str,
 )
 def test_reserved_writes_succeed_whatever_others_take(make_rig, spec):
     rig = make_rig(layers=2, **spec)

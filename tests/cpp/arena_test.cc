@@ -1,9 +1,9 @@
-#include "server/cache/account.h"
-
 #include <gtest/gtest.h>
 
 #include <map>
 #include <random>
+
+#include "server/cache/account.h"
 
 namespace winnow {
 namespace {

@@ -13,7 +13,12 @@ namespace winnow {
 class EngineTest : public testing::Test {
  protected:
   explicit EngineTest(std::unique_ptr<Backend> backend = CreateCpuBackend())
-      : engine_(*Engine::Create(std::move(backend), {.memory_bytes = 64 << 20, .max_queue_bytes = 1 << 20, .lease = Seconds(60), .launch_timeout = Seconds(1e9), .audit_rate = 1, .now = [this] { return now_.load(); }})) {}
+      : engine_(*Engine::Create(std::move(backend), {.memory_bytes = 64 << 20,
+                                                     .max_queue_bytes = 1 << 20,
+                                                     .lease = Seconds(60),
+                                                     .launch_timeout = Seconds(1e9),
+                                                     .audit_rate = 1,
+                                                     .now = [this] { return now_.load(); }})) {}
 
   void SetUp() override {
     v1::CreateCacheRequest request;

@@ -17,7 +17,9 @@ namespace winnow {
 namespace {
 
 class FailingBackend final : public WrappedBackend {
-  absl::StatusOr<std::optional<double>> Collect() override { return absl::InternalError("on fire"); }
+  absl::StatusOr<std::optional<double>> Collect() override {
+    return absl::InternalError("on fire");
+  }
 };
 
 class HangingBackend final : public WrappedBackend {
@@ -67,9 +69,10 @@ void ServeOneCall(std::unique_ptr<Backend> backend) {
   StartLog("text").IgnoreError();
   const std::string address = "unix:" + testing::TempDir() + "winnow-" + std::to_string(getpid());
   const std::jthread witness(Witness, address);
-  std::cerr << Serve(std::move(backend), {.engine = {.memory_bytes = 64 << 20, .launch_timeout = Seconds(2)},
-                                          .rpc = {.address = address},
-                                          .metrics_address = ""});
+  std::cerr << Serve(std::move(backend),
+                     {.engine = {.memory_bytes = 64 << 20, .launch_timeout = Seconds(2)},
+                      .rpc = {.address = address},
+                      .metrics_address = ""});
 }
 
 class ProcessDeathTest : public testing::Test {
@@ -78,22 +81,26 @@ class ProcessDeathTest : public testing::Test {
 
   static auto Says(const char* cause) {
     using testing::ContainsRegex;
-    return testing::AllOf(ContainsRegex("is SERVING.*is NOT_SERVING"), ContainsRegex(std::string("critical.*") + cause));
+    return testing::AllOf(ContainsRegex("is SERVING.*is NOT_SERVING"),
+                          ContainsRegex(std::string("critical.*") + cause));
   }
 };
 
 TEST_F(ProcessDeathTest, AFailedDevice) {
-  EXPECT_EXIT(ServeOneCall(std::make_unique<FailingBackend>()), testing::ExitedWithCode(1), Says("on fire"));
+  EXPECT_EXIT(ServeOneCall(std::make_unique<FailingBackend>()), testing::ExitedWithCode(1),
+              Says("on fire"));
 }
 
 TEST_F(ProcessDeathTest, AHungLaunch) {
-  EXPECT_EXIT(ServeOneCall(std::make_unique<HangingBackend>()), testing::ExitedWithCode(1), Says("a launch has hung"));
+  EXPECT_EXIT(ServeOneCall(std::make_unique<HangingBackend>()), testing::ExitedWithCode(1),
+              Says("a launch has hung"));
 }
 
 TEST_F(ProcessDeathTest, AStickyCudaError) {
   auto gpu = CreateCudaBackend(0);
   if (!gpu.ok()) GTEST_SKIP() << gpu.status();
-  EXPECT_EXIT(ServeOneCall(std::make_unique<StrayBackend>(*std::move(gpu))), testing::ExitedWithCode(1), Says("illegal memory access"));
+  EXPECT_EXIT(ServeOneCall(std::make_unique<StrayBackend>(*std::move(gpu))),
+              testing::ExitedWithCode(1), Says("illegal memory access"));
 }
 
 }  // namespace

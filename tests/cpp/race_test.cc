@@ -30,10 +30,12 @@ class RaceTest : public EngineTest {
       : RaceTest(*backend, std::move(backend)) {}
 
   // Runs `meanwhile` while an append to a new sequence is on the device, which must keep its pages.
-  void DuringAnAppend(absl::FunctionRef<void(const std::string&)> meanwhile, const CallOptions& call = {}) {
+  void DuringAnAppend(absl::FunctionRef<void(const std::string&)> meanwhile,
+                      const CallOptions& call = {}) {
     const std::string handle = Create();
     backend_.held = true;
-    auto append = std::async(std::launch::async, [&] { return AppendWhole(Append(handle, 0, 500, 1), 1, call); });
+    auto append = std::async(std::launch::async,
+                             [&] { return AppendWhole(Append(handle, 0, 500, 1), 1, call); });
     backend_.waiting.wait(false);
     const int64_t pages = PagesInUse();
     EXPECT_GT(pages, 0);
@@ -141,7 +143,8 @@ TEST_F(RaceTest, EverythingAtOnce) {
     while (answers < 500) {
       const std::string handle = Create();
       const CallOptions call = {.cancelled = [gone = random() % 4 == 0] { return gone; }};
-      absl::Status status = AppendWhole(Append(handle, 0, 300 + static_cast<int>(random() % 700), 1), number, call);
+      absl::Status status =
+          AppendWhole(Append(handle, 0, 300 + static_cast<int>(random() % 700), 1), number, call);
       if (status.ok()) status = Attend(handle, number, call);
       EXPECT_TRUE(status.ok() || absl::IsCancelled(status) || IsSequenceLost(status)) << status;
       answers += status.ok() ? 1 : 0;

@@ -10,7 +10,10 @@ import winnow
 from harness import eventually, free_port, probe, running
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-SECURE = "tokens.secret=t,tls.secret=c,tls.mutual=true,serviceMonitor.enabled=true,serviceMonitor.labels.team=1"
+SECURE = (
+    "tokens.secret=t,tls.secret=c,tls.mutual=true,"
+    "serviceMonitor.enabled=true,serviceMonitor.labels.team=1"
+)
 # It stands in for the Prometheus Operator's, and checks no fields.
 SERVICE_MONITORS = """
 apiVersion: apiextensions.k8s.io/v1
@@ -39,7 +42,8 @@ def kubectl(tmp_path_factory, pem):
     (folder / "users").write_text("password,admin,1,system:masters\n")
     etcd, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
     port = free_port()
-    store = f"etcd --listen-client-urls={etcd} --advertise-client-urls={etcd} --listen-peer-urls={peers}"
+    store = f"""etcd --listen-client-urls={etcd} --advertise-client-urls={etcd}
+        --listen-peer-urls={peers}"""
     api = f"""kube-apiserver --etcd-servers={etcd} --bind-address=127.0.0.1 --secure-port={port}
         --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --token-auth-file=users
         --tls-cert-file={pem}/server.crt --tls-private-key-file={pem}/server.key
@@ -50,7 +54,9 @@ def kubectl(tmp_path_factory, pem):
 
     def run(line, manifests=None, check=True):
         command = f"{client} {line}".split()
-        return subprocess.run(command, input=manifests, stdout=subprocess.PIPE, text=True, check=check).stdout
+        return subprocess.run(
+            command, input=manifests, stdout=subprocess.PIPE, text=True, check=check
+        ).stdout
 
     with running(*store.split(), cwd=folder), running(*api.split(), cwd=folder):
         eventually(lambda: run("get --raw /readyz", check=False) == "ok")
@@ -69,7 +75,9 @@ def install(kubectl, name, *arguments):
 
 
 def test_a_secure_fleet(kubectl, pem, tmp_path):
-    (tmp_path / "values.yaml").write_text("{replicas: 3, flags: {max_stored: 2000000, lane_listen: ''}}")
+    (tmp_path / "values.yaml").write_text(
+        "{replicas: 3, flags: {max_stored: 2000000, lane_listen: ''}}"
+    )
     objects = install(kubectl, "a", f"--set={SECURE}", f"--values={tmp_path}/values.yaml")
     template = objects["StatefulSet"]["spec"]["template"]
     pod, service = template["spec"], objects["Service"]["spec"]
@@ -82,15 +90,24 @@ def test_a_secure_fleet(kubectl, pem, tmp_path):
     assert watched.items() <= objects["Service"]["metadata"]["labels"].items()
     assert objects["ServiceMonitor"]["metadata"]["labels"]["team"] == "1"
     assert pod["terminationGracePeriodSeconds"] > int(flags["drain_timeout"]) == 300
-    assert (flags["device"], container["resources"]["limits"]) == ("cuda:0", {"nvidia.com/gpu": "1"})
+    assert (flags["device"], container["resources"]["limits"]) == (
+        "cuda:0",
+        {"nvidia.com/gpu": "1"},
+    )
 
     # The container's flags and probes, with its secrets where it mounts them.
     secrets = {"t": tmp_path, "c": pem}
     (tmp_path / "tokens").write_text(f"{'o' * 16} ops admin")
     for volume, mount in zip(pod["volumes"], container["volumeMounts"], strict=True):
         folder = str(secrets[volume["secret"]["secretName"]])
-        flags = {name: value.replace(mount["mountPath"], folder).replace("/tls.", "/server.") for name, value in flags.items()}
-    paths = [container[f"{kind}Probe"]["httpGet"]["path"][1:] for kind in ("startup", "liveness", "readiness")]
+        flags = {
+            name: value.replace(mount["mountPath"], folder).replace("/tls.", "/server.")
+            for name, value in flags.items()
+        }
+    paths = [
+        container[f"{kind}Probe"]["httpGet"]["path"][1:]
+        for kind in ("startup", "liveness", "readiness")
+    ]
     with winnow.LocalServer(**flags | {"device": "cpu", "health_listen": "127.0.0.1:0"}) as server:
         assert [probe(server, path) for path in paths] == [200, 200, 200]
         tls = winnow.Tls(pem / "ca.crt", pem / "client.crt", pem / "client.key")
@@ -101,7 +118,9 @@ def test_a_secure_fleet(kubectl, pem, tmp_path):
 def test_an_open_one_with_a_long_name(kubectl):
     objects = install(kubectl, "b" * 53, "--set=allowUnauthenticated=true,drainTimeoutSeconds=900")
     assert set(objects) == {"StatefulSet", "Service", "PodDisruptionBudget"}
-    assert objects["StatefulSet"]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] == 930
+    assert (
+        objects["StatefulSet"]["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] == 930
+    )
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,9 @@ def address(prefix, tmp_path, monkeypatch):
 
 def system_libraries(program, prefix):
     found = [line.split() for line in output_of("ldd", program).splitlines() if "=>" in line]
-    return {name.split(".")[0] for name, _, *path in found if not " ".join(path).startswith(str(prefix))}
+    return {
+        name.split(".")[0] for name, _, *path in found if not " ".join(path).startswith(str(prefix))
+    }
 
 
 def test_the_tarball(prefix, address):
@@ -58,8 +60,16 @@ def test_pip(address, source, tmp_path):
     assert "serving" in output_of("venv/bin/winnow", "status", f"--server={address}")
     if source == "wheel":
         (extension,) = tmp_path.glob("venv/lib/*/site-packages/winnow/_native*.so")
-        assert system_libraries(extension, tmp_path) <= {"libc", "libm", "libz", "libgcc_s", "libstdc++"}
+        assert system_libraries(extension, tmp_path) <= {
+            "libc",
+            "libm",
+            "libz",
+            "libgcc_s",
+            "libstdc++",
+        }
         # The libraries that it brings get along with grpcio's.
         output_of("venv/bin/pip", "install", "grpcio", "protobuf")
-        program = "import grpc, google.protobuf.descriptor_pb2, runpy; runpy.run_path('examples/decode.py', run_name='__main__')"
+        program = (
+            "import grpc, google.protobuf.descriptor_pb2\n" + Path("examples/decode.py").read_text()
+        )
         assert output_of("venv/bin/python", "-c", program, address) == EXAMPLE_OUTPUT

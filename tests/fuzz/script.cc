@@ -21,9 +21,11 @@ constexpr int64_t kLargestPacked = 256 << 10;
 
 double Real(Bytes& bytes) {
   using Limits = std::numeric_limits<double>;
-  constexpr std::array kOdd = {Limits::quiet_NaN(), Limits::infinity(), -Limits::infinity(), Limits::max(), Limits::denorm_min()};
+  constexpr std::array kOdd = {Limits::quiet_NaN(), Limits::infinity(), -Limits::infinity(),
+                               Limits::max(), Limits::denorm_min()};
   const size_t choice = bytes.Below(16);
-  return choice < kOdd.size() ? kOdd[choice] : static_cast<double>(static_cast<int64_t>(bytes.Number())) / 16;
+  return choice < kOdd.size() ? kOdd[choice]
+                              : static_cast<double>(static_cast<int64_t>(bytes.Number())) / 16;
 }
 
 // A value for a field that is no message, in the text format.
@@ -72,16 +74,29 @@ void Pack(v1::Tensor& tensor) {
   const std::vector<std::string> words = absl::StrSplit(tensor.data(), ' ', absl::SkipEmpty());
   if (size > kLargestPacked || words.empty()) return;
   std::string data;
-  const auto add = [&](auto value) { data.append(reinterpret_cast<const char*>(&value), sizeof value); };
+  const auto add = [&](auto value) {
+    data.append(reinterpret_cast<const char*>(&value), sizeof value);
+  };
   for (size_t i = 0; std::ssize(data) < size; ++i) {
     const int64_t number = std::strtoll(words[i % words.size()].c_str(), nullptr, 10);
     switch (tensor.dtype()) {
-      case v1::D_TYPE_FLOAT32: add(static_cast<float>(number)); break;
-      case v1::D_TYPE_FLOAT64: add(static_cast<double>(number)); break;
-      case v1::D_TYPE_INT64: add(number); break;
-      case v1::D_TYPE_INT32: add(static_cast<int32_t>(number)); break;
-      case v1::D_TYPE_UINT8: add(static_cast<uint8_t>(number)); break;
-      default: add(static_cast<uint16_t>(std::bit_cast<uint32_t>(static_cast<float>(number)) >> 16));
+      case v1::D_TYPE_FLOAT32:
+        add(static_cast<float>(number));
+        break;
+      case v1::D_TYPE_FLOAT64:
+        add(static_cast<double>(number));
+        break;
+      case v1::D_TYPE_INT64:
+        add(number);
+        break;
+      case v1::D_TYPE_INT32:
+        add(static_cast<int32_t>(number));
+        break;
+      case v1::D_TYPE_UINT8:
+        add(static_cast<uint8_t>(number));
+        break;
+      default:
+        add(static_cast<uint16_t>(std::bit_cast<uint32_t>(static_cast<float>(number)) >> 16));
     }
   }
   tensor.set_data(std::move(data));
@@ -107,7 +122,9 @@ const std::vector<v1::SessionRequest>& ValidCalls() {
     std::vector<v1::SessionRequest> calls;
     const std::string text = *ReadSetting("calls", WINNOW_FUZZ_CALLS);
     for (const absl::string_view paragraph : absl::StrSplit(text, "\n\n")) {
-      if (!google::protobuf::TextFormat::ParseFromString(std::string(paragraph), &calls.emplace_back())) std::abort();
+      if (!google::protobuf::TextFormat::ParseFromString(std::string(paragraph),
+                                                         &calls.emplace_back()))
+        std::abort();
     }
     return calls;
   }();
@@ -133,11 +150,15 @@ void Mutate(Message& message, Bytes& bytes) {
   const int size = field->is_repeated() ? reflection.FieldSize(message, field) : 0;
   const int index = bytes.Below(size + 1);
   if (field->message_type() != nullptr) {
-    Message& element = index < size ? *reflection.MutableRepeatedMessage(&message, field, index) : *reflection.AddMessage(&message, field);
-    if (index == size && size > 0) element.CopyFrom(reflection.GetRepeatedMessage(message, field, 0));
+    Message& element = index < size ? *reflection.MutableRepeatedMessage(&message, field, index)
+                                    : *reflection.AddMessage(&message, field);
+    if (index == size && size > 0)
+      element.CopyFrom(reflection.GetRepeatedMessage(message, field, 0));
     return Mutate(element, bytes);
   }
-  if (!google::protobuf::TextFormat::ParseFieldValueFromString(Value(*field, bytes), field, &message)) std::abort();
+  if (!google::protobuf::TextFormat::ParseFieldValueFromString(Value(*field, bytes), field,
+                                                               &message))
+    std::abort();
   if (index < size) {
     reflection.SwapElements(&message, field, index, size);
     reflection.RemoveLast(&message, field);
@@ -164,7 +185,8 @@ void Complete(Message& message, const std::vector<std::string>& handles) {
 
 void CollectHandles(Message& reply, std::vector<std::string>& handles) {
   Walk(reply, [&](Message& owner, const Field& field) {
-    if (field.name() == "handle") handles.push_back(owner.GetReflection()->GetString(owner, &field));
+    if (field.name() == "handle")
+      handles.push_back(owner.GetReflection()->GetString(owner, &field));
   });
 }
 

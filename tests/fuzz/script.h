@@ -1,5 +1,5 @@
-// Turns a fuzzer's bytes into calls. Random messages would fail the first check, so each call starts
-// as a valid one from calls.txtpb, and the bytes say which of its fields to change.
+// Turns a fuzzer's bytes into calls. Random messages would fail the first check, so each call
+// starts as a valid one from calls.txtpb, and the bytes say which of its fields to change.
 #pragma once
 
 #include <cstdint>

@@ -33,7 +33,8 @@ class ScriptedStream final : public SessionStream {
   bool Read(v1::SessionRequest& request) override {
     const auto& calls = ValidCalls();
     const bool in_order = rehearsal_ || made_ < kOpeningCalls;
-    if (rehearsal_ ? made_ == calls.size() : !in_order && (bytes_.empty() || made_ == kMostCalls)) return false;
+    if (rehearsal_ ? made_ == calls.size() : !in_order && (bytes_.empty() || made_ == kMostCalls))
+      return false;
     request = calls[in_order ? made_ : bytes_.Byte() % calls.size()];
     ++made_;
     // A broken opening fails all that follows, so it is changed less often.
@@ -46,7 +47,8 @@ class ScriptedStream final : public SessionStream {
   bool Write(v1::SessionResponse& response) override {
     if (response.has_error()) {
       const absl::Status status = wire::FromError(response.error());
-      Require(!rehearsal_ && !absl::IsInternal(status), absl::StrCat("call ", made_, ": ", status.ToString()));
+      Require(!rehearsal_ && !absl::IsInternal(status),
+              absl::StrCat("call ", made_, ": ", status.ToString()));
     }
     CollectHandles(response, handles_);
     return true;
@@ -77,14 +79,17 @@ void FuzzSession(Bytes bytes) {
   now = now.load() + std::chrono::days(2);
   engine->ExpireLeases();
   const Usage usage = engine->usage();
-  Require(usage.device.pages + usage.host.pages + usage.sequences + usage.stored == 0, "something outlived its lease");
+  Require(usage.device.pages + usage.host.pages + usage.sequences + usage.stored == 0,
+          "something outlived its lease");
 }
 
 // The client has written what it liked, and gone.
 void FuzzLane(Bytes bytes) {
   const wire::Descriptor memory(memfd_create("lane", 0));
   std::array<int, 2> ends{};
-  Require(ftruncate(memory.get(), lane::kRegionOffset) == 0 && socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()) == 0, "cannot make a lane");
+  Require(ftruncate(memory.get(), lane::kRegionOffset) == 0 &&
+              socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends.data()) == 0,
+          "cannot make a lane");
   const wire::Descriptor socket(ends[0]);
   close(ends[1]);
   const auto end = *wire::LaneEnd::Map(wire::LaneEnd::Side::kServer, socket.get(), memory.get());

@@ -11,7 +11,9 @@ from winnow.transformers import attach
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_draining_a_node_changes_no_token(make_model, prompts, start_server, architecture):
     model, inputs = make_model(architecture), prompts(300, 170, 260, 41, 220)
-    servers = {server.address: server for server in (start_server(memory="64MiB") for _ in range(3))}
+    servers = {
+        server.address: server for server in (start_server(memory="64MiB") for _ in range(3))
+    }
     leaving = next(iter(servers))
     moved = []
 

@@ -42,7 +42,9 @@ def test_sigterm_serves_live_sequences_until_they_end(start, shared_memory):
     assert server.process.wait(30) == 0
 
 
-@pytest.mark.parametrize(("timeout", "second"), [(1, None), (300, signal.SIGTERM), (300, signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("timeout", "second"), [(1, None), (300, signal.SIGTERM), (300, signal.SIGINT)]
+)
 def test_a_timeout_or_another_signal_ends_the_drain(start, timeout, second):
     server = start(drain_timeout=timeout)
     sequence = Rig(winnow.connect(server.address, retry_for=0)).sequence(100)
@@ -69,7 +71,9 @@ def test_the_commands(start, tokens, command, tmp_path, monkeypatch):
     odd = books.cache("\x1b[2J\n", layers=1, kv_heads=1, head_dim=8).create_sequence(reserve=64)
     listed = json.loads(command("sequences", "--json").stdout)
     assert [(s["tenant"], s["tokens"], s["reserved"], s["node"]) for s in listed] == [
-        ("ads", 200, 0, long.node), ("ads", 10, 0, short.node), ("books", 0, 64, one),
+        ("ads", 200, 0, long.node),
+        ("ads", 10, 0, short.node),
+        ("books", 0, 64, one),
     ]
     assert r"\x1b[2J\n" in command("sequences", "--tenant=books").stdout
     assert len(command("sequences", "--limit=1").stdout.splitlines()) == 3
@@ -88,7 +92,10 @@ def test_the_commands(start, tokens, command, tmp_path, monkeypatch):
     short.release()
     servers[1].stop()
     status = command("status")
-    assert [line.split("|")[2].strip() for line in status.stdout.splitlines()[2:]] == ["draining", "lost"]
+    assert [line.split("|")[2].strip() for line in status.stdout.splitlines()[2:]] == [
+        "draining",
+        "lost",
+    ]
     assert status.returncode == 1
     assert command("drain", f"--server={one}", "--undo").stdout == "serving, with 0 sequences\n"
     assert health(servers[0]) == [True, True]

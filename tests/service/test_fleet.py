@@ -174,5 +174,7 @@ while len(client.nodes()) > 1:
 print(*sorted(one.node for one in [*old, cache.create_sequence()] if one.length() == 0))
 """
     names = {"LD_PRELOAD": "libnss_wrapper.so", "NSS_WRAPPER_HOSTS": str(tmp_path / "hosts")}
-    output = subprocess.check_output([sys.executable, "-c", program], env=os.environ | names, text=True, timeout=60)
+    output = subprocess.check_output(
+        [sys.executable, "-c", program], env=os.environ | names, text=True, timeout=60
+    )
     assert output.split() == [f"127.0.0.{n}:{port}" for n in (1, 2, 3)]

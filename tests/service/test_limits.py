@@ -71,7 +71,9 @@ def test_messages(start, pb):
     server = start(max_message_size="4MiB")
     with grpc.insecure_channel(server.address) as channel:
         wire = Wire(pb, channel)
-        assert_refused(wire.attention.Step, wire.step(tokens(2**16), 0, 1), Code.RESOURCE_EXHAUSTED, str(2**22))
+        assert_refused(
+            wire.attention.Step, wire.step(tokens(2**16), 0, 1), Code.RESOURCE_EXHAUSTED, str(2**22)
+        )
         assert wire.lengths() == [0, 0]
     # A session's tensors come in pieces.
     x = np.ones(2**21, "float32")
@@ -88,12 +90,16 @@ def test_streams(start):
     assert winnow.connect(server.address).status().sequences == 0
 
 
-@pytest.mark.parametrize(("host", "flag"), [(False, "max_tenant_memory"), (True, "max_tenant_host_memory")])
+@pytest.mark.parametrize(
+    ("host", "flag"), [(False, "max_tenant_memory"), (True, "max_tenant_host_memory")]
+)
 def test_a_tenant_cannot_take_the_others_room(start, tmp_path, host, flag):
     path = tmp_path / "tokens"
     path.write_text(f"{'a' * 16} one\n{'b' * 16} one\n{'c' * 16} two")
     server = start(tokens=path, host_memory="64MiB", **{flag: "8 MiB"})
-    first, same, other = (Rig(winnow.connect(server.address, token=x * 16), host=host) for x in "abc")
+    first, same, other = (
+        Rig(winnow.connect(server.address, token=x * 16), host=host) for x in "abc"
+    )
     held = first.sequence(5000)
     for take in (lambda: same.sequence(5000), lambda: same.cache.create_sequence(reserve=5000)):
         with past(2**23, flag):
@@ -111,4 +117,6 @@ def test_a_tenant_cannot_take_the_others_room(start, tmp_path, host, flag):
 def test_every_flag_is_documented():
     root = Path(__file__).parents[2]
     flags = re.findall(r"ABSL_FLAG\([\w:]+, (\w+),", (root / "server/main.cc").read_text())
-    assert set(flags) == set(re.findall(r"^\| `--(\w+)`", (root / "docs/server.md").read_text(), re.M))
+    assert set(flags) == set(
+        re.findall(r"^\| `--(\w+)`", (root / "docs/server.md").read_text(), re.M)
+    )

@@ -37,7 +37,11 @@ def load(server):
 
 
 def test_every_dashboard_query_returns_data(server, load, tmp_path):
-    job = {"job_name": "winnow", "scrape_interval": "500ms", "static_configs": [{"targets": [server.metrics_address]}]}
+    job = {
+        "job_name": "winnow",
+        "scrape_interval": "500ms",
+        "static_configs": [{"targets": [server.metrics_address]}],
+    }
     (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
     address = f"127.0.0.1:{free_port()}"
     panels = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
@@ -57,7 +61,13 @@ def test_every_dashboard_query_returns_data(server, load, tmp_path):
         waiting.difference_update([query for query in waiting if has_data(query)])
         return not waiting
 
-    with running("prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}", cwd=tmp_path):
+    with running(
+        "prometheus",
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        f"--web.listen-address={address}",
+        cwd=tmp_path,
+    ):
         try:
             eventually(all_have_data)
         finally:
@@ -70,14 +80,19 @@ def test_promtool_accepts_the_metrics(server, load):
         assert subprocess.run(["promtool", "check", "metrics"], input=page.read()).returncode == 0
 
 
-@pytest.mark.parametrize("arguments", ["check config deploy/prometheus/prometheus.yml", "test rules tests/service/alerts_test.yml"])
+@pytest.mark.parametrize(
+    "arguments",
+    ["check config deploy/prometheus/prometheus.yml", "test rules tests/service/alerts_test.yml"],
+)
 def test_promtool_accepts_the_alerts(arguments):
     assert subprocess.run(["promtool", *arguments.split()], cwd=ROOT).returncode == 0
 
 
 def test_the_alerts_and_the_manual_name_real_metrics(server, load):
     def names(text):
-        return {re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"winnow_(\w+)", text)}
+        return {
+            re.sub("_(bucket|sum|count)$", "", name) for name in re.findall(r"winnow_(\w+)", text)
+        }
 
     load()
     real = names(" ".join(f"winnow_{name}" for name in read_metrics(server)))

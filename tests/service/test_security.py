@@ -73,7 +73,9 @@ def test_tenants_see_only_their_own(start, tokens, shared_memory):
     rig.step([sequence])
     eventually(lambda: read_metrics(server)["audit_output_error_count"] == 1)
 
-    seen = [(s.caches, s.sequences, s.pages_in_use > 0) for s in (c.status() for c in (ads, books, ops))]
+    seen = [
+        (s.caches, s.sequences, s.pages_in_use > 0) for s in (c.status() for c in (ads, books, ops))
+    ]
     assert seen == [(1, 1, True), (1, 0, False), (3, 1, True)]
     for admin_call in (books.sequences, books.drain, lambda: books.evict(tenant="ads")):
         with pytest.raises(winnow.PermissionDeniedError, match="needs an admin's token"):
@@ -109,17 +111,26 @@ def refused(address, **options):
 
 
 def test_tls(start, pem, tokens, shared_memory):
-    address = start(tls_certificate=pem / "server.crt", tls_key=pem / "server.key", tokens=tokens).address
+    address = start(
+        tls_certificate=pem / "server.crt", tls_key=pem / "server.key", tokens=tokens
+    ).address
     for name in (None, "winnow.test"):
         tls = winnow.Tls(pem / "ca.crt", server_name=name)
         rig = Rig(winnow.connect(address, tls=tls, token=ADS, shared_memory=shared_memory))
         rig.step([rig.sequence(100)])
-    for tls in (False, True, winnow.Tls(pem / "stranger.crt"), winnow.Tls(pem / "ca.crt", server_name="other.test")):
+    for tls in (
+        False,
+        True,
+        winnow.Tls(pem / "stranger.crt"),
+        winnow.Tls(pem / "ca.crt", server_name="other.test"),
+    ):
         assert refused(address, token=ADS, tls=tls)
 
 
 def test_mutual_tls_leaves_the_probes_open(start, pem, command):
-    server = start(tls_certificate=pem / "server.crt", tls_key=pem / "server.key", tls_client_ca=pem / "ca.crt")
+    server = start(
+        tls_certificate=pem / "server.crt", tls_key=pem / "server.key", tls_client_ca=pem / "ca.crt"
+    )
     ca, certificate, key = pem / "ca.crt", pem / "client.crt", pem / "client.key"
     rig = Rig(winnow.connect(server.address, tls=winnow.Tls(ca, certificate, key)))
     rig.step([rig.sequence(100)])
@@ -128,7 +139,12 @@ def test_mutual_tls_leaves_the_probes_open(start, pem, command):
     assert refused(server.address, tls=winnow.Tls(ca, certificate, pem / "stranger.key"))
     with pytest.raises(winnow.InvalidArgumentError, match="both a certificate and a key"):
         winnow.connect(server.address, tls=winnow.Tls(ca, certificate))
-    assert [probe(server, path) for path in ("livez", "readyz", "metrics", "")] == [200, 200, 404, 404]
+    assert [probe(server, path) for path in ("livez", "readyz", "metrics", "")] == [
+        200,
+        200,
+        404,
+        404,
+    ]
     options = [f"--tls-ca={ca}", f"--tls-certificate={certificate}", f"--tls-key={key}"]
     assert "serving" in command("status", f"--server={server.address}", *options).stdout
 

@@ -20,7 +20,10 @@ AT_ONCE = 3
 def live_and_die(address, seed):
     """Returns what happened to it."""
     command = [sys.executable, HERE / "front_end.py", address, str(seed)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(HERE.parent), *sys.path]), "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(HERE.parent), *sys.path]),
+        "OMP_NUM_THREADS": "1",
+    }
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         first = process.stdout.readline()
         time.sleep(random.Random(seed).uniform(0.5, 8))
@@ -31,13 +34,22 @@ def live_and_die(address, seed):
 
 
 def test_soak(start_server, pytestconfig):
-    server = start_server(memory="64MiB", host_memory="8MiB", workspace="16MiB", lane_size="4MiB", lease=5, audit_rate=0.1)
+    server = start_server(
+        memory="64MiB",
+        host_memory="8MiB",
+        workspace="16MiB",
+        lane_size="4MiB",
+        lease=5,
+        audit_rate=0.1,
+    )
     descriptors = Path(f"/proc/{server.process.pid}/fd")
     idle = len(list(descriptors.iterdir()))
     deadline = time.monotonic() + pytestconfig.getoption("--soak")
 
     def succession(first):
-        seeds = itertools.takewhile(lambda _: time.monotonic() < deadline, itertools.count(first, AT_ONCE))
+        seeds = itertools.takewhile(
+            lambda _: time.monotonic() < deadline, itertools.count(first, AT_ONCE)
+        )
         return sum((live_and_die(server.address, seed) for seed in seeds), Counter())
 
     resident = []

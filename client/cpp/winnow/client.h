@@ -125,9 +125,11 @@ class Cache {
   absl::StatusOr<CacheInfo> Describe() const;
 
   // Each goes to the node with the most room, and is given Sequence::Reserve(reserve).
-  absl::StatusOr<Sequence> CreateSequence(std::optional<double> lease_seconds = {}, int64_t reserve = 0) const;
-  absl::StatusOr<std::vector<Sequence>> CreateSequences(
-      int64_t count, std::optional<double> lease_seconds = {}, int64_t reserve = 0) const;
+  absl::StatusOr<Sequence> CreateSequence(std::optional<double> lease_seconds = {},
+                                          int64_t reserve = 0) const;
+  absl::StatusOr<std::vector<Sequence>> CreateSequences(int64_t count,
+                                                        std::optional<double> lease_seconds = {},
+                                                        int64_t reserve = 0) const;
   absl::StatusOr<Sequence> AdoptSequence(const std::string& handle) const;
   // What Sequence::Save wrote, on any server. After an error, nothing of it is left.
   absl::StatusOr<Sequence> LoadSequence(const std::string& path,
@@ -186,7 +188,8 @@ class Client {
   // `address` is HOST:PORT or unix:PATH. Each address of a DNS name is a node, and they may come
   // and go. Fails if no server answers.
   static absl::StatusOr<Client> Connect(const std::string& address, ClientOptions options = {});
-  static absl::StatusOr<Client> ConnectAll(const std::vector<std::string>& addresses, ClientOptions options = {});
+  static absl::StatusOr<Client> ConnectAll(const std::vector<std::string>& addresses,
+                                           ClientOptions options = {});
 
   // Creates the cache, or opens it if it exists with the same spec.
   absl::StatusOr<Cache> DeclareCache(const std::string& name, const CacheSpec& spec) const;
@@ -209,7 +212,8 @@ class Client {
 
   // For admins. The first gives the longest sequences first, and with a limit of 0 all of them. The
   // second returns how many it released. The third needs a client of one node.
-  absl::StatusOr<std::vector<SequenceSummary>> ListSequences(const SequenceFilter& filter = {}, int64_t limit = 0) const;
+  absl::StatusOr<std::vector<SequenceSummary>> ListSequences(const SequenceFilter& filter = {},
+                                                             int64_t limit = 0) const;
   absl::StatusOr<int64_t> Evict(const SequenceFilter& filter) const;
   absl::Status Drain(bool undo = false) const;
 

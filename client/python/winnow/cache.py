@@ -51,9 +51,13 @@ class Cache(Calls[None, Result]):
         """
         return self.create_sequences(1, lease=lease, reserve=reserve)[0]
 
-    def create_sequences(self, count: int, *, lease: float | None = None, reserve: int = 0) -> list[Sequence]:
+    def create_sequences(
+        self, count: int, *, lease: float | None = None, reserve: int = 0
+    ) -> list[Sequence]:
         """Several empty sequences: all of them, or none."""
-        natives = self._native.create_sequences(integer(count, "count"), real(lease, "lease"), integer(reserve, "reserve"))
+        natives = self._native.create_sequences(
+            integer(count, "count"), real(lease, "lease"), integer(reserve, "reserve")
+        )
         return [Sequence(native) for native in natives]
 
     def sequence(self, handle: str) -> Sequence:

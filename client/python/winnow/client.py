@@ -127,17 +127,29 @@ class Client:
         self._native.delete_cache(name, bool(force))
 
     def sequences(
-        self, *, tenant: str | None = None, cache: str | None = None, idle: float | None = None, limit: int = 0
+        self,
+        *,
+        tenant: str | None = None,
+        cache: str | None = None,
+        idle: float | None = None,
+        limit: int = 0,
     ) -> list[SequenceSummary]:
         """For admins: the sequences that meet all these conditions, the longest first.
 
-        `idle` is the least number of seconds since a sequence was in a batch. A `limit` of 0 is all.
+        `idle` is the least seconds since a sequence was in a batch. A `limit` of 0 is all.
         """
-        natives = self._native.list_sequences(_filter((), tenant, cache, idle), integer(limit, "limit"))
+        natives = self._native.list_sequences(
+            _filter((), tenant, cache, idle), integer(limit, "limit")
+        )
         return [from_native(SequenceSummary, native) for native in natives]
 
     def evict(
-        self, ids: str | Iterable[str] = (), *, tenant: str | None = None, cache: str | None = None, idle: float | None = None
+        self,
+        ids: str | Iterable[str] = (),
+        *,
+        tenant: str | None = None,
+        cache: str | None = None,
+        idle: float | None = None,
     ) -> int:
         """For admins: releases the sequences that meet all these conditions. Returns how many."""
         return self._native.evict(_filter(ids, tenant, cache, idle))
@@ -189,5 +201,9 @@ def connect(
     )
 
 
-def _filter(ids: str | Iterable[str], tenant: str | None, cache: str | None, idle: float | None) -> _native.SequenceFilter:
-    return _native.SequenceFilter([ids] if isinstance(ids, str) else list(ids), tenant, cache, real(idle, "idle"))
+def _filter(
+    ids: str | Iterable[str], tenant: str | None, cache: str | None, idle: float | None
+) -> _native.SequenceFilter:
+    return _native.SequenceFilter(
+        [ids] if isinstance(ids, str) else list(ids), tenant, cache, real(idle, "idle")
+    )

@@ -47,7 +47,7 @@ class DeadlineExceededError(WinnowError, TimeoutError):
 
 
 class UnavailableError(WinnowError, ConnectionError):
-    """The server is draining, stopping or lost. A write may have landed, as with DeadlineExceededError."""
+    """The server is draining, stopping or lost. A write may have landed, as after a timeout."""
 
 
 class NodeLostError(UnavailableError):
@@ -76,7 +76,12 @@ _BY_GRPC_CODE: dict[int, type[WinnowError]] = {
 
 
 def from_status(
-    code: int, message: bytes, items: list[int], sequence_lost: bool, node_lost: bool, landed: list[int]
+    code: int,
+    message: bytes,
+    items: list[int],
+    sequence_lost: bool,
+    node_lost: bool,
+    landed: list[int],
 ) -> WinnowError:
     """The error for a status of the C++ client."""
     kind = _BY_GRPC_CODE.get(code, WinnowError)

@@ -7,7 +7,8 @@ namespace winnow::ops {
 absl::StatusOr<std::shared_ptr<Stored>> UseStored(const State& state, const std::string& handle,
                                                   const std::string& field) {
   if (std::shared_ptr<Stored> stored = state.Use<Stored>(handle)) return stored;
-  return absl::NotFoundError(absl::StrCat(field, " is lost: ", state.tenant->handles.ExplainLoss(handle)));
+  return absl::NotFoundError(
+      absl::StrCat(field, " is lost: ", state.tenant->handles.ExplainLoss(handle)));
 }
 
 absl::StatusOr<Found<About>> Caller::FindAny(const std::string& handle, const std::string& field) {

@@ -181,15 +181,15 @@ void Program::Store(std::shared_ptr<const About> about, std::vector<Operand> pag
       ChooseLease(keep.has_lease_seconds(), keep.lease_seconds(), caller_.options());
   status_.Update(lease.status());
   status_.Update(CheckKey(keep.idempotency_key()));
-  commits_.emplace_back([&keep, lease, index = stores_++,
-                         about = std::move(about), pages = std::move(pages),
-                         report = std::move(report)](State& state) {
-    report(*state.tenant->handles.AddOnce<Stored>(keep.idempotency_key(), index, state.options.now(), [&] {
-      auto stored = std::make_shared<Stored>(state.tenant->stored);
-      stored->lease = *lease;
-      Fill(*stored, about, pages);
-      return stored;
-    }));
+  commits_.emplace_back([&keep, lease, index = stores_++, about = std::move(about),
+                         pages = std::move(pages), report = std::move(report)](State& state) {
+    report(*state.tenant->handles.AddOnce<Stored>(
+        keep.idempotency_key(), index, state.options.now(), [&] {
+          auto stored = std::make_shared<Stored>(state.tenant->stored);
+          stored->lease = *lease;
+          Fill(*stored, about, pages);
+          return stored;
+        }));
   });
 }
 

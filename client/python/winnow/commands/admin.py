@@ -27,13 +27,17 @@ def _setting(name: str, text: str) -> Any:
 
 def _connect(
     *,
-    server: Annotated[str, _setting("SERVER", "An address, a DNS name, or a list with commas.")] = DEFAULT_ADDRESS,
+    server: Annotated[
+        str, _setting("SERVER", "An address, a DNS name, or a list with commas.")
+    ] = DEFAULT_ADDRESS,
     token_file: Annotated[Path | None, _setting("TOKEN_FILE", "A file with just a token.")] = None,
     tls: Annotated[bool, _setting("TLS", "Use TLS. The options below imply it.")] = False,
     tls_ca: Annotated[Path | None, _setting("TLS_CA", "The roots to trust.")] = None,
     tls_certificate: Annotated[Path | None, _setting("TLS_CERTIFICATE", "For mutual TLS.")] = None,
     tls_key: Annotated[Path | None, _setting("TLS_KEY", "Its private key.")] = None,
-    tls_server_name: Annotated[str | None, _setting("TLS_SERVER_NAME", "The name in the server's certificate.")] = None,
+    tls_server_name: Annotated[
+        str | None, _setting("TLS_SERVER_NAME", "The name in the server's certificate.")
+    ] = None,
 ) -> winnow.Client:
     files = winnow.Tls(tls_ca, tls_certificate, tls_key, tls_server_name)
     return winnow.connect(
@@ -125,7 +129,9 @@ def evict(
 def drain(
     client: winnow.Client,
     undo: Annotated[bool, typer.Option("--undo", help="Accept new sequences again.")] = False,
-    wait: Annotated[float, typer.Option(min=0, help="Fail unless it is empty within this many seconds.")] = 0,
+    wait: Annotated[
+        float, typer.Option(min=0, help="Fail unless it is empty within this many seconds.")
+    ] = 0,
 ) -> None:
     """Make one node refuse new sequences, while it serves those that it has."""
     client.drain(undo=undo)
