@@ -118,7 +118,7 @@ absl::StatusOr<std::vector<Sequence>> Cache::CreateAt(const std::shared_ptr<clie
     sequences.push_back(Sequence(core, core->tracker.Track(state)));
     if (reserve != 0) reservations.push_back({sequences.back(), reserve});
   }
-  const absl::Status reserved = Client(core).Reserve(reservations);
+  absl::Status reserved = Client(core).Reserve(reservations);
   if (reserved.ok()) return sequences;
   Client(core).Release(sequences).IgnoreError();
   return reserved;

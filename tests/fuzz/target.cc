@@ -123,13 +123,13 @@ void FuzzFrame(Bytes bytes) {
 }
 
 }  // namespace
-}  // namespace winnow::fuzz
 
 // libFuzzer starts with the empty input.
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  using namespace winnow::fuzz;
   Bytes bytes({data, size});
   const int choice = bytes.Below(8);
   (choice == 7 ? FuzzFrame : choice == 6 ? FuzzLane : FuzzSession)(bytes);
   return 0;
 }
+
+}  // namespace winnow::fuzz
