@@ -119,6 +119,18 @@ def residuals(k, means):
     return r, np.divide((r**2).sum(-1), norm, out=np.zeros_like(norm), where=norm > 0)
 
 
+def in_steps(q):
+    """Each head's step, and Rq in those steps before it is rounded."""
+    rotated = wide(q) @ rotation(q.shape[1]).T
+    step = np.abs(rotated).max(1, keepdims=True) / 7
+    return step, np.divide(rotated, step, out=np.zeros_like(rotated), where=step > 0)
+
+
+def rounds_either_way(q):
+    """Whether Rq comes so near half a step that float32 may cross it, as 1 query in 100 does."""
+    return (np.abs(in_steps(q)[1] % 1 - 0.5) < 1e-5).any()
+
+
 def estimated_masses(q, stored, kv_head, block, logits):
     """[heads, blocks]: the log mass of each represented block, for the heads of one group."""
     if stored.minima is not None:
@@ -127,9 +139,8 @@ def estimated_masses(q, stored, kv_head, block, logits):
     products = q @ wide(stored.means[:, kv_head]).T
     if stored.signs is None:
         return logits.scale * products
-    rotated = q @ rotation(q.shape[1]).T
-    step = np.abs(rotated).max(1, keepdims=True) / 7
-    rounded = step * np.round(np.divide(rotated, step, out=np.zeros_like(q), where=step > 0))
+    step, steps = in_steps(q)
+    rounded = step * np.round(steps)
     signs = 2.0 * np.unpackbits(stored.signs[:, kv_head], axis=1, bitorder="little") - 1
     x = logits(
         products.repeat(GROUP, 1) + wide(stored.magnitudes[:, kv_head]) * (rounded @ signs.T)
