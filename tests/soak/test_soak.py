@@ -60,12 +60,12 @@ def test_soak(start_server, pytestconfig):
             time.sleep(0.2)
         events = sum(lives, Counter())
 
-    # The first quarter touches the pool and the workspaces.
+    # The first half touches the pool and the workspaces.
     quarter = len(resident) // 4
     levels = [round(statistics.median(resident[i * quarter :][:quarter])) for i in range(4)]
     print(dict(events), "resident MiB by quarter:", levels)
     assert {"checked", "cancelled", "retried", "forgotten", "full", "killed"} <= set(events)
-    assert levels[3] < levels[1] + 32
+    assert levels[3] < levels[2] + 24
 
     in_use = ["pages", "sequences", "stored", "streams", "lanes"]
     eventually(lambda: not any(map(read_metrics(server).get, in_use)))
