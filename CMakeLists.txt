@@ -1,4 +1,5 @@
-cmake_minimum_required(VERSION 3.25)
+# Asked for 3.25, Debian 12's CMake fails to find CUDA 13.
+cmake_minimum_required(VERSION 3.24)
 project(winnow VERSION 0.1.0 LANGUAGES C CXX)
 
 include(CheckLanguage)
