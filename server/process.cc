@@ -81,7 +81,8 @@ absl::Status Serve(std::unique_ptr<Backend> backend, ProcessOptions options) {
     return Invalid("drain_timeout is %g seconds, and must be at least 0",
                    options.drain_timeout.count());
   }
-  Metrics metrics;
+  // Never destroyed: its HTTP server would hold up the exit for two seconds.
+  static Metrics& metrics = *new Metrics;
   options.engine.observer = &metrics;
   WINNOW_ASSIGN_OR_RETURN(const auto engine, Engine::Create(std::move(backend), options.engine));
   const std::jthread watchdog(Watch, std::cref(*engine));

@@ -23,7 +23,7 @@ struct ProcessOptions {
 void BlockStopSignals();
 
 // Serves until SIGINT, or until it has drained after SIGTERM. If the device fails or hangs, this
-// ends the process instead of returning.
+// ends the process instead of returning. A process calls it once.
 absl::Status Serve(std::unique_ptr<Backend> backend, ProcessOptions options);
 
 }  // namespace winnow
