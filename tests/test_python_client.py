@@ -97,6 +97,8 @@ def frozen(shared_memory):
 
 
 def test_other_threads_run_during_a_call_and_ctrl_c_ends_it(frozen):
+    # A shell's background job starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         frozen.status()
