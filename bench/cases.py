@@ -1,6 +1,5 @@
 """The measurements. Each yields the rows of one table, with times in seconds."""
 
-import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -8,8 +7,10 @@ import torch
 
 import peers
 import rig_operators
+import winnow
+from callers import Transport, load
+from layer import Layer
 from report import Row
-from rig import Layer
 from steps import Steps, sparse_bytes
 from workload import GQA, Heads, K, Workload, describe_shape
 
@@ -19,7 +20,7 @@ def decode() -> Iterator[Row]:
     for batch, context in [(32, 128), (8, 128), (1, K), (32, 32), (8, 32), (1, 128)]:
         work = Workload([context * K] * batch)
         dense = {"FlashInfer": peers.flashinfer_decode(work), "cuDNN": peers.cudnn_decode(work)}
-        steps = Steps(work, Layer(work))
+        steps = Steps(Layer(work))
         seconds = steps.seconds()
         yield (
             {"batch × context": describe_shape(batch, context * K)}
@@ -38,7 +39,7 @@ def mla() -> Iterator[Row]:
     """MLA at 32 × 128K"""
     for q_heads in (16, 128):
         work = Workload([128 * K] * 32, Heads(q_heads, 1, 576, 512))
-        dense, steps = peers.flashinfer_decode(work), Steps(work, Layer(work))
+        dense, steps = peers.flashinfer_decode(work), Steps(Layer(work))
         seconds = steps.seconds()
         yield {
             "heads": q_heads,
@@ -64,11 +65,9 @@ def exact() -> Iterator[Row]:
 
     work = Workload([32 * K] * 8)
     dense = peers.fastest(peers.flashinfer_decode(work), peers.cudnn_decode(work))
-    yield row(
-        "Decode, 8 × 32K", Steps(work, Layer(work), dense=True).seconds(), "the faster", dense
-    )
+    yield row("Decode, 8 × 32K", Steps(Layer(work), dense=True).seconds(), "the faster", dense)
     work = Workload([34 * K])
-    ours = Steps(work, Layer(work), 2 * K, dense=True, fixed=True).seconds()
+    ours = Steps(Layer(work), 2 * K, dense=True, fixed=True).seconds()
     flash = peers.flash_attention_prefill(work, 2 * K)
     yield row("Prefill, 2K over 32K", ours, "FlashAttention", flash)
 
@@ -89,17 +88,15 @@ def variants() -> Iterator[Row]:
     work = Workload([128 * K] * 8)
     work.round_to_fp8()
     layer = Layer(work)
-    plain = Steps(work, layer).seconds()
-    yield row("8 × 128K, four speculative tokens", Steps(work, layer, 4), plain)
-    yield row("8 × 128K, FP8 storage", Steps(work, Layer(work, fp8=True)), plain)
-    yield row("8 × 128K, `mass=0.95`", Steps(work, layer, mass=0.95), plain)
+    plain = Steps(layer).seconds()
+    yield row("8 × 128K, four speculative tokens", Steps(layer, 4), plain)
+    yield row("8 × 128K, FP8 storage", Steps(Layer(work, fp8=True)), plain)
+    yield row("8 × 128K, `mass=0.95`", Steps(layer, mass=0.95), plain)
 
     # Spread evenly, the same bytes are 2,048 tokens and the sketches of 4K for each sequence.
     even, uneven = Workload([4 * K] * 32), Workload([128 * K] + [2 * K] * 31)
-    plain = Steps(even, Layer(even), fixed=True).seconds()
-    yield row(
-        "128K among 31 of 2K, against 32 × 4K", Steps(uneven, Layer(uneven), fixed=True), plain
-    )
+    plain = Steps(Layer(even), fixed=True).seconds()
+    yield row("128K among 31 of 2K, against 32 × 4K", Steps(Layer(uneven), fixed=True), plain)
 
 
 def short() -> Iterator[Row]:
@@ -108,10 +105,35 @@ def short() -> Iterator[Row]:
         for context in (128, 2048, 2064, 4096):
             work = Workload([context] * batch)
             layer = Layer(work)
-            dense, sparse = (
-                Steps(work, layer, dense=d, fixed=True).seconds() for d in (True, False)
-            )
+            dense, sparse = (Steps(layer, dense=d, fixed=True).seconds() for d in (True, False))
             yield {"batch × context": f"{batch} × {context:,}", "dense": dense, "Winnow": sparse}
+
+
+def server() -> Iterator[Row]:
+    """The server's kernels against the library's"""
+    with winnow.LocalServer(device="cuda", memory="18GiB") as running:
+        lane = Transport("Shared memory", running.address, shared_memory=True)
+        for batch, context in [(1, 128 * K), (4, 128 * K), (16, 32 * K), (32, 128 * K)]:
+            served = load(lane, batch, context)["kernels"]
+            # The server reads the GPU's clock, and so pays for no events.
+            own = Steps(Layer(Workload([context] * batch))).seconds() - peers.timing_overhead()
+            yield {
+                "batch × context": describe_shape(batch, context),
+                "library": own,
+                "server": served,
+                "ratio": served / own,
+            }
+
+
+def eager() -> Iterator[Row]:
+    """The host's time in an eager step from Python"""
+    for batch, context in [(1, 128 * K), (16, 32 * K)]:
+        layer = Layer(Workload([context] * batch))
+        yield {
+            "batch × context": describe_shape(batch, context),
+            "dense": Steps(layer, dense=True).host_seconds(),
+            "Winnow": Steps(layer).host_seconds(),
+        }
 
 
 def top_k() -> Iterator[Row]:
@@ -144,13 +166,13 @@ def top_k() -> Iterator[Row]:
         }
 
 
-def represent() -> Iterator[Row]:
-    """Representing 1,000 blocks of 128 × 8 × 128"""
+def append() -> Iterator[Row]:
+    """Appending 128,000 tokens, in blocks of 128"""
     work = Workload([128_000])
     for representation in ("sketch", "mean", "min_max"):
-        layer = Layer(work, representation, block=128)
-        seconds = statistics.median(layer.represent() for _ in range(peers.REPEATS))
-        floor = 128_000 * GQA.token_bytes / 2 / peers.read_bandwidth()
+        layer = Layer(work, representation=representation, block_size=128)
+        seconds = peers.replay_seconds(layer.appender(0, slice(0, 128_000)))
+        floor = 2 * 128_000 * GQA.token_bytes / peers.read_bandwidth()
         yield {
             "representation": f"`{representation}`",
             "Winnow": seconds,
@@ -159,6 +181,8 @@ def represent() -> Iterator[Row]:
         }
 
 
+# `eager` comes first: once the profiler has been used, every launch takes the host longer.
 CASES: dict[str, Callable[[], Iterator[Row]]] = {
-    case.__name__: case for case in (decode, mla, exact, variants, short, top_k, represent)
+    case.__name__: case
+    for case in (eager, decode, mla, exact, variants, short, server, append, top_k)
 }

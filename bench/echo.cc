@@ -11,7 +11,7 @@
 
 #include "absl/flags/flag.h"
 #include "grpcpp/grpcpp.h"
-#include "kernels/cuda/launch.h"
+#include "server/device/transfer.h"
 #include "winnow/flags.h"
 #include "winnow/v1/session.grpc.pb.h"
 

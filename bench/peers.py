@@ -19,23 +19,39 @@ REPEATS = 31
 flashinfer: Any = importlib.util.find_spec("flashinfer") and importlib.import_module("flashinfer")
 
 
-def replay_seconds(work: Callable[[], object]) -> float:
-    """The median time of a graph's replays, each after 1 GiB of other memory was read."""
+def capture(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """It first runs once, to compile and to load what it needs."""
     work()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         work()
-    other = torch.ones(2**28, device="cuda")
-    times: list[float] = []
-    for _ in range(REPEATS):
-        start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        other.sum()
-        start.record()
-        graph.replay()
-        stop.record()
-        stop.synchronize()
-        times.append(start.elapsed_time(stop) / 1e3)
-    return statistics.median(times)
+    return graph
+
+
+def graph_seconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    graph.replay()
+    stop.record()
+    stop.synchronize()
+    return float(start.elapsed_time(stop) / 1e3)
+
+
+@functools.cache
+def _other_memory() -> torch.Tensor:
+    return torch.ones(2**28, device="cuda")
+
+
+def cold_seconds(graph: torch.cuda.CUDAGraph) -> float:
+    """Of a replay after 1 GiB of other memory was read."""
+    _other_memory().sum()
+    return graph_seconds(graph)
+
+
+def replay_seconds(work: Callable[[], object]) -> float:
+    """The median of a graph's cold replays."""
+    graph = capture(work)
+    return statistics.median(cold_seconds(graph) for _ in range(REPEATS))
 
 
 @functools.cache

@@ -16,7 +16,9 @@ Row = dict[str, Any]
 Only = Annotated[list[str] | None, typer.Option(help="One of the cases. May be repeated.")]
 Output = Annotated[Path, typer.Option(file_okay=False, help="A folder for the results.")]
 
-STAGES = ("append", "round", "score", "select", "weigh", "attend", "merge")
+STAGES = ("begin", "score", "select", "weigh", "attend", "finish")
+_TIMES = {"µs": "{:,.1f}", "ms": "{:,.2f}"}
+_PER_SECOND = {"µs": 1e6, "ms": 1e3}
 _FORMATS = {
     "speed-up": "{:.2f}×",
     "ratio": "{:.2f}×",
@@ -34,7 +36,9 @@ def choose(only: list[str] | None, names: list[str]) -> list[str]:
     return only or names
 
 
-def run(cases: dict[str, Callable[[], Iterator[Row]]], stem: Path) -> dict[str, list[Row]]:
+def run(
+    cases: dict[str, Callable[[], Iterator[Row]]], stem: Path, unit: str = "µs"
+) -> dict[str, list[Row]]:
     """Prints each table as it is measured, and writes them all to stem.md and stem.json."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
@@ -42,26 +46,28 @@ def run(cases: dict[str, Callable[[], Iterator[Row]]], stem: Path) -> dict[str, 
     about = (
         f"{torch.cuda.get_device_name()}, reading {peers.read_bandwidth() / 1e12:.2f} TB/s. "
         f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}, "
-        f"FlashInfer {version}. Times are in µs, and two events cost "
-        f"{peers.timing_overhead() * 1e6:.1f}."
+        f"FlashInfer {version}. Times are in {unit}, and two events cost "
+        f"{peers.timing_overhead() * 1e6:.1f} µs."
     )
     print(about)
     sections, results = [about], {}
     for name, case in cases.items():
         results[name] = list(case())
-        sections.append(f"## {case.__doc__}\n\n{tables(results[name])}")
+        sections.append(f"## {case.__doc__}\n\n{tables(results[name], unit)}")
         print(f"\n{sections[-1]}", flush=True)
     stem.with_suffix(".md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
     stem.with_suffix(".json").write_text(json.dumps({"about": about} | results, indent=2) + "\n")
     return results
 
 
-def _cell(column: str, value: object) -> str:
+def _cell(column: str, value: object, unit: str) -> str:
     if value is None:
         return "missing"
     if not isinstance(value, float):
         return str(value)
-    return _FORMATS[column].format(value) if column in _FORMATS else f"{value * 1e6:,.1f}"
+    if column in _FORMATS:
+        return _FORMATS[column].format(value)
+    return _TIMES[unit].format(value * _PER_SECOND[unit])
 
 
 def _table(header: list[str], lines: list[list[str]]) -> str:
@@ -69,16 +75,17 @@ def _table(header: list[str], lines: list[list[str]]) -> str:
     return tabulate(lines, header, "pipe", colalign=alignment, disable_numparse=True)
 
 
-def tables(rows: list[Row]) -> str:
-    """Times are in microseconds. Stages get a table of their own."""
+def tables(rows: list[Row], unit: str) -> str:
+    """Stages get a table of their own."""
     label, *columns = (column for column in rows[0] if column != "stages")
-    lines = [[_cell(column, row[column]) for column in (label, *columns)] for row in rows]
+    lines = [[_cell(column, row[column], unit) for column in (label, *columns)] for row in rows]
     text = _table([label, *columns], lines)
     if "stages" not in rows[0]:
         return text
     stages = [stage for stage in STAGES if any(stage in row["stages"] for row in rows)]
     split = [
-        [str(row[label]), *(_cell(s, row["stages"].get(s, "")) for s in stages)] for row in rows
+        [str(row[label]), *(_cell(s, row["stages"].get(s, ""), unit) for s in stages)]
+        for row in rows
     ]
     return text + "\n\n" + _table([label, *stages], split)
 

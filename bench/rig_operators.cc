@@ -2,7 +2,7 @@
 // peers are. rig_operators.py calls this through ctypes.
 #include <cmath>
 
-#include "bench/device.h"
+#include "kernels/cuda/operators/run.h"
 
 namespace winnow::rig {
 
@@ -21,7 +21,10 @@ struct Call {
   void* result;
 
   DType type() const { return static_cast<DType>(dtype); }
-  void Run(const auto& params) const { cuda::Run(params, TheDevice().On(stream)); }
+  void Run(const auto& params) const {
+    static const cuda::DeviceLimits kLimits = cuda::LimitsOf(0);
+    cuda::Run(params, {static_cast<cudaStream_t>(stream), kLimits});
+  }
 };
 
 static SoftmaxRows DenseRows(int rows, int height, int width, bool causal, bool log) {

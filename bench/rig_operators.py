@@ -1,13 +1,13 @@
 """The operators' kernels on PyTorch's tensors and stream, through rig_operators.cc."""
 
 import ctypes
+import functools
 from ctypes import c_int, c_int64, c_void_p
+from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor
-
-from rig import library
 
 _DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
 
@@ -28,6 +28,11 @@ class _Rows(ctypes.Structure):
         ("entries", c_void_p),
         ("count", c_int64),
     )
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(Path(__file__).parent.parent / "build/bench/libbench_rig.so"))
 
 
 def _run(name: str, operands: list[Tensor], result: Tensor, *arguments: object) -> Tensor:

@@ -57,6 +57,21 @@ def check(name: str, output: torch.Tensor, expected: torch.Tensor) -> None:
         raise SystemExit(f"{name} is wrong: its relative error is {error}")
 
 
+def attention_over(
+    k: torch.Tensor, v: torch.Tensor, q: torch.Tensor, scale: float, blocks: torch.Tensor | None
+) -> torch.Tensor:
+    """In float32, for one token [heads, dim] over all keys, or over its [kv_heads, n] blocks."""
+    k, v = (x.transpose(0, 1).float() for x in (k, v))
+    logits = q.float().unflatten(0, (len(k), -1)) @ k.mT * scale
+    if blocks is not None:
+        block_of_token = torch.arange(k.shape[1], device="cuda") // BLOCK
+        read = torch.stack([torch.isin(block_of_token, row) for row in blocks])[:, None]
+        if (logits.softmax(-1) * read).sum(-1).mean() <= read.float().mean():
+            raise SystemExit("The selection is wrong: it keeps no more mass than chance would")
+        logits.masked_fill_(~read, -math.inf)
+    return torch.matmul(logits.softmax(-1), v).flatten(0, 1)
+
+
 class Workload:
     """One layer of a batch.
 
@@ -85,13 +100,5 @@ class Workload:
     def attention(
         self, i: int, end: int, q: torch.Tensor, blocks: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """In float32, for one token [heads, dim] over sequence i, or its [kv_heads, n] blocks."""
-        k, v = (x[i][:end].transpose(0, 1).float() for x in (self.k, self.v))
-        logits = q.float().view(self.heads.kv, -1, self.heads.dim) @ k.mT * self.heads.scale
-        if blocks is not None:
-            block_of_token = torch.arange(end, device="cuda") // BLOCK
-            read = torch.stack([torch.isin(block_of_token, row) for row in blocks])[:, None]
-            if (logits.softmax(-1) * read).sum(-1).mean() <= read.float().mean():
-                raise SystemExit("The selection is wrong: it keeps no more mass than chance would")
-            logits.masked_fill_(~read, -math.inf)
-        return torch.matmul(logits.softmax(-1), v).flatten(0, 1)
+        """For one token of sequence i."""
+        return attention_over(self.k[i][:end], self.v[i][:end], q, self.heads.scale, blocks)

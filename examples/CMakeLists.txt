@@ -11,3 +11,6 @@ target_link_libraries(winnow-example PRIVATE winnow::client)
 
 add_executable(winnow-operators-example operators.cc)
 target_link_libraries(winnow-operators-example PRIVATE winnow::client)
+
+add_executable(winnow-library-example library.cc)
+target_link_libraries(winnow-library-example PRIVATE winnow::kernels)

@@ -1,4 +1,4 @@
-// How a cache lays out its pages. Device code can use all of it too.
+// The sizes of what a page holds. Device code can use all of it too.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include "winnow/dtype.h"
+#include "winnow/representation.h"
 
 #ifdef __CUDACC__
 #define WINNOW_ANYWHERE __host__ __device__
@@ -16,7 +17,7 @@
 
 namespace winnow {
 
-// A location in the back end's memory. Page tables are arrays of these.
+// A location in the memory of the device that runs the kernels.
 using Address = std::byte*;
 
 template <typename T>
@@ -38,26 +39,27 @@ struct Range {
   constexpr bool contains(int i) const { return begin <= i && i < end; }
   // The pieces of `width` elements that overlap this range.
   constexpr Range pieces(int width) const { return {begin / width, CeilDiv(end, width)}; }
+  // The part of this range that lies in one such piece.
+  constexpr Range within(int piece, int width) const {
+    return {std::max(begin, piece * width), std::min(end, (piece + 1) * width)};
+  }
 };
-
-// Numbered as in proto/winnow/v1/cache.proto.
-enum class Representation : uint8_t { kSketch = 1, kMean, kMinMax };
 
 inline constexpr int kMaxHeadDim = 576;
 inline constexpr int kMaxValueDim = 512;
 inline constexpr int kMaxBlockSize = 128;
 inline constexpr int kMaxQueryHeads = 1024;
+// Of one layer of one sequence.
+inline constexpr int kMaxTokens = 1 << 26;
 
-// Tokens that a representation page covers.
-inline constexpr int kSpanTokens = 1024;
 // Keys that are sketched together, around one mean.
 inline constexpr int kGroupTokens = 64;
+// Tokens that are scored together. They lie in many pages.
+inline constexpr int kSpanTokens = 1024;
 
-// One head's sketches in a representation page, as four arrays.
+// The sketch of one head of one group, as four arrays.
 struct SketchLayout {
-  static constexpr int kGroups = kSpanTokens / kGroupTokens;
-
-  // What one unit of a group's 8-bit codes is worth.
+  // What one unit of the 8-bit codes is worth.
   struct Steps {
     float mean;
     float magnitude;
@@ -70,21 +72,16 @@ struct SketchLayout {
     return ((key / 4) * words + word) * 4 + key % 4;
   }
   // uint8 [keys]
-  constexpr int magnitudes_offset() const { return kSpanTokens * words * 4; }
-  // int8 [groups][32 * words]
-  constexpr int mean_offset(int group) const {
-    return magnitudes_offset() + kSpanTokens + group * 32 * words;
+  constexpr int magnitudes_offset() const { return kGroupTokens * words * 4; }
+  // int8 [32 * words]
+  constexpr int mean_offset() const { return magnitudes_offset() + kGroupTokens; }
+  constexpr int steps_offset() const { return mean_offset() + 32 * words; }
+  WINNOW_ANYWHERE Steps steps(const std::byte* sketch) const {
+    return *reinterpret_cast<const Steps*>(sketch + steps_offset());
   }
-  // Steps [groups]
-  constexpr int steps_offset() const { return mean_offset(kGroups); }
-  constexpr int bytes() const { return steps_offset() + kGroups * int{sizeof(Steps)}; }
-};
 
-// A key or a value in a page.
-struct StoredRow {
-  Address data;
-  float* scale;  // Null unless `data` holds FP8 codes.
-  int dim;
+  constexpr int used_bytes() const { return steps_offset() + int{sizeof(Steps)}; }
+  constexpr int bytes() const { return RoundUp(used_bytes(), 16); }
 };
 
 struct Geometry {
@@ -95,78 +92,59 @@ struct Geometry {
   int kv_heads = 0;
   int head_dim = 0;
   int value_dim = 0;
-  int block_size = 0;  // 16, 32, 64 or 128.
+  int block_size = 0;   // Tokens that are selected together: 16, 32, 64 or 128.
+  int page_tokens = 0;  // A multiple of kGroupTokens and of block_size.
 
   bool operator==(const Geometry&) const = default;
 
-  // One token of one head, outside the cache.
+  // One token of one head, outside a page.
   constexpr int key_bytes() const { return head_dim * SizeOf(dtype); }
   constexpr int value_bytes() const { return value_dim * SizeOf(dtype); }
   constexpr int separate_value_bytes() const { return value_in_key ? 0 : value_bytes(); }
 
-  // And inside it.
+  // And inside one, where it is a row or two, and with FP8 a scale for each.
   constexpr int stored_bytes(int channels) const { return channels * (fp8 ? 1 : SizeOf(dtype)); }
   constexpr int token_rows() const { return value_in_key ? 1 : 2; }
   constexpr int token_channels() const { return head_dim + (value_in_key ? 0 : value_dim); }
-  constexpr int token_bytes() const {
-    return stored_bytes(token_channels()) + (fp8 ? token_rows() * int{sizeof(float)} : 0);
-  }
+  constexpr int scale_bytes() const { return fp8 ? token_rows() * int{sizeof(float)} : 0; }
+  constexpr int token_bytes() const { return stored_bytes(token_channels()) + scale_bytes(); }
 
+  constexpr int block_bytes() const { return block_size * token_bytes(); }
   // log2(block_size)
   constexpr int block_shift() const {
     return 4 + (block_size >= 32) + (block_size >= 64) + (block_size >= 128);
   }
 
-  // A KV page holds one block of one layer. Each head's part has its keys, then its values, then
-  // with FP8 each token's scales.
-  constexpr int block_bytes() const { return block_size * token_bytes(); }
-  constexpr int page_bytes() const { return kv_heads * block_bytes(); }
-  constexpr int head_offset(int head) const { return head * block_bytes(); }
-  constexpr Address block(const Address* pages, int head, int token) const {
-    return pages[token >> block_shift()] + head_offset(head);
-  }
-  constexpr int key_offset(int token) const {
-    return (token & (block_size - 1)) * stored_bytes(head_dim);
-  }
-  constexpr int value_offset(int token) const {
-    if (value_in_key) return key_offset(token);
-    return stored_bytes(block_size * head_dim + (token & (block_size - 1)) * value_dim);
-  }
-  constexpr int scales_offset(int token) const {
-    return block_size * token_channels() +
-           (token & (block_size - 1)) * token_rows() * int{sizeof(float)};
-  }
-  WINNOW_ANYWHERE StoredRow key(Address block, int token) const {
-    return {block + key_offset(token), scale(block, token, 0), head_dim};
-  }
-  WINNOW_ANYWHERE StoredRow value(Address block, int token) const {
-    return {block + value_offset(token), scale(block, token, token_rows() - 1), value_dim};
-  }
-  WINNOW_ANYWHERE float* scale(Address block, int token, int row) const {
-    return fp8 ? reinterpret_cast<float*>(block + scales_offset(token)) + row : nullptr;
-  }
-  // The first of some tokens that lie in one page, up to `most` of them.
-  constexpr Range FirstRun(Range tokens, int64_t most) const {
-    const int end = std::min(tokens.end, RoundUp(tokens.begin + 1, block_size));
-    return {tokens.begin, static_cast<int>(std::min<int64_t>(end, tokens.begin + most))};
+  // The spans that hold these blocks.
+  constexpr Range SpansOf(Range blocks) const {
+    return blocks.size() > 0 ? blocks.pieces(kSpanTokens >> block_shift()) : Range{};
   }
 
-  // A representation page holds one span of one layer, head by head. It fills a unit at a time: a
-  // group for `sketch`; a block for `mean` (one row) and `min_max` (the minima, then the maxima).
+  // Keys are represented a *unit* at a time: a group for `sketch`; a block for `mean` (one row) and
+  // for `min_max` (the minima, then the maxima).
   constexpr bool sketched() const { return representation == Representation::kSketch; }
   constexpr SketchLayout sketch() const { return {CeilDiv(head_dim, 32)}; }
   constexpr int unit_tokens() const { return sketched() ? kGroupTokens : block_size; }
-  constexpr int span_units() const { return kSpanTokens / unit_tokens(); }
-  constexpr int summary_bytes() const {
+  constexpr int unit_shift() const { return sketched() ? 6 : block_shift(); }
+  static_assert(kGroupTokens == 1 << 6);
+  constexpr int page_units() const { return page_tokens / unit_tokens(); }
+  constexpr Range UnitsCompletedBy(Range positions) const {
+    return {positions.begin / unit_tokens(), positions.end / unit_tokens()};
+  }
+  // Of one head.
+  constexpr int unit_bytes() const {
+    if (sketched()) return sketch().bytes();
     return key_bytes() * (representation == Representation::kMinMax ? 2 : 1);
   }
-  constexpr int span_bytes() const {
-    return sketched() ? sketch().bytes() : span_units() * summary_bytes();
+  // Tokens are appended a *piece* at a time, which is whole units in one page.
+  constexpr int piece_tokens() const { return std::max(int{kGroupTokens}, unit_tokens()); }
+
+  // A whole page's keys and values, and its representations.
+  constexpr int64_t kv_page_bytes() const {
+    return int64_t{kv_heads} * page_tokens * token_bytes();
   }
-  constexpr int representation_page_bytes() const { return kv_heads * span_bytes(); }
-  constexpr int span_offset(int head) const { return head * span_bytes(); }
-  constexpr int summary_offset(int head, int block) const {
-    return span_offset(head) + (block % span_units()) * summary_bytes();
+  constexpr int64_t representation_page_bytes() const {
+    return int64_t{kv_heads} * page_units() * unit_bytes();
   }
 };
 

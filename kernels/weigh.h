@@ -1,30 +1,30 @@
-// The arithmetic of a Weighing that the back ends share.
+// Weighing estimates what a selection from sketches leaves unread. This is the arithmetic that the
+// back ends share. See docs/selection.md.
 #pragma once
 
 #include <cmath>
 #include <numbers>
 
-#include "kernels/step.h"
+#include "kernels/page_pool.h"
 
 namespace winnow {
 
 // The mean c² of a block's keys.
-WINNOW_ANYWHERE inline float MeanSquareMagnitude(const Geometry& g, const Query& query, int kv_head,
-                                                 int block) {
+WINNOW_ANYWHERE inline float MeanSquareMagnitude(const PagePool& pool, PageTables tables,
+                                                 int kv_head, int block) {
+  const Geometry& g = pool.geometry;
   const SketchLayout layout = g.sketch();
-  const int token = block * g.block_size;
-  const std::byte* span = query.representation_pages[token / kSpanTokens] + g.span_offset(kv_head);
-  const auto* steps = reinterpret_cast<const SketchLayout::Steps*>(span + layout.steps_offset());
-
   struct alignas(16) Codes {
     uint8_t values[16];
   };
   float sum = 0;
-  for (int key = token % kSpanTokens; key < token % kSpanTokens + g.block_size; key += 16) {
-    const Codes codes = *reinterpret_cast<const Codes*>(span + layout.magnitudes_offset() + key);
+  for (int key = block * g.block_size; key < (block + 1) * g.block_size; key += 16) {
+    const std::byte* sketch = pool.Unit(tables, kv_head, key / kGroupTokens);
+    const Codes codes =
+        *reinterpret_cast<const Codes*>(sketch + layout.magnitudes_offset() + key % kGroupTokens);
     int squares = 0;
     for (const int code : codes.values) squares += code * code;
-    const float step = steps[key / kGroupTokens].magnitude;
+    const float step = layout.steps(sketch).magnitude;
     sum += step * step * static_cast<float>(squares);
   }
   return sum / static_cast<float>(g.block_size);

@@ -1,23 +1,39 @@
 find_package(civetweb CONFIG REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
+
+add_library(device STATIC device/cpu_backend.cc device/step_plan.cc)
+target_link_libraries(device PUBLIC operator_kernels PRIVATE absl::synchronization OpenMP::OpenMP_CXX)
+if(CMAKE_CUDA_COMPILER)
+  target_sources(device PRIVATE device/cuda_backend.cc device/step_queue.cc)
+  winnow_cuda_sources(device device/copies.cu device/transfer.cu)
+else()
+  target_sources(device PRIVATE device/cuda_absent.cc)
+endif()
 
 add_library(engine STATIC
   cache/account.cc cache/arena.cc cache/layer.cc cache/page_table.cc cache/spares.cc
   engine/admin.cc engine/attention.cc engine/auditor.cc engine/audits.cc engine/batch.cc engine/caches.cc
   engine/check.cc engine/draft.cc engine/engine.cc engine/handles.cc engine/launch.cc
-  engine/limits.cc engine/line.cc engine/named_reads.cc engine/options.cc engine/pipeline.cc engine/querier.cc
-  engine/querier_reply.cc engine/query_plan.cc engine/reads.cc engine/region.cc engine/scheduler.cc
-  engine/selector.cc engine/sequences.cc engine/state.cc engine/writer.cc
+  engine/line.cc engine/named_reads.cc engine/options.cc engine/pipeline.cc engine/querier.cc
+  engine/querier_reply.cc engine/querier_stage.cc engine/query_plan.cc engine/reads.cc
+  engine/region.cc engine/scheduler.cc engine/sequences.cc engine/state.cc engine/writer.cc
   engine/operators/caller.cc engine/operators/clusters.cc engine/operators/index.cc
   engine/operators/layout.cc engine/operators/matrix.cc engine/operators/matrix_contents.cc
   engine/operators/matrix_moves.cc engine/operators/matrix_products.cc engine/operators/pairs.cc
   engine/operators/products.cc engine/operators/program.cc engine/operators/retrieval.cc
   engine/operators/softmax.cc engine/operators/sparse_attention.cc engine/operators/stored.cc)
 add_library(winnow::engine ALIAS engine)
-target_compile_definitions(engine PUBLIC WINNOW_VERSION="${PROJECT_VERSION}")
+# Without `messages`, none of its files can include the protocol's headers.
 target_link_libraries(engine PUBLIC
-  kernels messages absl::btree absl::flat_hash_map absl::flat_hash_set absl::synchronization)
+  device absl::btree absl::flat_hash_map absl::flat_hash_set absl::synchronization)
+
+add_library(methods STATIC
+  messages/admin.cc messages/attention.cc messages/caches.cc messages/execute.cc messages/limits.cc
+  messages/matrices.cc messages/operators.cc messages/sequences.cc)
+target_compile_definitions(methods PUBLIC WINNOW_VERSION="${PROJECT_VERSION}")
+target_link_libraries(methods PUBLIC engine messages)
 
 find_path(GRPC_PROTOS grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED)
 set(health grpc/health/v1/health)
@@ -30,7 +46,7 @@ add_library(transports STATIC
   lane/lane.cc lane/server.cc lane/tickets.cc rpc/gate.cc rpc/health.cc rpc/poller.cc rpc/server.cc
   rpc/stream.cc rpc/tokens.cc rpc/unary.cc session.cc ${health}.pb.cc ${health}.grpc.pb.cc)
 target_include_directories(transports SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(transports PUBLIC engine services PRIVATE gRPC::grpc++_reflection)
+target_link_libraries(transports PUBLIC methods services PRIVATE gRPC::grpc++_reflection)
 
 add_library(process STATIC metrics/log.cc metrics/metrics.cc metrics/probes.cc process.cc)
 target_link_libraries(process PUBLIC

@@ -1,7 +1,8 @@
 #include "server/session.h"
 
 #include "server/engine/check.h"
-#include "server/engine/limits.h"
+#include "server/messages/execute.h"
+#include "server/messages/limits.h"
 #include "winnow/wire.h"
 
 namespace winnow {
@@ -59,12 +60,13 @@ class Session {
     }
     if (request.parts() > 0) {
       response.mutable_append();
-      return engine_.Append(request.append(), [this] { return NextPart(); }, call_);
+      return messages::ExecuteInParts(
+          engine_, request.append(), [this] { return NextPart(); }, call_);
     }
     const auto* reply_field =
         v1::SessionResponse::descriptor()->FindFieldByNumber(request.body_case());
-    return engine_.Execute(
-        Body(request),
+    return messages::Execute(
+        engine_, Body(request),
         *v1::SessionResponse::GetReflection()->MutableMessage(&response, reply_field), call_);
   }
 
@@ -120,7 +122,7 @@ class Session {
     WINNOW_RETURN_IF_ERROR(Check(request));
     WINNOW_RETURN_IF_ERROR(TakeRegion(request));
     if (request.chunks() == 0) return absl::OkStatus();
-    WINNOW_RETURN_IF_ERROR(CheckTensorLimits(Body(request), engine_.options()));
+    WINNOW_RETURN_IF_ERROR(messages::CheckTensorLimits(Body(request), engine_.options()));
     while (received_ < announced_) {
       WINNOW_RETURN_IF_ERROR(Receive(v1::SessionRequest::kChunk, "chunk"));
       const int64_t room_bytes = engine_.options().max_request_bytes - hold.bytes();

@@ -1,10 +1,15 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
+# The library, with neither gRPC nor protobuf.
+add_executable(winnow-library-tests cpp/paged_test.cc)
+target_link_libraries(winnow-library-tests PRIVATE winnow::kernels GTest::gmock_main)
+gtest_discover_tests(winnow-library-tests PROPERTIES TIMEOUT 120)
+
 # These need no gRPC, so ThreadSanitizer can run them.
 add_executable(winnow-engine-tests
   cpp/arena_test.cc cpp/engine_test.cc cpp/layer_test.cc cpp/race_test.cc cpp/scheduler_test.cc)
-target_link_libraries(winnow-engine-tests PRIVATE winnow::engine GTest::gmock_main)
+target_link_libraries(winnow-engine-tests PRIVATE methods GTest::gmock_main)
 gtest_discover_tests(winnow-engine-tests PROPERTIES TIMEOUT 120 LABELS engine)
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
   target_sources(winnow-engine-tests PRIVATE cpp/tsan_abseil.cc)
@@ -13,6 +18,14 @@ endif()
 add_executable(winnow-tests cpp/flags_test.cc cpp/lane_test.cc cpp/process_test.cc cpp/tokens_test.cc)
 target_link_libraries(winnow-tests PRIVATE flags process GTest::gmock_main)
 gtest_discover_tests(winnow-tests PROPERTIES TIMEOUT 120)
+
+# With every object of both sides, so that anything that both define fails to link.
+add_executable(winnow-one-program-test cpp/one_program_test.cc)
+target_link_libraries(winnow-one-program-test PRIVATE process winnow::client GTest::gtest_main)
+target_link_options(winnow-one-program-test PRIVATE LINKER:--whole-archive
+  $<TARGET_FILE:client> $<TARGET_FILE:kernels> $<TARGET_FILE:engine> $<TARGET_FILE:methods>
+  $<TARGET_FILE:transports> $<TARGET_FILE:process> LINKER:--no-whole-archive)
+gtest_discover_tests(winnow-one-program-test PROPERTIES TIMEOUT 120)
 
 # Every build compiles the fuzz target, and one with libFuzzer links it.
 add_library(fuzz_target OBJECT fuzz/script.cc fuzz/target.cc)

@@ -21,6 +21,7 @@ TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 DTYPES = list(TOLERANCE)
 REPRESENTATIONS = ["sketch", "mean", "min_max"]
 EXAMPLE_OUTPUT = "20008 tokens; the last step read 7% of the cache\n"
+LIBRARY_EXAMPLE_OUTPUT = "20008 tokens; the last step read 64 blocks of 16\n"
 
 _names = itertools.count()
 

@@ -131,6 +131,16 @@ def rounds_either_way(q):
     return (np.abs(in_steps(q)[1] % 1 - 0.5) < 1e-5).any()
 
 
+def rounding_slack(q, stored, logits):
+    """The most that a score can move if Rq's doubtful codes round the other way."""
+    if stored.signs is None:
+        return 0
+    step, steps = in_steps(q)
+    doubtful = (np.abs(steps % 1 - 0.5) < 1e-5).sum(1)
+    # A block's mass can move one way, and the total that it is divided by the other.
+    return 2 * logits.scale * (step[:, 0] * doubtful).max() * stored.magnitudes.max()
+
+
 def estimated_masses(q, stored, kv_head, block, logits):
     """[heads, blocks]: the log mass of each represented block, for the heads of one group."""
     if stored.minima is not None:

@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from harness import EXAMPLE_OUTPUT, output_of
+from harness import EXAMPLE_OUTPUT, LIBRARY_EXAMPLE_OUTPUT, output_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -19,6 +19,11 @@ def test_the_cpp_example(server, client):
     assert output_of("winnow-example", server.address) == EXAMPLE_OUTPUT
 
 
+def test_the_librarys_examples():
+    assert output_of(sys.executable, ROOT / "examples" / "library.py") == LIBRARY_EXAMPLE_OUTPUT
+    assert output_of("winnow-library-example") == LIBRARY_EXAMPLE_OUTPUT
+
+
 def test_the_cpp_example_of_operators(start_server):
     output = output_of("winnow-operators-example", start_server().address)
     assert output.split() == ["1", "0.5", "0.5", "1", "0.5", "0.5"]
@@ -31,6 +36,13 @@ def test_the_operators_page_runs(ops, tmp_path, monkeypatch):
     exec("".join(blocks).replace("ops = winnow.connect().ops", ""), names)
     assert names["parameter"].grad.shape == (64, 32, 32)
     names.clear()
+
+
+def test_the_librarys_page_runs():
+    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL)
+    names = {}
+    exec(block, names)
+    assert names["out"].isfinite().all()
 
 
 def test_the_demo_needs_no_pytorch():

@@ -1,15 +1,17 @@
-"""A real model's q, k and v, replayed through the Python client."""
+"""A real model's q, k and v, replayed through the Python client and through the library."""
 
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 import oracle
 import winnow
 from harness import Rig, assert_close
+from winnow import paged
 
 TRANSPORTS = ["grpc"]
 
@@ -70,3 +72,55 @@ def test_replay(client, layers):
     print(f"{len(layers)} layers: read {read:.4f} of the mass; the best blocks hold {possible:.4f}")
     if len(layers) == LAYERS:  # The target is an average over the model. Some layers are harder.
         assert read / possible >= 0.95
+
+
+def test_the_library_gives_what_the_server_gives(client, layers, device):
+    """On a GPU, the plan and all the layers' steps are one CUDA graph."""
+    (length, kv_heads, head_dim), q_heads = layers[0][1].shape, layers[0][0].shape[1]
+    prompt, spec = (
+        length - QUERIES,
+        {"kv_heads": kv_heads, "head_dim": head_dim, "dtype": "float32"},
+    )
+    cache = client.cache("replay", layers=len(layers), **spec)
+    sequence = cache.create_sequence()
+    pools = [paged.allocate(length // 64, device=device, **spec) for _ in layers]
+    table = torch.randperm(length // 64, device=device)[None]
+    lengths, starts = torch.tensor([prompt], device=device), torch.tensor([0, 1], device=device)
+
+    plan = paged.plan(pools[0], table, lengths, starts * prompt, q_heads=q_heads)
+    for layer, (_, k, v, _) in enumerate(layers):
+        cache.append(sequence, layer, k[:prompt], v[:prompt], lengths=prompt)
+        paged.append(plan, pools[layer], *(torch.tensor(x[:prompt], device=device) for x in (k, v)))
+
+    def token(back):
+        return [[x[len(x) - back][None] for x in qkv] for *qkv, _ in layers]
+
+    inputs = [[torch.tensor(x, device=device) for x in qkv] for qkv in token(1)]
+
+    def forward():
+        plan = paged.plan(pools[0], table, lengths, starts, q_heads=q_heads, selection=SELECTION)
+        return [
+            paged.step(plan, pools[layer], *qkv, layer=layer, return_lse=True, return_blocks=True)
+            for layer, qkv in enumerate(inputs)
+        ]
+
+    if device == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = forward()
+
+    for back in range(QUERIES, 0, -1):
+        lengths += 1
+        for tensors, arrays in zip(inputs, token(back), strict=True):
+            for x, array in zip(tensors, arrays, strict=True):
+                x.copy_(torch.from_numpy(array))
+        if device == "cuda":
+            graph.replay()
+        else:
+            results = forward()
+        for layer, qkv in enumerate(token(back)):
+            served = cache.step(sequence, layer, *qkv, selection=SELECTION, return_blocks=True)
+            output, lse, blocks = (x.cpu().numpy() for x in results[layer])
+            assert np.array_equal(blocks, served.blocks)
+            assert np.array_equal(output, served.output)
+            assert np.array_equal(lse, served.lse)

@@ -8,12 +8,4 @@ target_sources(client PUBLIC FILE_SET HEADERS
   FILES winnow/client.h winnow/matrix.h winnow/operators.h winnow/types.h)
 target_link_libraries(client PUBLIC common PRIVATE services absl::synchronization absl::time)
 set_target_properties(client PROPERTIES PREFIX libwinnow_)
-
-include(CMakePackageConfigHelpers)
-set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/winnow)
-install(TARGETS client common messages services EXPORT winnow-targets FILE_SET HEADERS)
-install(EXPORT winnow-targets NAMESPACE winnow:: DESTINATION ${package_directory})
-write_basic_package_version_file(winnow-config-version.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES ${PROJECT_SOURCE_DIR}/cmake/winnow-config.cmake ${PROJECT_SOURCE_DIR}/cmake/dependencies.cmake
-              ${CMAKE_CURRENT_BINARY_DIR}/winnow-config-version.cmake
-        DESTINATION ${package_directory})
+install(TARGETS client messages services EXPORT winnow-client FILE_SET HEADERS)

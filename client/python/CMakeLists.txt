@@ -3,15 +3,20 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NB_DOMAIN winnow NB_SUPPRESS_WARNINGS native.cc operators.cc)
-target_link_libraries(_native PRIVATE winnow::client)
-# grpcio and PyTorch bring their own gRPC and Protobuf, so ours must not be visible to them.
-target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+function(add_extension name library)
+  nanobind_add_module(${name} NB_DOMAIN winnow NB_SUPPRESS_WARNINGS ${ARGN})
+  target_link_libraries(${name} PRIVATE ${library})
+  # grpcio and PyTorch bring their own gRPC, Protobuf and CUDA, so ours must not be visible to them.
+  target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL)
 
-# A checkout is installed as editable, so its extension goes beside the sources.
-set(package ${CMAKE_CURRENT_SOURCE_DIR}/winnow)
-set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-nanobind_add_stub(native_stub MODULE _native OUTPUT ${package}/_native.pyi PYTHON_PATH ${package}
-  DEPENDS _native)
-install(TARGETS _native DESTINATION winnow COMPONENT python EXCLUDE_FROM_ALL)
-install(FILES ${package}/_native.pyi DESTINATION winnow COMPONENT python EXCLUDE_FROM_ALL)
+  # A checkout is installed as editable, so its extensions go beside the sources.
+  set(package ${CMAKE_CURRENT_SOURCE_DIR}/winnow)
+  set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+  nanobind_add_stub(${name}_stub MODULE ${name} OUTPUT ${package}/${name}.pyi PYTHON_PATH ${package}
+    DEPENDS ${name})
+  install(TARGETS ${name} DESTINATION winnow COMPONENT python EXCLUDE_FROM_ALL)
+  install(FILES ${package}/${name}.pyi DESTINATION winnow COMPONENT python EXCLUDE_FROM_ALL)
+endfunction()
+
+add_extension(_native winnow::client native.cc operators.cc)
+add_extension(_kernels winnow::kernels kernels.cc)

@@ -1,76 +1,50 @@
-// Attention over a stream of keys, with a running softmax per column. See attention_plan.h.
-#include <omp.h>
-
+// Attention over a stream of keys, with a running softmax per column. planner.h defines the terms.
 #include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "kernels/attention_task.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/element.h"
 #include "kernels/cpu/rows.h"
 #include "kernels/cpu/simd.h"
+#include "kernels/leftovers.h"
 
 namespace winnow::cpu {
 namespace {
 
-constexpr int kKeys = 32;  // Widened to float at a time.
-constexpr int kBands = 8;  // Of kLanes columns, which share those keys.
-constexpr int kTileColumns = kBands * kLanes;
-constexpr int kLeastSlots = 512;
+constexpr int kKeys = 32;                      // Widened to float at a time.
+constexpr int kBands = kTileColumns / kLanes;  // Of kLanes columns, which share those keys.
 
-// One column's result over some of its keys: the log of their mass, then their weighted mean value.
-constexpr int PartialFloats(const Geometry& g) { return 1 + g.value_dim; }
+// Merges a column's partial results, which follow each other, with its sink.
+void Finish(const Geometry& g, const Column& column, const float* partials, int count) {
+  const auto part = [&](int i) { return partials + i * PagedBatch::PartialFloats(g); };
+  const float sink = column.sink_logit();
+  float largest = std::max(sink, std::numeric_limits<float>::lowest());
+  for (int i = 0; i < count; ++i) largest = std::max(largest, part(i)[g.value_dim]);
+  float sum = std::exp(sink - largest);
+  for (int i = 0; i < count; ++i) sum += std::exp(part(i)[g.value_dim] - largest);
 
-// Where a tile's columns write.
-class Results {
- public:
-  Results(const StepParams& params, const Tile& tile, int kv_head, float* partials)
-      : params_(params), tile_(tile), kv_head_(kv_head), partials_(partials) {}
-
-  float* partial(int split, int column) const {
-    const int64_t index = (tile_.first_partial + split) * params_.geometry.kv_heads + kv_head_;
-    return partials_ + (index * kTileColumns + column) * PartialFloats(params_.geometry);
+  std::array<float, kMaxValueDim> output{};
+  for (int i = 0; i < count && sum != 0; ++i) {
+    const float share = std::exp(part(i)[g.value_dim] - largest) / sum;
+    for (int c = 0; c < g.value_dim; ++c) output[c] += share * part(i)[c];
   }
-
-  // Merges a column's partial results, `nth(i)`, with its sink.
-  template <typename Nth>
-  void Finish(int column, const Nth& nth) const {
-    const Geometry& g = params_.geometry;
-    const int group = params_.q_heads / g.kv_heads;
-    const Query& query = params_.queries[tile_.query(column, group)];
-    const int64_t head = tile_.q_head(column, group, kv_head_);
-
-    const float sink = query.sink_logits == nullptr ? -kInfinity : query.sink_logits[head];
-    float largest = std::max(sink, std::numeric_limits<float>::lowest());
-    for (int i = 0; i < tile_.splits; ++i) largest = std::max(largest, *nth(i));
-    float sum = std::exp(sink - largest);
-    for (int i = 0; i < tile_.splits; ++i) sum += std::exp(*nth(i) - largest);
-
-    std::array<float, kMaxValueDim> output{};
-    for (int i = 0; i < tile_.splits && sum != 0; ++i) {
-      const float* part = nth(i);
-      const float share = std::exp(part[0] - largest) / sum;
-      for (int c = 0; c < g.value_dim; ++c) output[c] += share * part[1 + c];
-    }
-    Narrow(output.data(), g.value_dim, g.dtype, query.output + head * g.value_bytes());
-    query.lse[head] = largest + std::log(sum);
-  }
-
- private:
-  const StepParams& params_;
-  const Tile& tile_;
-  int kv_head_;
-  float* partials_;
-};
+  Narrow(output.data(), g.value_dim, g.dtype, column.output());
+  *column.lse() = largest + std::log(sum);
+}
 
 class Task {
  public:
-  Task(const StepParams& params, const AttentionTask& task, int kv_head)
-      : g_(params.geometry),
+  Task(const PagedBatch& batch, const AttentionTask& task, int kv_head)
+      : g_(batch.geometry()),
+        batch_(batch),
         task_(task),
-        first_(params.queries[task.tile.first_query]),
+        run_(task.run),
+        operands_(batch.OperandsOf(run_)),
+        list_(batch.ListOf(run_, task.first_column / batch.tiling.group, kv_head)),
         kv_head_(kv_head),
-        bands_(band_storage_.data(), CeilDiv(task.tile.columns, kLanes)) {
+        bands_(band_storage_.data(), CeilDiv(task.columns, kLanes)) {
     for (Band& band : bands_) {
       std::fill_n(band.q.begin(), g_.head_dim, Lanes{});
       std::fill_n(band.output.begin(), g_.value_dim, Lanes{});
@@ -78,34 +52,32 @@ class Task {
       band.softmax.largest.fill(std::numeric_limits<float>::lowest());
       band.views = {};
     }
-    const int group = params.q_heads / g_.kv_heads;
-    for (int column = 0; column < task.tile.columns; ++column) {
-      const Query& query = params.queries[task.tile.query(column, group)];
-      const int64_t head = task.tile.q_head(column, group, kv_head);
-      Widen(query.q + head * g_.key_bytes(), g_.head_dim, g_.dtype, keys_.data());
-      Band& band = bands_[column / kLanes];
-      band.views[column % kLanes] = query.view;
-      for (int c = 0; c < g_.head_dim; ++c) band.q[c][column % kLanes] = keys_[c] * query.scale;
+    for (int i = 0; i < task.columns; ++i) {
+      const Column column = Column::Of(batch, run_, task.first_column + i, kv_head);
+      Widen(column.q(), g_.head_dim, g_.dtype, keys_.data());
+      Band& band = bands_[i / kLanes];
+      band.views[i % kLanes] = run_.View(column.nth);
+      for (int c = 0; c < g_.head_dim; ++c) band.q[c][i % kLanes] = keys_[c] * operands_.scale;
     }
   }
 
-  void Run(const Results& results) {
+  void Run() {
     for (int slot = task_.slots.begin; slot < task_.slots.end;) {
       int count = 0;
       while (count < kKeys && slot < task_.slots.end) count += Load(slot++, count) ? 1 : 0;
       for (Band& band : bands_) Attend(band, count);
     }
-    std::array<float, 1 + kMaxValueDim> whole;
-    for (int column = 0; column < task_.tile.columns; ++column) {
-      float* partial = task_.tile.splits > 1 ? results.partial(task_.split, column) : whole.data();
-      const Band& band = bands_[column / kLanes];
-      const int lane = column % kLanes;
+    std::array<float, kMaxValueDim + 1> whole;
+    for (int i = 0; i < task_.columns; ++i) {
+      const int column = task_.first_column + i;
+      const bool split = run_.splits > 1;
+      float* partial = split ? batch_.Partial(run_, column, kv_head_, task_.split) : whole.data();
+      const Band& band = bands_[i / kLanes];
+      const int lane = i % kLanes;
       const float sum = band.softmax.sum[lane];
-      partial[0] = band.softmax.largest[lane] + std::log(sum);
-      for (int c = 0; c < g_.value_dim; ++c) {
-        partial[1 + c] = sum == 0 ? 0 : band.output[c][lane] / sum;
-      }
-      if (task_.tile.splits == 1) results.Finish(column, [&](int) { return partial; });
+      for (int c = 0; c < g_.value_dim; ++c) partial[c] = sum == 0 ? 0 : band.output[c][lane] / sum;
+      partial[g_.value_dim] = band.softmax.largest[lane] + std::log(sum);
+      if (!split) Finish(g_, Column::Of(batch_, run_, column, kv_head_), partial, 1);
     }
   }
 
@@ -119,16 +91,19 @@ class Task {
 
   // Widens a slot's key and value into `row`, unless no column sees them.
   bool Load(int slot, int64_t row) {
-    const ReadList& list = first_.list;
-    const int entry = kv_head_ * list.width + slot / list.run_tokens;
-    const int token =
-        first_.dense() ? slot : list.indices[entry] * list.run_tokens + slot % list.run_tokens;
-    if (!task_.tile.seen_by_any.contains(token)) return false;
-    Address block =
-        first_.dense() ? g_.block(first_.pages, kv_head_, token) : list.addresses[entry];
-    tokens_[row] = token;
-    Widen(g_.key(block, token), g_.dtype, &keys_[row * g_.head_dim]);
-    Widen(g_.value(block, token), g_.dtype, &values_[row * g_.value_dim]);
+    const int shift = run_.ListShift(g_);
+    const int entry = slot >> shift;
+    const int position =
+        run_.listed() ? slot + (list_.indices[entry] - entry) * (1 << shift) : slot;
+    if (!task_.seen_by_any.contains(position)) return false;
+    const int page =
+        run_.listed() ? list_.pages[entry] : batch_.pool.PageOf(batch_.TablesOf(run_), position);
+    const StoredToken token =
+        page < 0 ? operands_.hot.OfHead(g_, kv_head_).at(g_, ~page, 0, position % g_.block_size)
+                 : batch_.pool.InPage(page, kv_head_, position);
+    positions_[row] = position;
+    Widen(token.key, g_.dtype, &keys_[row * g_.head_dim]);
+    Widen(token.value, g_.dtype, &values_[row * g_.value_dim]);
     return true;
   }
 
@@ -139,13 +114,13 @@ class Task {
                 /*skip_zeros=*/false, logits.data());
     bool masked = false;
     for (int key = 0; key < count; ++key) {
-      if (const float cap = first_.soft_cap; cap > 0) {
+      if (const float cap = operands_.soft_cap; cap > 0) {
         for (float& logit : logits[key]) logit = cap * std::tanh(logit / cap);
       }
-      if (task_.tile.seen_by_all.contains(tokens_[key])) continue;
+      if (task_.seen_by_all.contains(positions_[key])) continue;
       masked = true;
       for (int lane = 0; lane < kLanes; ++lane) {
-        if (!band.views[lane].contains(tokens_[key])) logits[key][lane] = -kInfinity;
+        if (!band.views[lane].contains(positions_[key])) logits[key][lane] = -kInfinity;
       }
     }
     UpdateSoftmax(logits.data(), count, band.softmax, band.output.data(), g_.value_dim);
@@ -154,48 +129,45 @@ class Task {
   }
 
   const Geometry& g_;
+  const PagedBatch& batch_;
   const AttentionTask& task_;
-  const Query& first_;
+  const QueryRun& run_;
+  const Operands& operands_;
+  ReadLists list_;
   int kv_head_;
   std::array<Band, kBands> band_storage_;
   std::span<Band> bands_;
-  std::array<int, kKeys> tokens_;
+  std::array<int, kKeys> positions_;
   std::array<float, size_t{kKeys} * kMaxHeadDim> keys_{};
   std::array<float, size_t{kKeys} * kMaxValueDim> values_;
 };
 
 }  // namespace
 
-Attention::Attention()
-    : target_tasks_(4 * omp_get_max_threads()),
-      partials_(int64_t{target_tasks_} * kTileColumns * (1 + kMaxValueDim)) {}
-
-void Attention::Run(const StepParams& params) {
-  const int kv_heads = params.geometry.kv_heads;
-  FindRuns(params.queries, runs_);
-  PlanAttention(params.queries, runs_,
-                {.group = params.q_heads / kv_heads,
-                 .tile_columns = kTileColumns,
-                 .target_tasks = target_tasks_ / kv_heads,
-                 .least_slots = kLeastSlots},
-                plan_);
+void Attend(const PagedBatch& batch) {
+  const Work work = batch.work();
+  const int kv_heads = batch.geometry().kv_heads;
 #pragma omp parallel
   {
 #pragma omp for collapse(2) schedule(dynamic)
-    for (const AttentionTask& task : plan_.tasks) {
+    for (int index = 0; index < work.tasks[kNarrow]; ++index) {
       for (int head = 0; head < kv_heads; ++head) {
-        Task(params, task, head).Run(Results(params, task.tile, head, partials_.data()));
+        const QueryRun& run = Find::RunOfTask(batch, kNarrow, index);
+        const AttentionTask task = AttentionTask::Of(batch, run, index);
+        Task(batch, task, head).Run();
       }
     }
-#pragma omp for
-    for (const Tile& tile : plan_.merges) {
+#pragma omp for nowait
+    for (int index = 0; index < work.merged; ++index) {
+      const QueryRun& run = Find::Run(batch, &Work::merged, index);
+      const int column = index - run.before.merged;
       for (int head = 0; head < kv_heads; ++head) {
-        const Results results(params, tile, head, partials_.data());
-        for (int column = 0; column < tile.columns; ++column) {
-          results.Finish(column, [&](int split) { return results.partial(split, column); });
-        }
+        Finish(batch.geometry(), Column::Of(batch, run, column, head),
+               batch.Partial(run, column, head, 0), run.splits);
       }
     }
+#pragma omp for nowait
+    for (int row = 0; row < batch.rows; ++row) FillLeftovers<Find>(batch, row, 0, 1);
   }
 }
 

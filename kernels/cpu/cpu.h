@@ -1,55 +1,32 @@
-// The CPU back end's operations, one per file. Each spreads its work over OpenMP's threads.
+// The CPU's kernels, one per file. Each spreads its work over OpenMP's threads.
 #pragma once
 
 #include <span>
-#include <vector>
 
-#include "kernels/attention_plan.h"
-#include "kernels/operators.h"
-#include "kernels/step.h"
+#include "kernels/scored_query.h"
 
 namespace winnow::cpu {
 
-void CopyPages(std::span<const Copy> copies);
-void Append(const Geometry& geometry, std::span<const TokenRun> runs);
-void Read(const Geometry& geometry, std::span<const TokenRun> runs);
-void Represent(const Geometry& geometry, std::span<const Unit> units);
+// The most columns in a tile of attention.
+inline constexpr int kTileColumns = 64;
 
-// Fills the queries' scores, and then their read lists.
-void Score(const StepParams& params);
-void Select(const StepParams& params);
-void Weigh(const StepParams& params);
-// Points the read lists at the queries' hot blocks.
-void FetchBlocks(const StepParams& params);
+// Stores the batch's writes, and represents the units that they complete.
+void Append(const PagedBatch& batch);
+void Represent(const PagePool& pool, PageTables tables, int kv_head, int unit);
+
+// Selection, in order. It fills the queries' scores, and then their read lists.
+void Score(const PagedBatch& batch, std::span<const ScoredQuery> queries);
+void Select(const PagedBatch& batch, std::span<const ScoredQuery> queries);
+void Weigh(const PagedBatch& batch, std::span<const ScoredQuery> queries);
+
+// Points the read lists at the runs' hot blocks.
+void FetchBlocks(const PagedBatch& batch);
+
+void Attend(const PagedBatch& batch);
 
 // Score() turns masses into log shares of this log mass.
-inline float& TotalMass(const Scoring& scoring, int q_head) {
-  return reinterpret_cast<float*>(scoring.notes)[q_head];
+inline float& TotalMass(const ScoredQuery& query, int q_head) {
+  return reinterpret_cast<float*>(query.notes)[q_head];
 }
-
-// Attention, with the memory that it needs from one step to the next.
-class Attention {
- public:
-  Attention();
-  void Run(const StepParams& params);
-
- private:
-  int target_tasks_;
-  std::vector<Range> runs_;
-  AttentionPlan plan_;
-  std::vector<float> partials_;
-};
-
-void Run(const CopyParams& params);
-void Run(const BlockMeansParams& params);
-void Run(const TopKParams& params);
-void Run(const SddmmParams& params);
-void Run(const SpmmParams& params);
-void Run(const SparseAttentionParams& params);
-void Run(const SoftmaxParams& params);
-void Run(const SoftmaxBackwardParams& params);
-void Run(const BlockMatmulParams& params);
-void Run(const SampledProductParams& params);
-void Run(const ClusterParams& params);
 
 }  // namespace winnow::cpu

@@ -1,18 +1,20 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <vector>
 
 #include "kernels/cpu/cpu.h"
 
 namespace winnow::cpu {
 namespace {
 
-void FetchForHead(const Geometry& g, const Query& query, int head) {
-  const HotBlocks& hot = query.hot;
+void FetchForHead(const PagedBatch& batch, const QueryRun& run, int head) {
+  const Geometry& g = batch.geometry();
+  const HotBlocks& hot = batch.OperandsOf(run).hot;
   const std::span tags(hot.tags(head), hot.slots);
-  const std::span indices(query.list.indices_of(head), query.list.width);
-  Address* addresses = query.list.addresses_of(head);
-  if (!query.scored()) std::iota(indices.begin(), indices.end(), query.view.begin / g.block_size);
+  const ReadLists list = batch.ListOf(run, 0, head);
+  const std::span indices(list.indices, run.ListSize(g, 0));
+  if (!run.scored()) std::iota(indices.begin(), indices.end(), run.View(0).begin / g.block_size);
   for (HotBlocks::Tag& tag : tags) tag = hot.Checked(tag);
 
   std::vector<int> misses;
@@ -23,29 +25,34 @@ void FetchForHead(const Geometry& g, const Query& query, int head) {
       misses.push_back(i);
     } else {
       found->last_use = hot.now;
-      addresses[i] = hot.block(g, head, static_cast<int>(found - tags.begin()));
+      list.pages[i] = ~static_cast<int>(found - tags.begin());
     }
   }
   hot.misses[head] = static_cast<int>(misses.size());
 
   for (const int i : misses) {
-    addresses[i] = query.pages[indices[i]] + g.head_offset(head);
+    const int first = indices[i] * g.block_size;
+    list.pages[i] = batch.pool.PageOf(batch.TablesOf(run), first);
     const auto oldest = std::ranges::min_element(tags, {}, &HotBlocks::Tag::last_use);
     if (oldest->last_use == hot.now) continue;
     *oldest = {static_cast<uint32_t>(indices[i]), hot.now};
-    Address slot = hot.block(g, head, static_cast<int>(oldest - tags.begin()));
-    std::memcpy(slot, addresses[i], g.block_bytes());
-    addresses[i] = slot;
+    const auto slot = static_cast<int>(oldest - tags.begin());
+    const StoredToken source = batch.pool.InPage(list.pages[i], head, first);
+    for (int byte = 0; byte < g.block_bytes(); byte += 16) {
+      std::memcpy(hot.block(g, head, slot) + byte, HotBlocks::Source(g, source, byte), 16);
+    }
+    list.pages[i] = ~slot;
   }
 }
 
 }  // namespace
 
-void FetchBlocks(const StepParams& params) {
+void FetchBlocks(const PagedBatch& batch) {
 #pragma omp parallel for collapse(2) schedule(dynamic)
-  for (const Query& query : params.queries) {
-    for (int head = 0; head < params.geometry.kv_heads; ++head) {
-      if (query.tiered()) FetchForHead(params.geometry, query, head);
+  for (int i = 0; i < batch.run_count; ++i) {
+    for (int head = 0; head < batch.geometry().kv_heads; ++head) {
+      const QueryRun& run = batch.runs[i];
+      if (run.fetched && run.tokens > 0) FetchForHead(batch, run, head);
     }
   }
 }

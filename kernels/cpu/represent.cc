@@ -14,12 +14,14 @@ namespace {
 // One head's keys in a unit.
 struct Keys {
   const Geometry& g;
-  const Unit& unit;
+  const PagePool& pool;
+  PageTables tables;
   int head;
+  int unit;
 
+  Address representation() const { return pool.Unit(tables, head, unit); }
   void Load(int i, Channels& key) const {
-    const int token = unit.index * g.unit_tokens() + i;
-    Widen(g.key(g.block(unit.pages, head, token), token), g.dtype, key.data());
+    Widen(pool.Token(tables, head, unit * g.unit_tokens() + i).key, g.dtype, key.data());
   }
 
   template <typename Combine>
@@ -43,7 +45,7 @@ struct Keys {
 
 void Summarize(const Keys& keys) {
   const Geometry& g = keys.g;
-  Address summary = keys.unit.page + g.summary_offset(keys.head, keys.unit.index);
+  Address summary = keys.representation();
   if (g.representation == Representation::kMean) {
     return Narrow(keys.Mean().data(), g.head_dim, g.dtype, summary);
   }
@@ -67,14 +69,12 @@ float Encode(std::span<const float> values, int limit, Address codes) {
 void Sketch(const Keys& keys) {
   const Geometry& g = keys.g;
   const SketchLayout layout = g.sketch();
-  const int group = keys.unit.index % SketchLayout::kGroups;
-  const int first_key = group * kGroupTokens;
-  Address span = keys.unit.page + g.span_offset(keys.head);
-  auto& steps = reinterpret_cast<SketchLayout::Steps*>(span + layout.steps_offset())[group];
+  Address sketch = keys.representation();
+  auto& steps = *reinterpret_cast<SketchLayout::Steps*>(sketch + layout.steps_offset());
 
   // Residuals are taken from the mean as stored, so that its rounding costs nothing.
   Channels mean = keys.Mean();
-  Address mean_codes = span + layout.mean_offset(group);
+  Address mean_codes = sketch + layout.mean_offset();
   steps.mean = Encode<int8_t>(std::span(mean).first(32 * layout.words), kMeanLimit, mean_codes);
   for (int c = 0; c < g.head_dim; ++c) {
     mean[c] = steps.mean * static_cast<float>(std::to_integer<int8_t>(mean_codes[c]));
@@ -90,27 +90,21 @@ void Sketch(const Keys& keys) {
     for (int word = 0; word < layout.words; ++word) {
       uint32_t signs = 0;
       for (int bit = 0; bit < 32; ++bit) signs |= uint32_t{residual[32 * word + bit] > 0} << bit;
-      reinterpret_cast<uint32_t*>(span)[layout.sign_index(first_key + i, word)] = signs;
+      reinterpret_cast<uint32_t*>(sketch)[layout.sign_index(i, word)] = signs;
     }
     for (int c = 0; c < g.head_dim; ++c) directions[c] = std::copysign(1.0F, residual[c]);
     const float norm1 = Dot(residual.data(), directions.data(), g.head_dim);
     magnitudes[i] = norm1 > 0 ? Dot(residual.data(), residual.data(), g.head_dim) / norm1 : 0;
   }
   steps.magnitude =
-      Encode<uint8_t>(magnitudes, kMagnitudeLimit, span + layout.magnitudes_offset() + first_key);
+      Encode<uint8_t>(magnitudes, kMagnitudeLimit, sketch + layout.magnitudes_offset());
 }
 
 }  // namespace
 
-void Represent(const Geometry& geometry, std::span<const Unit> units) {
-#pragma omp parallel for collapse(2) if (units.size() > 1)
-  for (const Unit& unit : units) {
-    for (int head = 0; head < geometry.kv_heads; ++head) {
-      const Keys keys{geometry, unit, head};
-      geometry.sketched() ? Sketch(keys) : Summarize(keys);
-    }
-  }
-  for (const Unit& unit : units) *unit.table_entry = unit.page;
+void Represent(const PagePool& pool, PageTables tables, int kv_head, int unit) {
+  const Keys keys = {pool.geometry, pool, tables, kv_head, unit};
+  pool.geometry.sketched() ? Sketch(keys) : Summarize(keys);
 }
 
 }  // namespace winnow::cpu

@@ -7,6 +7,7 @@
 #include "kernels/cpu/element.h"
 #include "kernels/cpu/simd.h"
 #include "kernels/fp8.h"
+#include "kernels/page_pool.h"
 
 namespace winnow::cpu {
 

@@ -14,23 +14,25 @@ namespace {
 // One head of one query token.
 class QueryHead {
  public:
-  QueryHead(const StepParams& params, const Query& query, int q_head)
-      : g_(params.geometry),
+  QueryHead(const PagedBatch& batch, const ScoredQuery& query, int q_head)
+      : g_(batch.geometry()),
+        pool_(batch.pool),
         query_(query),
         q_head_(q_head),
-        kv_head_(q_head / (params.q_heads / g_.kv_heads)),
-        masses_(query.scoring.masses_of(q_head)) {
-    Widen(query.q + int64_t{q_head} * g_.key_bytes(), g_.head_dim, g_.dtype, q_.data());
+        kv_head_(q_head / batch.tiling.group),
+        masses_(query.masses_of(q_head)) {
+    Widen(query.q_of(q_head), g_.head_dim, g_.dtype, q_.data());
   }
 
   // Leaves the log of each block's share of this head's attention. For `mean`, just its logit.
   void Estimate() {
-    const auto [blocks, candidates] = std::pair(query_.scoring.blocks, query_.scoring.candidates);
+    const Range blocks = query_.blocks;
+    const Range candidates = query_.candidates;
     g_.sketched() ? EstimateFromSketches(candidates) : EstimateFromSummaries(candidates);
     if (g_.representation == Representation::kMean) return;
     Measure({blocks.begin, candidates.begin});
     Measure({candidates.end, blocks.end});
-    const float total = TotalMass(query_.scoring, q_head_) =
+    const float total = TotalMass(query_, q_head_) =
         LogSumExp(masses_ + blocks.begin, blocks.size());
     for (int block = blocks.begin; block < blocks.end; ++block) masses_[block] -= total;
   }
@@ -49,7 +51,7 @@ class QueryHead {
       int count = 0;
       for (int token = block * g_.block_size; token < (block + 1) * g_.block_size; ++token) {
         if (!query_.view.contains(token)) continue;
-        Widen(g_.key(g_.block(query_.pages, kv_head_, token), token), g_.dtype, key.data());
+        Widen(pool_.Token(query_.tables, kv_head_, token).key, g_.dtype, key.data());
         logits[count++] = Logit(Dot(q_.data(), key.data(), g_.head_dim));
       }
       masses_[block] = LogSumExp(logits.data(), count);
@@ -59,8 +61,7 @@ class QueryHead {
   void EstimateFromSummaries(Range blocks) {
     std::array<float, 2 * size_t{kMaxHeadDim}> summary;
     for (int block = blocks.begin; block < blocks.end; ++block) {
-      const std::byte* page = query_.representation_pages[block / g_.span_units()];
-      Widen(page + g_.summary_offset(kv_head_, block), g_.summary_bytes() / SizeOf(g_.dtype),
+      Widen(pool_.Unit(query_.tables, kv_head_, block), g_.unit_bytes() / SizeOf(g_.dtype),
             g_.dtype, summary.data());
       masses_[block] =
           g_.representation == Representation::kMean
@@ -92,22 +93,17 @@ class QueryHead {
 
   void EstimateGroup(const Codes& codes, int index, float* logits) const {
     const SketchLayout layout = g_.sketch();
-    const std::byte* span =
-        query_.representation_pages[index / SketchLayout::kGroups] + g_.span_offset(kv_head_);
-    const int group = index % SketchLayout::kGroups;
-    const int first_key = group * kGroupTokens;
-    const auto steps =
-        reinterpret_cast<const SketchLayout::Steps*>(span + layout.steps_offset())[group];
+    const std::byte* sketch = pool_.Unit(query_.tables, kv_head_, index);
+    const SketchLayout::Steps steps = layout.steps(sketch);
 
     Channels mean;
-    std::copy_n(reinterpret_cast<const int8_t*>(span + layout.mean_offset(group)), g_.head_dim,
+    std::copy_n(reinterpret_cast<const int8_t*>(sketch + layout.mean_offset()), g_.head_dim,
                 mean.begin());
     const float base = steps.mean * Dot(q_.data(), mean.data(), g_.head_dim);
 
     std::array<int, kGroupTokens> sums;
-    SumCodes(reinterpret_cast<const uint32_t*>(span) + layout.sign_index(first_key, 0), layout,
-             codes.planes, sums.data());
-    const std::byte* magnitudes = span + layout.magnitudes_offset() + first_key;
+    SumCodes(reinterpret_cast<const uint32_t*>(sketch), layout, codes.planes, sums.data());
+    const std::byte* magnitudes = sketch + layout.magnitudes_offset();
     for (int i = 0; i < kGroupTokens; ++i) {
       const int product = std::to_integer<int>(magnitudes[i]) * (2 * sums[i] - codes.sum);
       logits[i] = Logit(base + steps.magnitude * codes.step * static_cast<float>(product));
@@ -131,7 +127,8 @@ class QueryHead {
   }
 
   const Geometry& g_;
-  const Query& query_;
+  const PagePool& pool_;
+  const ScoredQuery& query_;
   int q_head_;
   int kv_head_;
   float* masses_;
@@ -139,12 +136,12 @@ class QueryHead {
 };
 
 // `heads` are the query heads that have a say.
-float Combine(const Geometry& g, const Scoring& scoring, Range heads, int block) {
-  if (!scoring.candidates.contains(block)) return kInfinity;
+float Combine(const Geometry& g, const ScoredQuery& query, Range heads, int block) {
+  if (!query.candidates.contains(block)) return kInfinity;
   std::array<float, kMaxQueryHeads> shares;
   float sum = 0;
   for (int i = 0; i < heads.size(); ++i) {
-    sum += shares[i] = scoring.masses_of(heads.begin + i)[block];
+    sum += shares[i] = query.masses_of(heads.begin + i)[block];
   }
   return g.representation == Representation::kMean ? sum / static_cast<float>(heads.size())
                                                    : LogSumExp(shares.data(), heads.size());
@@ -152,24 +149,19 @@ float Combine(const Geometry& g, const Scoring& scoring, Range heads, int block)
 
 }  // namespace
 
-void Score(const StepParams& params) {
-  const int group = params.q_heads / params.geometry.kv_heads;
+void Score(const PagedBatch& batch, std::span<const ScoredQuery> queries) {
 #pragma omp parallel
   {
 #pragma omp for collapse(2) schedule(dynamic)
-    for (size_t i = 0; i < params.queries.size(); ++i) {
-      for (int head = 0; head < params.q_heads; ++head) {
-        if (params.queries[i].scored()) QueryHead(params, params.queries[i], head).Estimate();
-      }
+    for (const ScoredQuery& query : queries) {
+      for (int head = 0; head < batch.q_heads(); ++head) QueryHead(batch, query, head).Estimate();
     }
 #pragma omp for collapse(2) schedule(dynamic)
-    for (size_t i = 0; i < params.queries.size(); ++i) {
-      for (int head = 0; head < params.geometry.kv_heads; ++head) {
-        if (!params.queries[i].scored()) continue;
-        const Scoring& scoring = params.queries[i].scoring;
-        const Range heads = scoring.voters(head, group, params.q_heads);
-        for (int block = scoring.blocks.begin; block < scoring.blocks.end; ++block) {
-          scoring.scores_of(head)[block] = Combine(params.geometry, scoring, heads, block);
+    for (const ScoredQuery& query : queries) {
+      for (int head = 0; head < batch.geometry().kv_heads; ++head) {
+        const Range heads = query.Voters(head, batch.tiling.group, batch.q_heads());
+        for (int block = query.blocks.begin; block < query.blocks.end; ++block) {
+          query.scores_of(head)[block] = Combine(batch.geometry(), query, heads, block);
         }
       }
     }

@@ -1,10 +1,10 @@
 // Takes the place of this directory in a build without nvcc.
-#include "kernels/backend.h"
+#include "kernels/device_kernels.h"
 
 namespace winnow {
 
-absl::StatusOr<std::unique_ptr<Backend>> CreateCudaBackend(int /*ordinal*/) {
-  return absl::UnimplementedError("this server was built without CUDA");
+absl::StatusOr<const DeviceKernels*> CudaKernels(int /*ordinal*/) {
+  return absl::UnimplementedError("this build of Winnow has no CUDA: nvcc was not found");
 }
 
 }  // namespace winnow

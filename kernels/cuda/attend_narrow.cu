@@ -9,20 +9,21 @@ namespace {
 
 constexpr int kKeys = AttentionShape::kNarrowKeys;
 constexpr int kMaxWarps = AttentionShape::kNarrowWarps;
+// A grid has no more blocks than this. Its size is only a bound, and idle blocks are not free.
+constexpr int kMostBlocks = 4096;
 
 // Merges the warps' results, into the output or into the split's partial result.
 template <typename T>
-__device__ void WriteResults(const AttentionWork& work, const AttentionTask& task, int kv_head,
-                             const float* results) {
-  const AttentionShape& shape = work.shape;
-  for (int column = Warp(); column < task.tile.columns; column += shape.warps) {
-    const Partials warps = {results + column * shape.partial_floats(), shape.warp_bytes() / 4,
+__device__ void WriteResults(const PagedBatch& batch, const AttentionShape& shape,
+                             const BlockTask& task, const float* results) {
+  for (int i = Warp(); i < task.columns; i += shape.warps) {
+    const Partials warps = {results + i * shape.partial_floats(), shape.warp_bytes() / 4,
                             shape.warps, shape.geometry.value_dim};
-    if (task.tile.splits == 1) {
-      warps.Finish<kMaxWarps>(Destination<T>(work.queries, task.tile, column, kv_head));
+    if (task.run.splits == 1) {
+      warps.Finish<kMaxWarps>(Destination<T>(task.ColumnAt(batch, i)));
       continue;
     }
-    float* partial = SplitPartial(work, task.tile, task.split, column, kv_head);
+    float* partial = task.PartialAt(batch, i);
     const float mass = warps.Merge<kMaxWarps>(-kInfinity, [&](int channel, float4 x) {
       *reinterpret_cast<float4*>(partial + channel) = x;
     });
@@ -31,16 +32,12 @@ __device__ void WriteResults(const AttentionWork& work, const AttentionTask& tas
 }
 
 template <typename T, int kValueDim>
-__global__ void __launch_bounds__(32 * kMaxWarps)
-    NarrowAttention(const __grid_constant__ AttentionWork work) {
+__device__ void Attend(const PagedBatch& batch, const AttentionShape& shape,
+                       const BlockTask& task) {
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ Labels<kKeys> all_labels[kMaxWarps][AttentionShape::kMaxStages];
   __shared__ SharedArray<Range, AttentionShape::kNarrowColumns> view_memory;
   Range* views = view_memory.data();
-  const AttentionShape& shape = work.shape;
-  const AttentionTask task = work.tasks[blockIdx.x / shape.geometry.kv_heads];
-  const int kv_head = static_cast<int>(blockIdx.x % shape.geometry.kv_heads);
-  const Query& query = work.queries.data[task.tile.first_query];
 
   const Panels<AttentionShape::kNarrowColumns> q = {shared};
   std::byte* own = shared + shape.query_bytes() + Warp() * shape.warp_bytes();
@@ -49,9 +46,9 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
   const int first_slot = task.slots.begin + kKeys * Warp();
   const int stride = kKeys * shape.warps;
 
-  LoadColumns(work, task.tile, kv_head, q, views);
-  KeyLoader<T, kKeys, kKeys> loader(shape, task, query, kv_head, first_slot, stride);
-  WarpAttention<T, kValueDim / 16> attention(shape, query);
+  task.LoadColumns(batch, shape, q, views);
+  KeyLoader<T, kKeys, kKeys> loader(batch.pool, shape, task, first_slot, stride);
+  WarpAttention<T, kValueDim / 16> attention(shape, batch.OperandsOf(task.run));
   FollowPrevious();
   loader.Locate();
 
@@ -63,6 +60,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
   for (int slot = first_slot - pending * stride; !started || slot < task.slots.end;
        slot += stride) {
     loader.Load(stage(filling), labels[filling]);
+    loader.Locate();
     filling = filling == pending ? 0 : filling + 1;
     if (slot < first_slot) continue;
     AwaitCopies(pending);
@@ -70,24 +68,37 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
     started = true;
     if (slot >= task.slots.end) break;
     loader.Finish(stage(filling), labels[filling]);
-    attention.Attend(q, stage(filling), labels[filling].tokens, views, task.tile.seen_by_all);
+    attention.Attend(q, stage(filling), labels[filling].tokens, views, task.seen_by_all);
     __syncwarp();
   }
 
   attention.Store(reinterpret_cast<float*>(own));
   __syncthreads();
-  WriteResults<T>(work, task, kv_head, reinterpret_cast<float*>(shared + shape.query_bytes()));
+  WriteResults<T>(batch, shape, task, reinterpret_cast<float*>(shared + shape.query_bytes()));
+}
+
+template <typename T, int kValueDim>
+__global__ void __launch_bounds__(32 * kMaxWarps, kValueDim <= 128 ? 4 : 1)
+    NarrowAttention(const __grid_constant__ PagedBatch batch,
+                    const __grid_constant__ AttentionShape shape) {
+  const int count = batch.work().tasks[kNarrow] * shape.geometry.kv_heads;
+#pragma unroll 1
+  for (auto i = static_cast<int>(blockIdx.x); i < count; i += static_cast<int>(gridDim.x)) {
+    Attend<T, kValueDim>(batch, shape, BlockTask::Find(batch, kNarrow, i));
+    __syncthreads();
+  }
+  PassOnPrevious();
 }
 
 }  // namespace
 
-void AttendNarrow(const AttentionWork& work, Stream stream) {
-  const Geometry& g = work.shape.geometry;
-  const Grid grid = {dim3(work.task_count * g.kv_heads), 32 * work.shape.warps,
-                     work.shape.shared_bytes()};
+void AttendNarrow(const PagedBatch& batch, const AttentionShape& shape, int tasks, Stream stream) {
+  const Geometry& g = shape.geometry;
+  const Grid grid = {dim3(std::min(tasks * g.kv_heads, kMostBlocks)), 32 * shape.warps,
+                     shape.shared_bytes()};
   ForCacheType(g.dtype, [&]<typename T>(T) {
     Launch(g.value_dim <= 128 ? NarrowAttention<T, 128> : NarrowAttention<T, kMaxValueDim>, grid,
-           stream, work);
+           stream, batch, shape);
   });
 }
 

@@ -17,8 +17,8 @@ class WarpAttention {
   using Keys = Panels<AttentionShape::kNarrowKeys>;
   using Columns = Panels<AttentionShape::kNarrowColumns>;
 
-  __device__ WarpAttention(const AttentionShape& shape, const Query& query)
-      : shape_(shape), scale_(query.scale), soft_cap_(query.soft_cap) {}
+  __device__ WarpAttention(const AttentionShape& shape, const Operands& operands)
+      : shape_(shape), scale_(operands.scale), soft_cap_(operands.soft_cap) {}
 
   // `tokens` are the 16 keys' and `views` the columns'.
   __device__ void Attend(Columns q, Keys keys, const int* tokens, const Range* views,

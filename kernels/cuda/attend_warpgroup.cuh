@@ -2,6 +2,7 @@
 // and kPanels * 64 channels of output. Columns are the rows of its products, so a lane follows two.
 #pragma once
 
+#include "kernels/cuda/block_task.cuh"
 #include "kernels/cuda/partials.cuh"
 #include "kernels/cuda/warpgroup_mma.cuh"
 
@@ -10,11 +11,11 @@ namespace winnow::cuda {
 template <typename T, int kPanels>
 class WarpgroupAttention {
  public:
-  __device__ WarpgroupAttention(const AttentionShape& shape, const Query& query)
-      : shape_(shape), scale_(query.scale), soft_cap_(query.soft_cap) {}
+  __device__ WarpgroupAttention(const AttentionShape& shape, const Operands& operands)
+      : shape_(shape), scale_(operands.scale), soft_cap_(operands.soft_cap) {}
 
-  __device__ bool active(const Tile& tile) const {
-    return first_column() < tile.columns && first_panel() < shape_.value_panels();
+  __device__ bool active(const AttentionTask& task) const {
+    return first_column() < task.columns && first_panel() < shape_.value_panels();
   }
 
   // The keys' weights, as the left side of the second product. `tokens` is null if every column
@@ -78,21 +79,21 @@ class WarpgroupAttention {
   }
 
   // Writes the output, or the split's partial result.
-  __device__ void Store(const AttentionWork& work, const AttentionTask& task, int kv_head) const {
+  __device__ void Store(const PagedBatch& batch, const BlockTask& task) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       LogSum total = {reference_[half], LaneSum<1, 4>(sum_[half])};
-      if (column(half) >= task.tile.columns) continue;
+      if (column(half) >= task.columns) continue;
       const bool first = first_panel() == 0 && Lane() % 4 == 0;
-      if (task.tile.splits > 1) {
-        float* partial = SplitPartial(work, task.tile, task.split, column(half), kv_head);
+      if (task.run.splits > 1) {
+        float* partial = task.PartialAt(batch, column(half));
         if (first) partial[shape_.geometry.value_dim] = total.value();
         ForEachPair(half, Reciprocal(total.sum), [&](int channel, float2 x) {
           *reinterpret_cast<float2*>(partial + channel) = x;
         });
         continue;
       }
-      const Destination<T> to(work.queries, task.tile, column(half), kv_head);
+      const Destination<T> to(task.ColumnAt(batch, column(half)));
       total.Add(to.sink_logit);
       if (first) *to.lse = total.value();
       const float factor = Exp(reference_[half] - total.largest) * Reciprocal(total.sum);

@@ -39,30 +39,30 @@ __device__ void SetAsideNonFinite(WarpgroupAttention<T, kPanels>& attention, Til
 
 template <typename T, int kPanels>
 __global__ void __launch_bounds__(kThreads, kPanels == 2 ? 2 : 1)
-    WideAttention(const __grid_constant__ AttentionWork work) {
+    WideAttention(const __grid_constant__ PagedBatch batch,
+                  const __grid_constant__ AttentionShape shape) {
   extern __shared__ __align__(1024) std::byte shared[];
   __shared__ Labels<kKeys> labels[2];
   __shared__ SharedArray<Range, 2 * AttentionShape::kWideColumns> view_memory;
   Range* views = view_memory.data();
-  const AttentionShape& shape = work.shape;
-  const AttentionTask& task = work.tasks[blockIdx.x / shape.geometry.kv_heads];
-  const int kv_head = static_cast<int>(blockIdx.x % shape.geometry.kv_heads);
-  const Query& query = work.queries.data[task.tile.first_query];
+  const auto index = static_cast<int>(blockIdx.x);
+  if (index >= batch.work().tasks[kWide] * shape.geometry.kv_heads) return PassOnPrevious();
+  const BlockTask& task = BlockTask::Find(batch, kWide, index);
   const Tile64 q = {shared};
   const auto stage = [&](int i) {
     return Tile64{shared + shape.query_bytes() + i * shape.stage_bytes()};
   };
 
-  LoadColumns(work, task.tile, kv_head, q, views);
-  KeyLoader<T, kKeys, kWarpKeys> loader(shape, task, query, kv_head,
+  task.LoadColumns(batch, shape, q, views);
+  KeyLoader<T, kKeys, kWarpKeys> loader(batch.pool, shape, task,
                                         task.slots.begin + kWarpKeys * Warp(), kKeys);
-  WarpgroupAttention<T, kPanels> attention(shape, query);
-  const bool active = __shfl_sync(kWholeWarp, attention.active(task.tile), 0);
-  const Range seen_by_all = task.tile.seen_by_all;
+  WarpgroupAttention<T, kPanels> attention(shape, batch.OperandsOf(task.run));
+  const bool active = __shfl_sync(kWholeWarp, attention.active(task), 0);
   const int steps = CeilDiv(task.slots.size(), kKeys);
   FollowPrevious();
   loader.Locate();
   loader.Load(stage(0), labels[0]);
+  loader.Locate();
 
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
@@ -78,8 +78,8 @@ __global__ void __launch_bounds__(kThreads, kPanels == 2 ? 2 : 1)
     bool masked = false;
     bool contested = false;
     for (const int token : {tokens[Lane()], tokens[Lane() + 32]}) {
-      masked |= !seen_by_all.contains(token);
-      contested |= !seen_by_all.contains(token) && token >= 0;
+      masked |= !task.seen_by_all.contains(token);
+      contested |= !task.seen_by_all.contains(token) && token >= 0;
     }
     uint4 weights[4];
     if (active) {
@@ -88,20 +88,22 @@ __global__ void __launch_bounds__(kThreads, kPanels == 2 ? 2 : 1)
     if (__any_sync(kWholeWarp, contested)) {
       SetAsideNonFinite(attention, values, shape.value_panels(), tokens, views);
     }
+    // Any earlier, what it finds would be spilled to make room for the logits.
+    loader.Locate();
     if (active) attention.Accumulate(values, weights);
   }
   AwaitCopies<0>();
-  if (active) attention.Store(work, task, kv_head);
+  if (active) attention.Store(batch, task);
 }
 
 }  // namespace
 
-void AttendWide(const AttentionWork& work, Stream stream) {
-  const Geometry& g = work.shape.geometry;
+void AttendWide(const PagedBatch& batch, const AttentionShape& shape, int tasks, Stream stream) {
+  const Geometry& g = shape.geometry;
   const auto launch = [&]<typename T>(T) {
     Launch(g.value_dim <= 128 ? WideAttention<T, 2>
                               : WideAttention<T, AttentionShape::kWideChannels / 64>,
-           {dim3(work.task_count * g.kv_heads), kThreads, work.shape.shared_bytes()}, stream, work);
+           {dim3(tasks * g.kv_heads), kThreads, shape.shared_bytes()}, stream, batch, shape);
   };
   g.dtype == DType::kFloat16 ? launch(__half{}) : launch(__nv_bfloat16{});
 }

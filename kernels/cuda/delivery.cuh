@@ -1,4 +1,5 @@
-// Brings a run of bytes that are read only once into shared memory, while a block goes on working.
+// Brings pieces of memory that are read only once into shared memory, while a block goes on
+// working.
 #pragma once
 
 #include "kernels/cuda/numeric.cuh"
@@ -9,20 +10,24 @@ namespace winnow::cuda {
 // queue behind it, and the bytes are the first to leave the L2 cache.
 class Delivery {
  public:
-  // By one thread, before a barrier.
-  __device__ void Open() {
+  static constexpr int kPieceLanes = 8;
+
+  // By one thread, before a barrier. Every order has this many pieces.
+  __device__ void Open(int pieces) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(address())
-                 : "memory");
+    InitBarrier(barrier_, pieces);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #else
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(Threads()) : "memory");
+    InitBarrier(barrier_, pieces * kPieceLanes);
 #endif
   }
 
-  // By the whole block, once it is done with the previous one. All are multiples of 16.
+  // By kPieceLanes neighbouring threads for each piece, once the block is done with the previous
+  // order. All three are multiples of 16.
   __device__ void Order(std::byte* shared, const std::byte* global, int bytes) {
+    const int lane = Thread() % kPieceLanes;
 #if __CUDA_ARCH__ >= 900
-    if (Thread() > 0) return;
+    if (lane > 0) return;
     asm volatile(
         "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
         "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %3;"
@@ -31,7 +36,7 @@ class Delivery {
         "r"(SharedAddress(shared)), "l"(global), "r"(bytes)
         : "memory");
 #else
-    for (int i = 16 * Thread(); i < bytes; i += 16 * Threads()) CopyAsync(shared + i, global + i);
+    for (int i = 16 * lane; i < bytes; i += 16 * kPieceLanes) CopyAsync(shared + i, global + i);
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
 #endif
   }

@@ -1,6 +1,7 @@
 // Streams an attention task's keys and values into shared memory.
 #pragma once
 
+#include "kernels/cuda/block_task.cuh"
 #include "kernels/cuda/octet.cuh"
 #include "kernels/cuda/panels.cuh"
 
@@ -22,48 +23,46 @@ template <typename T, int kRows, int kWarpRows>
 class KeyLoader {
  public:
   // The warp's slots begin at `slot`, and again every `stride`.
-  __device__ KeyLoader(const AttentionShape& shape, const AttentionTask& task, const Query& query,
-                       int kv_head, int slot, int stride)
-      : shape_(shape),
-        seen_(task.tile.seen_by_any),
+  __device__ KeyLoader(const PagePool& pool, const AttentionShape& shape, const BlockTask& task,
+                       int slot, int stride)
+      : pool_(pool),
+        shape_(shape),
+        task_(task),
         slot_(slot + Lane() % kWarpRows),
-        end_(task.slots.end),
-        stride_(stride) {
-    const Geometry& g = shape.geometry;
-    indices_ = query.dense() ? nullptr : query.list.indices_of(kv_head);
-    addresses_ = query.dense() ? query.pages : query.list.addresses_of(kv_head);
-    head_offset_ = query.dense() ? g.head_offset(kv_head) : 0;
-    run_shift_ = query.dense() || query.list.run_tokens > 1 ? g.block_shift() : 0;
-  }
+        stride_(stride) {}
 
-  // Looks up the next stage's rows.
+  // Looks up the next stage's rows, some time before each Load().
   __device__ void Locate() {
-    run_ = -1;
-    if (slot_ >= end_) return;
-    run_ = slot_ >> run_shift_;
-    block_ = addresses_[run_];
-    if (indices_ != nullptr) run_ = indices_[run_];
+    const bool listed = task_.indices != nullptr;
+    const bool wanted = slot_ < task_.slots.end;
+    const int entry = slot_ >> task_.shift;
+    index_ = wanted ? entry : -1;
+    LoadIf(wanted, task_.pages + (listed ? entry : pool_.TableIndex(slot_)), page_);
+    LoadIf(wanted && listed, task_.indices + entry, index_);
   }
 
   // Starts the next stage's copies, as one group.
   __device__ void Load(Panels<kRows> stage, Labels<kRows>& labels) {
     const Geometry& g = shape_.geometry;
     const int row = FirstRow() + Lane() % kWarpRows;
-    if (slot_ - row >= end_) return CommitCopies();
-    const int token = run_ * (1 << run_shift_) + (slot_ & ((1 << run_shift_) - 1));
-    const bool seen = seen_.contains(token);
-    Address block = block_ + head_offset_;
+    if (slot_ - row >= task_.slots.end) return CommitCopies();
+    const int in_entry = slot_ & ((1 << task_.shift) - 1);
+    const int position = index_ * (1 << task_.shift) + in_entry;
+    const bool seen = task_.seen_by_any.contains(position);
+    const bool hot = page_ < 0;
+    const StoredToken token =
+        (hot ? task_.in_hot_blocks : task_.in_pool)
+            .at(g, hot ? ~page_ : page_, 0, hot ? in_entry : pool_.RowOf(position));
     slot_ += stride_;
-    Locate();
 
-    if (Lane() < kWarpRows) labels.tokens[row] = seen ? token : -1;
-    Copy(stage, shape_.key_panels(), g.head_dim, seen ? block + g.key_offset(token) : nullptr);
+    if (Lane() < kWarpRows) labels.tokens[row] = seen ? position : -1;
+    Copy(stage, shape_.key_panels(), g.head_dim, seen ? token.key.data : nullptr);
     if (!g.value_in_key) {
       Copy(stage.from(shape_.key_panels()), shape_.value_panels(), g.value_dim,
-           seen ? block + g.value_offset(token) : nullptr);
+           seen ? token.value.data : nullptr);
     }
     if (const int which = Lane() / kWarpRows; g.fp8 && which < g.token_rows()) {
-      CopyWordAsync(&labels.scales[row][which], g.scale(block, token, which), seen);
+      CopyWordAsync(&labels.scales[row][which], token.key.scale + which, seen);
     }
     CommitCopies();
   }
@@ -145,17 +144,14 @@ class KeyLoader {
     }
   }
 
+  const PagePool& pool_;
   const AttentionShape& shape_;
-  Range seen_;
+  const BlockTask& task_;
   int slot_;  // This lane's in the next stage.
-  int end_;
   int stride_;
-  const int* indices_;
-  const Address* addresses_;
-  int head_offset_;
-  int run_shift_;
-  int run_ = -1;
-  Address block_ = nullptr;
+  // The entry that holds that slot.
+  int index_ = -1;
+  int page_ = 0;
 };
 
 }  // namespace winnow::cuda

@@ -13,10 +13,11 @@ constexpr int kWarps = 4;
 // The keys in view that lie outside the candidates.
 class FixedKeys {
  public:
-  __device__ FixedKeys(const Geometry& g, const Query& query, int kv_head)
-      : g_(g), pages_(query.pages), kv_head_(kv_head) {
+  __device__ FixedKeys(const PagePool& pool, const ScoredQuery& query, int kv_head)
+      : pool_(pool), tables_(query.tables), kv_head_(kv_head) {
+    const Geometry& g = pool.geometry;
     const Range view = query.view;
-    const Range candidates = query.scoring.candidates;
+    const Range candidates = query.candidates;
     leading_ = {view.begin, max(view.begin, min(candidates.begin * g.block_size, view.end))};
     trailing_ = {min(view.end, max(leading_.end, candidates.end * g.block_size)), view.end};
   }
@@ -25,12 +26,12 @@ class FixedKeys {
   __device__ StoredRow operator[](int i) const {
     const int token =
         i + (i < leading_.size() ? leading_.begin : trailing_.begin - leading_.size());
-    return g_.key(g_.block(pages_, kv_head_, token), token);
+    return pool_.Token(tables_, kv_head_, token).key;
   }
 
  private:
-  const Geometry& g_;
-  const Address* pages_;
+  const PagePool& pool_;
+  PageTables tables_;
   int kv_head_;
   Range leading_;
   Range trailing_;
@@ -38,36 +39,36 @@ class FixedKeys {
 
 // This warp's part of their mass, for head `lane % 4`. Eight lanes share a key.
 template <typename Element>
-__device__ LogSum Measure(const Geometry& g, const Query& query, const FixedKeys& fixed,
+__device__ LogSum Measure(const Geometry& g, const ScoredQuery& query, const FixedKeys& fixed,
                           const float (&q)[4][kMaxHeadDim]) {
   constexpr int kKeysAbreast = 4 * kWarps;
-  constexpr int kRounds = 3;
+  constexpr int kTurns = 3;
   const int count = fixed.size();
   LogSum mass;
-  for (int first = 0; first < count; first += kRounds * kKeysAbreast) {
-    const auto nth = [&](int round) { return first + round * kKeysAbreast + Thread() / 8; };
-    StoredRow keys[kRounds];
-    for (int round = 0; round < kRounds; ++round) keys[round] = fixed[min(nth(round), count - 1)];
-    float products[kRounds][4] = {};
+  for (int first = 0; first < count; first += kTurns * kKeysAbreast) {
+    const auto nth = [&](int turn) { return first + turn * kKeysAbreast + Thread() / 8; };
+    StoredRow keys[kTurns];
+    for (int turn = 0; turn < kTurns; ++turn) keys[turn] = fixed[min(nth(turn), count - 1)];
+    float products[kTurns][4] = {};
 #pragma unroll 1
     for (int octet = Lane() % 8; octet < g.head_dim / 8; octet += 8) {
 #pragma unroll
-      for (int round = 0; round < kRounds; ++round) {
+      for (int turn = 0; turn < kTurns; ++turn) {
         float k[8];
-        Octet<Element>::At(keys[round], octet).Widen(k);
+        Octet<Element>::At(keys[turn], octet).Widen(k);
         for (int head = 0; head < 4; ++head) {
-          for (int c = 0; c < 8; ++c) products[round][head] += q[head][8 * octet + c] * k[c];
+          for (int c = 0; c < 8; ++c) products[turn][head] += q[head][8 * octet + c] * k[c];
         }
       }
     }
 #pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
+    for (int turn = 0; turn < kTurns; ++turn) {
       float own = 0;
       for (int head = 0; head < 4; ++head) {
-        const float product = LaneSum<1, 8>(products[round][head]);
+        const float product = LaneSum<1, 8>(products[turn][head]);
         if (head == Lane() % 4) own = product;
       }
-      if (nth(round) < count) mass.Add(SoftCap(query.scale * own, query.soft_cap));
+      if (nth(turn) < count) mass.Add(SoftCap(query.scale * own, query.soft_cap));
     }
   }
   return mass.OverLanes<8>();
@@ -75,19 +76,22 @@ __device__ LogSum Measure(const Geometry& g, const Query& query, const FixedKeys
 
 template <typename Element>
 __global__ void __launch_bounds__(32 * kWarps, 8)
-    MeasureKernel(const __grid_constant__ Queries queries) {
+    MeasureKernel(const __grid_constant__ Round round) {
   __shared__ __align__(16) float q[4][kMaxHeadDim];
   __shared__ float masses[kWarps][4];
   ReleaseNext();
-  const Geometry& g = queries.geometry;
-  const Query& query = queries.data[blockIdx.z];
+  if (TokenOfBlock(round) >= round.batch.work().scored) return PassOnPrevious();
+  const Geometry& g = round.batch.geometry();
+  const Notes notes(round, TokenOfBlock(round));
+  const ScoredQuery& query = notes.query();
   const int kv_head = static_cast<int>(blockIdx.y);
-  const FixedKeys fixed(g, query, kv_head);
+  const FixedKeys fixed(round.batch.pool, query, kv_head);
   if (Thread() < fixed.size()) {
     const std::byte* key = fixed[Thread()].data;
     for (int i = 0; i < g.stored_bytes(g.head_dim); i += 128) PrefetchToL2(key + i);
   }
-  WidenRow(query.q, g, QuartetHead(queries, Warp()), q[Warp()]);
+  const auto nth = static_cast<int>(blockIdx.x);
+  WidenRow(query.q_of(QuartetHead(round.batch.tiling.group, kv_head, nth, Warp())), g, q[Warp()]);
   __syncthreads();
   const float mass = Measure<Element>(g, query, fixed, q).value();
   if (Lane() < 4) masses[Warp()][Lane()] = mass;
@@ -96,16 +100,18 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
   if (Warp() > 0) return;
   const LogSum always =
       LogSum::Of(masses[Lane() / 4 % kWarps][Lane() % 4]).OverLanes<4, 4 * kWarps>();
-  Quartet& quartet = Notes(queries, query.scoring).quartets(kv_head)[blockIdx.x];
+  Quartet& quartet = notes.quartets(kv_head)[nth];
   if (Lane() < 4) quartet.heads[Lane()].always = always.value();
   PassOnPrevious();
 }
 
 }  // namespace
 
-void MeasureFixed(const Queries& queries, Stream stream) {
-  ForStoredType(queries.geometry, [&]<typename Element>(Element) {
-    Launch(MeasureKernel<Element>, {QuartetGrid(queries), 32 * kWarps}, stream, queries);
+void MeasureFixed(const Round& round, Stream stream) {
+  const dim3 blocks(CeilDiv(round.batch.tiling.group, 4), round.batch.geometry().kv_heads,
+                    round.scratch.tokens.size());
+  ForStoredType(round.batch.geometry(), [&]<typename Element>(Element) {
+    Launch(MeasureKernel<Element>, {blocks, 32 * kWarps}, stream, round);
   });
 }
 

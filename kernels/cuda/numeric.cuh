@@ -10,7 +10,7 @@
 #include <type_traits>
 
 #include "kernels/cuda/ptx.cuh"
-#include "kernels/step.h"
+#include "kernels/geometry.h"
 
 namespace winnow::cuda {
 

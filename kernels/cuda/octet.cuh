@@ -4,6 +4,7 @@
 #include <cuda_fp8.h>
 
 #include "kernels/cuda/numeric.cuh"
+#include "kernels/page_pool.h"
 
 namespace winnow::cuda {
 
@@ -80,11 +81,11 @@ __device__ inline void WidenOctet(const std::byte* row, DType dtype, int index, 
 }
 
 // One head of a query, by one warp, for the same warp.
-__device__ inline void WidenRow(const std::byte* q, const Geometry& g, int64_t head, float* row) {
+__device__ inline void WidenRow(const std::byte* q, const Geometry& g, float* row) {
 #pragma unroll 1
   for (int octet = Lane(); octet < g.head_dim / 8; octet += 32) {
     float x[8];
-    WidenOctet(q + head * g.key_bytes(), g.dtype, octet, x);
+    WidenOctet(q, g.dtype, octet, x);
     for (int c = 0; c < 8; ++c) row[8 * octet + c] = x[c];
   }
   __syncwarp();

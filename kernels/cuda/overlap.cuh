@@ -3,10 +3,12 @@
 //
 // Most kernels call FollowPrevious() before they touch anything that a kernel writes. So when a
 // kernel starts, all but the one before it have finished. Those that run beside the previous kernel
-// call ReleaseNext() first and PassOnPrevious() last.
+// call ReleaseNext() first and PassOnPrevious() last. A block that finds no work calls only that.
 #pragma once
 
-#include "kernels/cuda/launch.h"
+#include <type_traits>
+
+#include "kernels/cuda/stream.h"
 
 namespace winnow::cuda {
 
@@ -46,6 +48,13 @@ struct Grid {
 template <typename... Args>
 void Launch(void (*kernel)(Args...), Grid grid, Stream stream, std::type_identity_t<Args>... args) {
   Configure(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
+  if (stream.list != nullptr) {
+    return stream.list->Add({.func = reinterpret_cast<void*>(kernel),
+                             .gridDim = grid.blocks,
+                             .blockDim = dim3(grid.threads),
+                             .sharedMemBytes = static_cast<unsigned>(grid.shared_bytes)},
+                            stream.overlap, args...);
+  }
   cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {.gridDim = grid.blocks,

@@ -1,6 +1,7 @@
 // Softmaxes in progress, and merging their results: of a block's warps, and of a tile's splits.
 #pragma once
 
+#include "kernels/attention_task.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/numeric.cuh"
 
@@ -32,13 +33,10 @@ struct Destination {
   float* lse;
   float sink_logit;
 
-  __device__ Destination(const Queries& queries, const Tile& tile, int column, int kv_head) {
-    const Query& query = queries.data[tile.query(column, queries.group)];
-    const int head = tile.q_head(column, queries.group, kv_head);
-    output = reinterpret_cast<T*>(query.output) + int64_t{head} * queries.geometry.value_dim;
-    lse = query.lse + head;
-    sink_logit = query.sink_logits == nullptr ? -kInfinity : query.sink_logits[head];
-  }
+  __device__ explicit Destination(const Column& column)
+      : output(reinterpret_cast<T*>(column.output())),
+        lse(column.lse()),
+        sink_logit(column.sink_logit()) {}
 };
 
 // One column's partial results, `stride` floats apart. A warp handles them together.
@@ -99,12 +97,5 @@ struct Partials {
     return {x.x * by + plus.x, x.y * by + plus.y, x.z * by + plus.z, x.w * by + plus.w};
   }
 };
-
-// Where a split leaves a column's partial result.
-__device__ inline float* SplitPartial(const AttentionWork& work, const Tile& tile, int split,
-                                      int column, int kv_head) {
-  const int index = (tile.first_partial + split) * work.shape.geometry.kv_heads + kv_head;
-  return work.partials + (index * work.shape.tile_columns + column) * work.shape.partial_floats();
-}
 
 }  // namespace winnow::cuda

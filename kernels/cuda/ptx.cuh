@@ -33,7 +33,7 @@ __device__ inline void PrefetchToL2(const void* global) {
 
 // Unlike `if (wanted) value = *global`, this never waits for the load in order to merge it.
 __device__ inline void LoadIf(bool wanted, const int* global, int& value) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.b32 %0, [%1]; }"
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"
                : "+r"(value)
                : "l"(global), "r"(int{wanted}));
 }

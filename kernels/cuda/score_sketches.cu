@@ -3,6 +3,7 @@
 #include "kernels/cuda/delivery.cuh"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/sketch_products.cuh"
+#include "kernels/cuda/span_tasks.cuh"
 
 namespace winnow::cuda {
 namespace {
@@ -72,26 +73,45 @@ __device__ void Store(const Geometry& g, const Ledger& ledger, int span, const f
 
 template <int kSteps>
 __global__ void __maxnreg__(ScoreShape::Registers(128 * kSteps))
-    ScoreSpans(const __grid_constant__ ScoreWork work) {
+    ScoreSpans(const __grid_constant__ Round round, const __grid_constant__ ScoreShape shape) {
+  constexpr int kGroups = ScoreShape::kSpanGroups;
+  static_assert(kGroups * Delivery::kPieceLanes == ScoreShape::kTeamThreads);
   extern __shared__ __align__(16) std::byte stages[];
   __shared__ Delivery deliveries[ScoreShape::kMaxStages];
   __shared__ SharedArray<SpanTask, ScoreShape::kMaxTasks> task_memory;
+  __shared__ int pages[ScoreShape::kMaxTasks][kGroups];
   SpanTask* tasks = task_memory.data();
-  const Geometry& g = work.queries.geometry;
-  const ScoreShape& shape = work.shape;
-  const int bytes = g.sketch().bytes();
+  const PagePool& pool = round.batch.pool;
+  const Geometry& g = pool.geometry;
+  const int bytes = kGroups * g.sketch().bytes();
 
   // All of the block's pages are looked up at once, and the first fetched while queries are
-  // rounded.
-  const int total = work.total_spans * g.kv_heads;
+  // rounded. In place of a group that has no candidates comes the nearest that has.
+  const SpanTasks all(round);
   const auto block = static_cast<int>(blockIdx.x);
-  const int count = total / shape.blocks + (block < total % shape.blocks);
-  const int first = total / shape.blocks * block + min(block, total % shape.blocks);
-  if (Thread() < count) tasks[Thread()] = SpanTask::At(work, first + Thread());
-  if (Thread() < shape.stages) deliveries[Thread()].Open();
+  const int count = all.count() / shape.blocks + (block < all.count() % shape.blocks);
+  const int first = all.count() / shape.blocks * block + min(block, all.count() % shape.blocks);
+  if (count == 0) return PassOnPrevious();
+  if (Thread() < count) tasks[Thread()] = all[first + Thread()];
+  if (Thread() < shape.stages) deliveries[Thread()].Open(kGroups);
+  __syncthreads();
+  const auto group_of = [&](const SpanTask& task, int nth) {
+    return max(task.units.begin, min(task.span * kGroups + nth, task.units.end - 1));
+  };
+#pragma unroll 4
+  for (int i = Thread(); i < count * kGroups; i += Threads()) {
+    const SpanTask& task = tasks[i / kGroups];
+    pages[i / kGroups][i % kGroups] =
+        task.table[pool.TableIndex(group_of(task, i % kGroups) * kGroupTokens)];
+  }
   __syncthreads();
   const auto order = [&](int task, int stage) {
-    if (task < count) deliveries[stage].Order(stages + stage * bytes, tasks[task].data, bytes);
+    const int nth = Thread() / Delivery::kPieceLanes;
+    if (task >= count || nth >= kGroups) return;
+    const std::byte* sketch =
+        pool.UnitInPage(pages[task][nth], tasks[task].kv_head, group_of(tasks[task], nth));
+    deliveries[stage].Order(stages + stage * bytes + nth * g.sketch().bytes(), sketch,
+                            g.sketch().bytes());
   };
   for (int stage = 0; stage < shape.stages; ++stage) order(stage, stage);
 
@@ -100,7 +120,7 @@ __global__ void __maxnreg__(ScoreShape::Registers(128 * kSteps))
   auto* parts =
       reinterpret_cast<float (*)[4][kSpanParts]>(stages + shape.stages * bytes) + 2 * team;
   static_assert(2 * sizeof *parts == ScoreShape::kTeamBytes && ScoreShape::kMaxStages == 2);
-  const int per_query = CeilDiv(work.queries.group, 4);
+  const int per_query = CeilDiv(round.batch.tiling.group, 4);
   LaneQuery<kSteps> query;
   Ledger ledger;
   int held = -1;
@@ -109,16 +129,16 @@ __global__ void __maxnreg__(ScoreShape::Registers(128 * kSteps))
   for (int i = 0, pass = 0; i < count; ++i) {
     const SpanTask task = tasks[i];
     const int stage = i & (shape.stages - 1);
-    const LaneSketches<kSteps> sketches = {stages + stage * bytes, g.sketch()};
+    const auto sketches = LaneSketches<kSteps>::In(stages + stage * bytes, g.sketch());
 
-    // Each pass takes a quartet per team. They are numbered through all queries.
-    const int end = task.queries.end * per_query;
-    for (int next = task.queries.begin * per_query; next < end; pass ^= 1) {
+    // Each pass takes a quartet per team. They are numbered through all tokens.
+    const int end = task.tokens.end * per_query;
+    for (int next = task.tokens.begin * per_query; next < end; pass ^= 1) {
       const int own = next + team;
       next += shape.teams;
       if (own < end) {
         if (const int wanted = own * g.kv_heads + task.kv_head; held != wanted) {
-          const Notes notes(work.queries, work.queries.data[own / per_query].scoring);
+          const Notes notes(round, own / per_query);
           const Quartet& quartet = notes.quartets(task.kv_head)[own % per_query];
           query.Load(quartet, g.head_dim);
           ledger = quartet.heads[Warp() % 4].ledger;
@@ -137,14 +157,13 @@ __global__ void __maxnreg__(ScoreShape::Registers(128 * kSteps))
 
 }  // namespace
 
-void ScoreSketches(const ScoreWork& work, Stream stream) {
-  const Geometry& g = work.queries.geometry;
-  const ScoreShape& shape = work.shape;
+void ScoreSketches(const Round& round, const ScoreShape& shape, Stream stream) {
+  const Geometry& g = round.batch.geometry();
   Launch(g.head_dim <= 128   ? ScoreSpans<1>
          : g.head_dim <= 256 ? ScoreSpans<2>
                              : ScoreSpans<kMaxSignSteps>,
          {dim3(shape.blocks), shape.teams * ScoreShape::kTeamThreads, shape.shared_bytes(g)},
-         stream, work);
+         stream, round, shape);
 }
 
 }  // namespace winnow::cuda

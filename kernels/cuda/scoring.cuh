@@ -41,72 +41,57 @@ struct alignas(16) Quartet {
   uint32_t planes[kMaxSignSteps][2][32];
   HeadNotes heads[4];
 };
-static_assert(sizeof(Quartet) <= Scoring::kRecordBytes && kMaxHeadDim % 64 == 0);
+static_assert(sizeof(Quartet) <= ScoringScratch::kRecordBytes && kMaxHeadDim % 64 == 0);
+static_assert(sizeof(ScoredQuery) <= ScoringScratch::kRecordBytes);
 
-// A block per quartet, KV head and query.
-inline dim3 QuartetGrid(const Queries& queries) {
-  return dim3(CeilDiv(queries.group, 4), queries.geometry.kv_heads, queries.count);
+// The token of a block, in a grid whose last dimension is the round's tokens.
+__device__ inline int TokenOfBlock(const Round& round) {
+  return round.scratch.tokens.begin + static_cast<int>(blockIdx.z);
 }
 
-// The query head of a member of this block's quartet. The group's last stands in for those missing.
-__device__ inline int QuartetHead(const Queries& queries, int member) {
-  return static_cast<int>(blockIdx.y) * queries.group +
-         min(4 * static_cast<int>(blockIdx.x) + member, queries.group - 1);
+// The query head of a member of a KV head's nth quartet. The group's last stands in for any
+// missing.
+__device__ inline int QuartetHead(int group, int kv_head, int nth, int member) {
+  return kv_head * group + min(4 * nth + member, group - 1);
 }
 
+// One token's notes, in the order in which they lie. prepare_query.cuh begins them.
 class Notes {
  public:
-  __device__ Notes(const Queries& queries, const Scoring& scoring)
-      : queries_(queries), scoring_(scoring) {}
+  __device__ Notes(const Round& round, int token)
+      : g_(round.batch.geometry()),
+        group_(round.batch.tiling.group),
+        most_blocks_(round.scratch.most_blocks),
+        memory_(round.scratch.notes(token)) {}
 
+  __device__ ScoredQuery& query() const { return *reinterpret_cast<ScoredQuery*>(memory_); }
   __device__ Quartet* quartets(int kv_head) const {
-    return reinterpret_cast<Quartet*>(scoring_.notes) + kv_head * CeilDiv(queries_.group, 4);
+    return reinterpret_cast<Quartet*>(memory_ + ScoringScratch::kRecordBytes) +
+           kv_head * CeilDiv(group_, 4);
   }
   __device__ HeadNotes& head(int q_head) const {
-    const int member = q_head % queries_.group;
-    return quartets(q_head / queries_.group)[member / 4].heads[member % 4];
+    const int member = q_head % group_;
+    return quartets(q_head / group_)[member / 4].heads[member % 4];
   }
-  // Those that have candidates.
-  __device__ Range spans() const {
-    if (scoring_.candidates.size() == 0) return {};
-    const int shift = queries_.geometry.block_shift();
-    return {(scoring_.candidates.begin << shift) / kSpanTokens,
-            CeilDiv(scoring_.candidates.end << shift, kSpanTokens)};
+  // How many slices of a row of scores have been selected from.
+  __device__ int* arrivals(int kv_head) const {
+    return reinterpret_cast<int*>(quartets(g_.kv_heads)) + 4 * kv_head;
   }
   // Room for two words per block.
   __device__ int* survivors(int64_t kv_head) const {
-    return reinterpret_cast<int*>(quartets(queries_.geometry.kv_heads)) +
-           kv_head * 2 * scoring_.padded_blocks();
+    return arrivals(g_.kv_heads) + kv_head * 2 * ScoringScratch::Padded(most_blocks_);
   }
-  __device__ float* span_masses(int64_t q_head) const {
-    return reinterpret_cast<float*>(survivors(queries_.geometry.kv_heads)) +
-           q_head * scoring_.most_spans() - spans().begin;
+  // Indexed by span, given the query's candidates.
+  __device__ float* span_masses(int64_t q_head, Range candidates) const {
+    return reinterpret_cast<float*>(survivors(g_.kv_heads)) +
+           q_head * ScoringScratch::MostSpans(most_blocks_) - g_.SpansOf(candidates).begin;
   }
 
  private:
-  const Queries& queries_;
-  const Scoring& scoring_;
-};
-
-// One head of a representation page, and the queries that score it.
-struct SpanTask {
-  const std::byte* data = nullptr;
-  Range queries;
-  int span = 0;
-  int kv_head = 0;
-
-  // Tasks are numbered by run, then by head, and then by span.
-  __device__ static SpanTask At(const ScoreWork& work, int index) {
-    const Geometry& g = work.queries.geometry;
-    const ScoreRun* run = work.runs;
-    for (int left = work.run_count; left > 1; left -= left / 2) {
-      if (run[left / 2].spans_before * g.kv_heads <= index) run += left / 2;
-    }
-    index -= run->spans_before * g.kv_heads;
-    const int span = run->spans.begin + index % run->spans.size();
-    const int kv_head = index / run->spans.size();
-    return {run->pages[span] + g.span_offset(kv_head), run->queries, span, kv_head};
-  }
+  const Geometry& g_;
+  int group_;
+  int most_blocks_;
+  Address memory_;
 };
 
 }  // namespace winnow::cuda

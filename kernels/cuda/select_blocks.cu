@@ -10,12 +10,13 @@ namespace winnow::cuda {
 namespace {
 
 // The log of each voter's whole mass, a warp at a time.
-__device__ void SumMasses(const Notes& notes, Range voters, float* totals) {
-  const Range spans = notes.spans();
+__device__ void SumMasses(const Geometry& g, const Notes& notes, Range candidates, Range voters,
+                          float* totals) {
+  const Range spans = g.SpansOf(candidates);
   for (int head = voters.begin + Warp(); head < voters.end; head += Threads() / 32) {
     HeadNotes& own = notes.head(head);
     const float always = Lane() == 0 ? own.always : -kInfinity;
-    const float* masses = notes.span_masses(head);
+    const float* masses = notes.span_masses(head, candidates);
     LogSum total;
 #pragma unroll 1
     for (int first = spans.begin + Lane(); first < spans.end; first += 32 * 8) {
@@ -110,58 +111,55 @@ __device__ void Score(const Votes& votes, bool by_mean, Range blocks, Range cand
 }
 
 __global__ void __launch_bounds__(SelectShape::kMaxThreads)
-    SelectKernel(const __grid_constant__ SelectWork work) {
+    SelectKernel(const __grid_constant__ Round round, int slice_length) {
   extern __shared__ Four<uint32_t> fours[];
   __shared__ __align__(16) float totals[kMaxQueryHeads + 3];
-  const Geometry& g = work.queries.geometry;
-  const Query query = work.queries.data[blockIdx.z];
-  const Scoring& scoring = query.scoring;
-  const Notes notes(work.queries, scoring);
+  const PagedBatch& batch = round.batch;
+  if (TokenOfBlock(round) >= batch.work().scored) return PassOnPrevious();
+  const Geometry& g = batch.geometry();
+  const Notes notes(round, TokenOfBlock(round));
+  const ScoredQuery query = notes.query();
   const int kv_head = static_cast<int>(blockIdx.y);
   int* survivors = notes.survivors(kv_head);
-  const Slice<uint32_t> slice = {
-      static_cast<int>(blockIdx.x), work.shape.slice, reinterpret_cast<uint32_t*>(survivors),
-      survivors + scoring.padded_blocks(), work.arrivals + blockIdx.z * gridDim.y + kv_head};
-  const int row = scoring.blocks.size();
-  const int begin = scoring.blocks.begin + slice.begin();
+  const Slice<uint32_t> slice = {static_cast<int>(blockIdx.x), slice_length,
+                                 reinterpret_cast<uint32_t*>(survivors),
+                                 survivors + query.padded_blocks(), notes.arrivals(kv_head)};
+  const int row = query.blocks.size();
+  const int begin = query.blocks.begin + slice.begin();
   const Range blocks = {begin, begin + slice.size(row)};
+  if (blocks.size() <= 0) return PassOnPrevious();
 #pragma unroll 1
-  for (int block = begin + 4 * Thread(); block < blocks.end; block += 4 * Threads()) {
-    PrefetchToL2(static_cast<const void*>(query.pages + block));
+  for (int block = begin + 32 * Thread(); block < blocks.end; block += 32 * Threads()) {
+    PrefetchToL2(query.tables.kv + batch.pool.TableIndex(block * g.block_size));
   }
-  const Range voters = scoring.voters(kv_head, work.queries.group, work.queries.q_heads);
+  const Range voters = query.Voters(kv_head, batch.tiling.group, batch.q_heads());
   const bool by_mean = g.representation == Representation::kMean;
-  const Votes votes = {reinterpret_cast<const float4*>(scoring.masses_of(voters.begin) + begin),
-                       scoring.padded_blocks() / 4, voters.size(), totals};
+  const Votes votes = {reinterpret_cast<const float4*>(query.masses_of(voters.begin) + begin),
+                       query.padded_blocks() / 4, voters.size(), totals};
   // Voters come in fours, and those that only fill one up add nothing.
   if (Thread() < 3) totals[voters.size() + Thread()] = kInfinity;
   FollowPrevious();
-  if (blocks.size() <= 0) return;
 
-  if (!by_mean) SumMasses(notes, voters, totals);
+  if (!by_mean) SumMasses(g, notes, query.candidates, voters, totals);
   __syncthreads();
-  const bool scores_wanted = query.output == nullptr || query.weighed();
-  Score(votes, by_mean, blocks, scoring.candidates, fours,
-        scores_wanted ? scoring.scores_of(kv_head) : nullptr);
+  Score(votes, by_mean, blocks, query.candidates, fours,
+        query.keeps_scores ? query.scores_of(kv_head) : nullptr);
 
-  const int k = query.list.width;
-  int* indices = query.list.indices_of(kv_head);
-  if (k == 0 || !ChooseAcrossSlices(slice, fours, row, k, indices)) return;
-  Address* addresses = query.list.addresses_of(kv_head);
-  const Address* pages = query.pages;
+  const ReadLists list = query.list_of(kv_head);
+  if (query.count == 0 || !ChooseAcrossSlices(slice, fours, row, query.count, list.indices)) return;
 #pragma unroll 1
-  for (int slot = Thread(); slot < k; slot += Threads()) {
-    const int block = indices[slot] += begin - slice.begin();
-    addresses[slot] = pages[block] + g.head_offset(kv_head);
+  for (int slot = Thread(); slot < query.count; slot += Threads()) {
+    const int block = list.indices[slot] += query.blocks.begin;
+    list.pages[slot] = batch.pool.PageOf(query.tables, block * g.block_size);
   }
 }
 
 }  // namespace
 
-void SelectBlocks(const SelectWork& work, Stream stream) {
-  const dim3 blocks(work.shape.slices, work.queries.geometry.kv_heads, work.queries.count);
-  Launch(SelectKernel, {blocks, work.shape.threads, work.shape.slice * int{sizeof(uint32_t)}},
-         stream, work);
+void SelectBlocks(const Round& round, const SelectShape& shape, Stream stream) {
+  const dim3 blocks(shape.slices, round.batch.geometry().kv_heads, round.scratch.tokens.size());
+  Launch(SelectKernel, {blocks, shape.threads, shape.slice * int{sizeof(uint32_t)}}, stream, round,
+         shape.slice);
 }
 
 }  // namespace winnow::cuda

@@ -1,4 +1,5 @@
 // Builds sketches, a block per group and head. See docs/selection.md.
+#include "kernels/cuda/launch.h"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/rotate.cuh"
 #include "kernels/cuda/unit_keys.cuh"
@@ -10,21 +11,32 @@ namespace {
 // any other, kDim is 0, and a warp does it in shared memory.
 constexpr int ThreadsFor(int dim) { return dim > 0 ? kGroupTokens : 512; }
 
-// Shared memory holds every key, padded to keep the banks apart; or a residual per warp.
-constexpr int RowFor(int dim) { return dim > 0 ? dim + 4 : kMaxHeadDim; }
+// Shared memory holds every key as it is stored, padded to keep the banks apart; or a residual per
+// warp. The first is little enough to fit beside attention.
+constexpr int RowBytes(const Geometry& g, int dim) {
+  return dim > 0 ? g.stored_bytes(dim) + 16 : g.head_dim * int{sizeof(float)};
+}
 constexpr int RowsFor(int dim) { return dim > 0 ? kGroupTokens : ThreadsFor(dim) / 32; }
 
 __device__ float Magnitude(float squares, float norm1) { return norm1 > 0 ? squares / norm1 : 0; }
 
 // These two store a key's signs, four words apart, and return its magnitude.
 template <int kDim>
-__device__ float SketchByThread(const float* key, const float* mean, uint32_t* signs) {
+__device__ float SketchByThread(const Geometry& g, StoredRow key, const float* mean,
+                                uint32_t* signs) {
   float r[kDim];
+  WithStoredType(g, [&]<typename Element>(Element) {
+#pragma unroll
+    for (int c = 0; c < kDim; c += 8) {
+      float k[8];
+      Octet<Element>::At(key, c / 8).Widen(k);
+      for (int i = 0; i < 8; ++i) r[c + i] = k[i];
+    }
+  });
 #pragma unroll
   for (int c = 0; c < kDim; c += 4) {
-    const float4 k = *reinterpret_cast<const float4*>(key + c);
     const float4 m = *reinterpret_cast<const float4*>(mean + c);
-    r[c] = k.x - m.x, r[c + 1] = k.y - m.y, r[c + 2] = k.z - m.z, r[c + 3] = k.w - m.w;
+    r[c] -= m.x, r[c + 1] -= m.y, r[c + 2] -= m.z, r[c + 3] -= m.w;
   }
   const float gain = RotateInRegisters(r);
   float norm1 = 0;
@@ -67,48 +79,47 @@ __device__ float SketchByWarp(const Geometry& g, StoredRow key, const float* mea
 
 template <int kDim>
 __global__ void __launch_bounds__(ThreadsFor(kDim), kDim > 0 ? 6 : 1)
-    SketchKernel(const __grid_constant__ Geometry g, const Unit* units) {
+    SketchKernel(const __grid_constant__ PagedBatch batch) {
   constexpr int kThreads = ThreadsFor(kDim);
   constexpr int kWarps = kThreads / 32;
   __shared__ __align__(16) float mean[8 * kThreads];
-  extern __shared__ __align__(16) float row_memory[];
-  auto* rows = reinterpret_cast<float (*)[RowFor(kDim)]>(row_memory);
+  extern __shared__ __align__(16) std::byte rows[];
   __shared__ float magnitudes[kGroupTokens];
   ReleaseNext();
-  const UnitKeys keys(g, units);
+  if (!UnitKeys::Exist(batch)) return PassOnPrevious();
+  const Geometry& g = batch.geometry();
+  const UnitKeys keys(batch);
   const SketchLayout layout = g.sketch();
-  const int group = keys.unit.index % SketchLayout::kGroups;
-  const int first_key = group * kGroupTokens;
-  Address span = keys.unit.page + g.span_offset(keys.head);
+  Address sketch = keys.representation();
+  const auto row = [&](int i) { return rows + i * RowBytes(g, kDim); };
 
   // The mean, rounded to 8 bits. Until then it is a sum.
-  const auto keep = [&](int key, int channel, const float* x) {
-    if constexpr (kDim > 0) {
-      auto* to = reinterpret_cast<float4*>(&rows[key][channel]);
-      to[0] = {x[0], x[1], x[2], x[3]};
-      to[1] = {x[4], x[5], x[6], x[7]};
-    }
-  };
   WithStoredType(g, [&]<typename Element>(Element) {
+    const auto keep = [&](int key, int index, const Octet<Element>& octet) {
+      using Words = typename Octet<Element>::Words;
+      if constexpr (kDim > 0) reinterpret_cast<Words*>(row(key))[index] = octet.words;
+    };
     keys.Fold<Element>(0, [](float a, float b) { return a + b; }, mean, keep);
   });
   const float mean_step = StepFor(mean, g.head_dim, kMeanLimit) / kGroupTokens;
   __syncthreads();
   for (int c = Thread(); c < 32 * layout.words; c += kThreads) {
     const int code = c < g.head_dim ? Quantize(mean[c] / kGroupTokens, mean_step, kMeanLimit) : 0;
-    span[layout.mean_offset(group) + c] = static_cast<std::byte>(code);
+    sketch[layout.mean_offset() + c] = static_cast<std::byte>(code);
     mean[c] = mean_step * static_cast<float>(code);
   }
   __syncthreads();
 
   const auto signs = [&](int i) {
-    return reinterpret_cast<uint32_t*>(span) + layout.sign_index(first_key + i, 0);
+    return reinterpret_cast<uint32_t*>(sketch) + layout.sign_index(i, 0);
   };
   if constexpr (kDim > 0) {
-    magnitudes[Thread()] = SketchByThread<kDim>(rows[Thread()], mean, signs(Thread()));
+    const StoredRow key = {row(Thread()), keys[Thread()].scale, kDim};
+    magnitudes[Thread()] = SketchByThread<kDim>(g, key, mean, signs(Thread()));
   } else {
     for (int i = Warp(); i < kGroupTokens; i += kWarps) {
-      const float magnitude = SketchByWarp(g, keys[i], mean, rows[Warp()], signs(i));
+      auto* residual = reinterpret_cast<float*>(row(Warp()));
+      const float magnitude = SketchByWarp(g, keys[i], mean, residual, signs(i));
       if (Lane() == 0) magnitudes[i] = magnitude;
     }
   }
@@ -117,29 +128,28 @@ __global__ void __launch_bounds__(ThreadsFor(kDim), kDim > 0 ? 6 : 1)
   // The magnitudes, rounded to 8 bits.
   if (Thread() >= kGroupTokens) return;
   const float magnitude_step = StepFor(magnitudes, kGroupTokens, kMagnitudeLimit);
-  span[layout.magnitudes_offset() + first_key + Thread()] =
+  sketch[layout.magnitudes_offset() + Thread()] =
       static_cast<std::byte>(Quantize(magnitudes[Thread()], magnitude_step, kMagnitudeLimit));
   if (Thread() == 0) {
-    auto* steps = reinterpret_cast<SketchLayout::Steps*>(span + layout.steps_offset());
-    steps[group] = {mean_step, magnitude_step};
+    auto* steps = reinterpret_cast<SketchLayout::Steps*>(sketch + layout.steps_offset());
+    *steps = {mean_step, magnitude_step};
   }
   PassOnPrevious();
 }
 
 template <int kDim>
-void LaunchFor(const Geometry& g, std::span<const Unit> units, Stream stream) {
+void SketchWith(const PagedBatch& batch, int units, Stream stream) {
+  const Geometry& g = batch.geometry();
   Launch(SketchKernel<kDim>,
-         {dim3(units.size() * g.kv_heads), ThreadsFor(kDim),
-          RowsFor(kDim) * RowFor(kDim) * int{sizeof(float)}},
-         stream, g, units.data());
+         {dim3(units * g.kv_heads), ThreadsFor(kDim), RowsFor(kDim) * RowBytes(g, kDim)}, stream,
+         batch);
 }
 
 }  // namespace
 
-void Sketch(const Geometry& g, std::span<const Unit> units, Stream stream) {
-  (g.head_dim == 128  ? LaunchFor<128>
-   : g.head_dim == 64 ? LaunchFor<64>
-                      : LaunchFor<0>)(g, units, stream);
+void Sketch(const PagedBatch& batch, int units, Stream stream) {
+  const int dim = batch.geometry().head_dim;
+  (dim == 128 ? SketchWith<128> : dim == 64 ? SketchWith<64> : SketchWith<0>)(batch, units, stream);
 }
 
 }  // namespace winnow::cuda

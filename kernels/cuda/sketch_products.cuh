@@ -42,21 +42,23 @@ struct LaneSketches {
   // Magnitudes come out times this, and sums of codes times 2⁻¹⁴⁹.
   static constexpr float kMagnitudeFactor = 0x1p49F;
 
-  const std::byte* span;
+  const std::byte* sketch;  // Of the group that holds this lane's keys.
   SketchLayout layout;
 
   __device__ static unsigned first_key() {
     return threadIdx.x % ScoreShape::kTeamThreads / 4 * kLaneKeys;
   }
-  __device__ static int group() { return first_key() / kGroupTokens; }
 
-  __device__ SketchLayout::Steps steps() const {
-    return reinterpret_cast<const SketchLayout::Steps*>(span + layout.steps_offset())[group()];
+  // A span is its groups' sketches, one after another.
+  __device__ static LaneSketches In(const std::byte* span, SketchLayout layout) {
+    return {span + first_key() / kGroupTokens * layout.bytes(), layout};
   }
+
+  __device__ SketchLayout::Steps steps() const { return layout.steps(sketch); }
 
   // The group's mean times the query, in their steps. Past its last channel the query is zero.
   __device__ float MeanProduct(const LaneQuery<kSteps>& query) const {
-    const auto* mean = reinterpret_cast<const uint4*>(span + layout.mean_offset(group()));
+    const auto* mean = reinterpret_cast<const uint4*>(sketch + layout.mean_offset());
     // The upper rows get the even words of the mean, and the lower rows the odd.
     int even[4] = {};
     int odd[4] = {};
@@ -80,14 +82,14 @@ struct LaneSketches {
     for (int turn = 0; turn < 4; ++turn) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const unsigned four = first_key() / 4 + 4 * half + (turn ^ swap);
+        const unsigned four = first_key() % kGroupTokens / 4 + 4 * half + (turn ^ swap);
         const uint32_t codes =
-            reinterpret_cast<const uint32_t*>(span + layout.magnitudes_offset())[four];
+            reinterpret_cast<const uint32_t*>(sketch + layout.magnitudes_offset())[four];
         uint4 signs[kSteps];
         for (int step = 0; step < kSteps; ++step) {
           // Past the last word the planes are zero, so any word will do.
           const int word = min(4 * step + Lane() % 4, layout.words - 1);
-          signs[step] = reinterpret_cast<const uint4*>(span)[four * layout.words + word];
+          signs[step] = reinterpret_cast<const uint4*>(sketch)[four * layout.words + word];
         }
 #pragma unroll
         for (int key = 0; key < 4; key += 2) {

@@ -1,4 +1,5 @@
 // Builds `mean` and `min_max` summaries, a block per unit and head.
+#include "kernels/cuda/launch.h"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/unit_keys.cuh"
 
@@ -10,13 +11,15 @@ static_assert(8 * kThreads >= kMaxHeadDim);
 
 template <typename Element>
 __global__ void __launch_bounds__(kThreads, 8)
-    SummarizeKernel(const __grid_constant__ Geometry g, const Unit* units) {
+    SummarizeKernel(const __grid_constant__ PagedBatch batch) {
   __shared__ __align__(16) float folded[8 * kThreads];
   ReleaseNext();
-  const UnitKeys keys(g, units);
-  Address summary = keys.unit.page + g.summary_offset(keys.head, keys.unit.index);
+  if (!UnitKeys::Exist(batch)) return PassOnPrevious();
+  const Geometry& g = batch.geometry();
+  const UnitKeys keys(batch);
+  Address summary = keys.representation();
   const auto store = [&](Address row, float identity, const auto& combine, float factor) {
-    keys.Fold<Element>(identity, combine, folded, [](int, int, const float*) {});
+    keys.Fold<Element>(identity, combine, folded, [](int, int, const Octet<Element>&) {});
     for (int c = Thread(); c < g.head_dim; c += kThreads)
       SetElement(row, g.dtype, c, factor * folded[c]);
   };
@@ -32,10 +35,10 @@ __global__ void __launch_bounds__(kThreads, 8)
 
 }  // namespace
 
-void Summarize(const Geometry& g, std::span<const Unit> units, Stream stream) {
+void Summarize(const PagedBatch& batch, int units, Stream stream) {
+  const Geometry& g = batch.geometry();
   ForStoredType(g, [&]<typename Element>(Element) {
-    Launch(SummarizeKernel<Element>, {dim3(units.size() * g.kv_heads), kThreads}, stream, g,
-           units.data());
+    Launch(SummarizeKernel<Element>, {dim3(units * g.kv_heads), kThreads}, stream, batch);
   });
 }
 

@@ -15,6 +15,15 @@ bool Fits(const Shape& shape, const DeviceLimits& limits) {
   return shape.shared_bytes() + kReservedSharedBytes <= limits.shared_bytes_per_block;
 }
 
+int ResidentBlocks(const Shape& shape, const DeviceLimits& limits) {
+  const int by_registers = !shape.wide()                     ? kMostResidentBlocks
+                           : shape.geometry.value_dim <= 128 ? 2
+                                                             : 1;
+  const int by_shared_memory =
+      limits.shared_bytes_per_multiprocessor / (shape.shared_bytes() + kReservedSharedBytes);
+  return limits.multiprocessors * std::clamp(by_shared_memory, 1, by_registers);
+}
+
 // A multiprocessor has registers for one selecting block of the largest size.
 int SelectThreads(int wanted, int blocks, const DeviceLimits& limits) {
   const int abreast = std::clamp(CeilDiv(blocks, limits.multiprocessors), 1, kMostResidentBlocks);
@@ -39,25 +48,33 @@ Shape ChooseAttentionShape(const Geometry& geometry, int columns, const DeviceLi
   return shape;
 }
 
-AttentionPlanOptions ChoosePlanOptions(const Shape& shape, int group, const DeviceLimits& limits) {
-  const int by_registers = !shape.wide()                     ? kMostResidentBlocks
-                           : shape.geometry.value_dim <= 128 ? 2
-                                                             : 1;
-  const int by_shared_memory =
-      limits.shared_bytes_per_multiprocessor / (shape.shared_bytes() + kReservedSharedBytes);
-  const int resident = limits.multiprocessors * std::clamp(by_shared_memory, 1, by_registers);
+Shape ForExactTasks(Shape shape) {
+  if (shape.geometry.token_bytes() >= 512) shape.stages = std::min(shape.stages, 2);
+  return shape;
+}
+
+Tiling ChooseTiling(const Geometry& geometry, int group, int most_tokens,
+                    const DeviceLimits& limits) {
+  const Shape narrow = ChooseAttentionShape(geometry, Shape::kNarrowColumns, limits);
+  const int most_columns = std::min(most_tokens, 2 * Shape::kWideColumns) * group;
+  const Shape widest = ChooseAttentionShape(geometry, most_columns, limits);
+  const auto kernel = [&](const Shape& shape) {
+    return Tiling::Kernel{shape.tile_columns, ResidentBlocks(shape, limits) / geometry.kv_heads};
+  };
   return {.group = group,
-          .tile_columns = shape.tile_columns,
-          .target_tasks = resident / shape.geometry.kv_heads,
-          .least_slots = 2 * kSlotAlignment};
+          .kernels = {kernel(narrow), kernel(widest)},
+          .narrow_columns = widest.wide() ? Shape::kNarrowColumns : std::numeric_limits<int>::max(),
+          .least_slots = 2 * kSlotAlignment,
+          .bundle_tokens = CeilDiv(ScoreShape::kEnoughQuartets, CeilDiv(group, 4))};
 }
 
-size_t PartialsBytes(const DeviceLimits& limits) {
-  // The most per multiprocessor is two wide blocks of 128 columns by 128 channels.
-  return sizeof(float) * 2 * 128 * (128 + 4) * limits.multiprocessors;
+size_t MostPartialsBytes(const DeviceLimits& limits) {
+  // Per multiprocessor. Of wide blocks, the most is two of 128 columns by 128 channels.
+  constexpr int kNarrowFloats = kMostResidentBlocks * Shape::kNarrowColumns * (kMaxValueDim + 4);
+  return sizeof(float) * (kNarrowFloats + 2 * 128 * (128 + 4)) * limits.multiprocessors;
 }
 
-ScoreShape ChooseScoreShape(const Geometry& geometry, int tasks, int quartets,
+ScoreShape ChooseScoreShape(const Geometry& geometry, int64_t tasks, int quartets,
                             const DeviceLimits& limits) {
   ScoreShape shape = {.teams = std::min(quartets, ScoreShape::kMaxTeams)};
   const auto bytes = [&] { return shape.shared_bytes(geometry) + ScoreShape::kFixedBytes; };
@@ -67,8 +84,13 @@ ScoreShape ChooseScoreShape(const Geometry& geometry, int tasks, int quartets,
   if (bytes() > limits.shared_bytes_per_block) --shape.stages;
   const int wave = limits.multiprocessors *
                    std::clamp(limits.shared_bytes_per_multiprocessor / bytes(), 1, by_registers);
-  shape.blocks = std::min(tasks, RoundUp(CeilDiv(tasks, ScoreShape::kMaxTasks), wave));
+  shape.blocks =
+      static_cast<int>(std::min(tasks, RoundUp(CeilDiv(tasks, ScoreShape::kMaxTasks), wave)));
   return shape;
+}
+
+int ChooseSummaryBlocks(int64_t tasks, const DeviceLimits& limits) {
+  return static_cast<int>(std::min<int64_t>(tasks, 32 * limits.multiprocessors));
 }
 
 SelectShape ChooseSelectShape(int rows, int longest, int terms, const DeviceLimits& limits) {

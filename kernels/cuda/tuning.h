@@ -4,17 +4,11 @@
 
 #include <algorithm>
 
-#include "kernels/attention_plan.h"
-#include "kernels/geometry.h"
+#include "kernels/cuda/stream.h"
 #include "kernels/operators.h"
+#include "kernels/paged_batch.h"
 
 namespace winnow::cuda {
-
-struct DeviceLimits {
-  int multiprocessors;
-  int shared_bytes_per_block;
-  int shared_bytes_per_multiprocessor;
-};
 
 // Shared memory holds rows in panels of this width. See panels.cuh.
 inline constexpr int kPanelBytes = 128;
@@ -50,8 +44,7 @@ struct AttentionShape {
   }
   constexpr int query_bytes() const { return tile_columns * key_panels() * kPanelBytes; }
 
-  // A partial result is a weighted mean of values, then the log of its mass, then padding.
-  constexpr int partial_floats() const { return geometry.value_dim + 4; }
+  constexpr int partial_floats() const { return PagedBatch::PartialFloats(geometry); }
   // A narrow warp's partial results overwrite its stages at the end.
   constexpr int warp_bytes() const {
     return std::max(stages * stage_bytes(), kNarrowColumns * partial_floats() * 4);
@@ -61,14 +54,17 @@ struct AttentionShape {
   }
 };
 
-// For runs of queries with up to this many columns.
+// For tiles of up to this many columns.
 AttentionShape ChooseAttentionShape(const Geometry& geometry, int columns,
                                     const DeviceLimits& limits);
-AttentionPlanOptions ChoosePlanOptions(const AttentionShape& shape, int group,
-                                       const DeviceLimits& limits);
+// Long runs of large rows stream about 1% faster through two stages than through three.
+AttentionShape ForExactTasks(AttentionShape shape);
+// For runs of up to this many tokens.
+Tiling ChooseTiling(const Geometry& geometry, int group, int most_tokens,
+                    const DeviceLimits& limits);
 
-// Enough for the partial results of any plan made with those options.
-size_t PartialsBytes(const DeviceLimits& limits);
+// Enough for the partial results of any plan.
+size_t MostPartialsBytes(const DeviceLimits& limits);
 
 // A block scores the sketches of one span after another. Its teams of four warps share a span, and
 // take a quartet of query heads each.
@@ -77,12 +73,13 @@ struct ScoreShape {
   static constexpr int kMaxTeams = 4;
   static constexpr int kMaxStages = 2;
   static constexpr int kMaxTasks = 64;  // Of a block.
+  static constexpr int kSpanGroups = kSpanTokens / kGroupTokens;
   // Neighbouring queries share a pass over the representations until they have this many.
   static constexpr int kEnoughQuartets = 8;
 
-  // Shared memory: per team, and for the list of tasks with the driver's own.
+  // Shared memory: per team, and for the tasks and their pages with the driver's own.
   static constexpr int kTeamBytes = 2048;
-  static constexpr int kFixedBytes = 2816;
+  static constexpr int kFixedBytes = 7424;
 
   // Per thread. A multiprocessor has 512 for each thread of a team, and keeps 64 of them for the
   // kernel that runs beside this one.
@@ -94,13 +91,15 @@ struct ScoreShape {
   int stages;
 
   constexpr int shared_bytes(const Geometry& g) const {
-    return stages * g.sketch().bytes() + teams * kTeamBytes;
+    return stages * kSpanGroups * g.sketch().bytes() + teams * kTeamBytes;
   }
 };
 
 // A task is one head's span, and `quartets` the most that score one.
-ScoreShape ChooseScoreShape(const Geometry& geometry, int tasks, int quartets,
+ScoreShape ChooseScoreShape(const Geometry& geometry, int64_t tasks, int quartets,
                             const DeviceLimits& limits);
+// The same tasks over summaries, of which each block takes as many as it must.
+int ChooseSummaryBlocks(int64_t tasks, const DeviceLimits& limits);
 
 // A row of scores is cut into slices, with a block for each.
 struct SelectShape {

@@ -1,32 +1,35 @@
-// The keys of a block's unit and head, for the kernels that represent them.
+// One head's keys in a unit, for the block of threads that represents them.
 #pragma once
 
+#include "kernels/cuda/find.cuh"
 #include "kernels/cuda/octet.cuh"
 
 namespace winnow::cuda {
 
 class UnitKeys {
  public:
-  // The grid is of units times KV heads.
-  __device__ UnitKeys(const Geometry& g, const Unit* units)
-      : unit(units[blockIdx.x / g.kv_heads]),
-        head(static_cast<int>(blockIdx.x % g.kv_heads)),
-        g_(g) {
-    __shared__ Address blocks[kGroupTokens / 16];
-    if (head == 0 && Thread() == 0) *unit.table_entry = unit.page;
-    first_token_ = unit.index * g.unit_tokens();
-    if (const int i = Thread() * g.block_size; i < g.unit_tokens()) {
-      blocks[Thread()] = g.block(unit.pages, head, first_token_ + i);
-    }
-    blocks_ = blocks;
-    __syncthreads();
+  // The grid is of the batch's completed units times KV heads. It may have more blocks than that.
+  __device__ static bool Exist(const PagedBatch& batch) {
+    return blockIdx.x / batch.geometry().kv_heads < batch.work().units;
+  }
+  __device__ explicit UnitKeys(const PagedBatch& batch) : g_(batch.geometry()), kv_(batch.pool.kv) {
+    const auto index = static_cast<int>(blockIdx.x / g_.kv_heads);
+    const auto head = static_cast<int>(blockIdx.x % g_.kv_heads);
+    const PlannedWrite& write = WarpFind::Write(batch, &PlannedWrite::units_before, index);
+    const int unit = write.position / g_.unit_tokens() + index - write.units_before;
+    first_ = batch.pool.Token(batch.TablesOf(write), head, unit * g_.unit_tokens()).key;
+    representation_ = batch.pool.Unit(batch.TablesOf(write), head, unit);
   }
 
+  __device__ Address representation() const { return representation_; }
   __device__ StoredRow operator[](int i) const {
-    return g_.key(blocks_[i >> g_.block_shift()], first_token_ + i);
+    return {
+        first_.data + int64_t{i} * kv_.keys.row_stride,
+        g_.fp8 ? first_.scale + int64_t{i} * kv_.scales.row_stride / int{sizeof(float)} : nullptr,
+        first_.dim};
   }
 
-  // Folds each channel of the keys into `result[channel]`, and calls `keep(key, channel, float[8])`
+  // Folds each channel of the keys into `result[channel]`, and calls `keep(key, index, octet)`
   // with all that it reads. `result` is shared, and has room for 8 floats per thread.
   template <typename Element, typename Combine, typename Keep>
   __device__ void Fold(float identity, const Combine& combine, float* result,
@@ -51,7 +54,7 @@ class UnitKeys {
         const int key = first + i * abreast;
         float x[8];
         batch[i].Widen(x);
-        if (key < end) keep(key, 8 * octet, x);
+        if (key < end) keep(key, octet, batch[i]);
         for (int c = 0; c < 8; ++c) own[c] = combine(own[c], key < end ? x[c] : identity);
       }
     }
@@ -68,13 +71,11 @@ class UnitKeys {
     __syncthreads();
   }
 
-  const Unit unit;
-  const int head;
-
  private:
   const Geometry& g_;
-  int first_token_;
-  const Address* blocks_;
+  const KvArrays& kv_;
+  StoredRow first_;
+  Address representation_;
 };
 
 }  // namespace winnow::cuda

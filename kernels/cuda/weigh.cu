@@ -17,12 +17,12 @@ constexpr int kWarps = kThreads / 32;
 // One query head, held against this block's read list.
 class Head {
  public:
-  __device__ Head(const Queries& queries, const Query& query, int q_head)
-      : g_(queries.geometry),
+  __device__ Head(const Round& round, const ScoredQuery& query, int q_head)
+      : pool_(round.batch.pool),
         query_(query),
-        notes_(Notes(queries, query.scoring).head(q_head)),
+        notes_(Notes(round, TokenOfBlock(round)).head(q_head)),
         q_head_(q_head),
-        kv_head_(q_head / queries.group) {}
+        kv_head_(q_head / round.batch.tiling.group) {}
 
   // By the whole block. Only thread 0 gets the answer.
   __device__ Balance Weigh() const {
@@ -51,8 +51,7 @@ class Head {
     for (uint32_t bit = 1U << 31; bit != 0; bit /= 2) {
       Weight sum;
       for (const Entry& entry : held) sum = sum + entry.From(rank | bit);
-      if (balance.Suffices(Chosen(rank | bit, 32 * kHeld, sum), query_.weighing.enough))
-        rank |= bit;
+      if (balance.Suffices(Chosen(rank | bit, 32 * kHeld, sum), query_.enough)) rank |= bit;
     }
     return rank;
   }
@@ -71,71 +70,71 @@ class Head {
 
   __device__ Weight WeightOf(int block) const {
     return Weight::Of(notes_.ledger.masses[block] - notes_.total,
-                      notes_.loudness * MeanSquareMagnitude(g_, query_, kv_head_, block));
+                      notes_.loudness * MeanSquareMagnitude(pool_, query_.tables, kv_head_, block));
   }
 
   __device__ Entry EntryAt(int slot) const {
     const int list = static_cast<int>(blockIdx.x);
-    const int block = slot < query_.list.width ? query_.list.indices_of(list)[slot] : -1;
+    const int block = slot < query_.count ? query_.list_of(list).indices[slot] : -1;
     if (!notes_.ledger.candidates.contains(block)) return {};
-    return {RankOf(query_.scoring.scores_of(list)[block]), WeightOf(block)};
+    return {RankOf(query_.scores_of(list)[block]), WeightOf(block)};
   }
 
   // The list's candidates of at least this rank, given each lane's sum before `first_slot`.
   __device__ Weight Chosen(uint32_t least, int first_slot, Weight sum) const {
-    for (int slot = first_slot + Lane(); slot < query_.list.width; slot += 32) {
+    for (int slot = first_slot + Lane(); slot < query_.count; slot += 32) {
       sum = sum + EntryAt(slot).From(least);
     }
     return {LaneSum(sum.if_skipped), LaneSum(sum.if_read)};
   }
 
-  const Geometry& g_;
-  const Query& query_;
+  const PagePool& pool_;
+  const ScoredQuery& query_;
   HeadNotes notes_;
   int q_head_;
   int kv_head_;
 };
 
 // Closes up the list without its candidates below this rank.
-__device__ void Trim(const Query& query, int kv_head, uint32_t least) {
+__device__ void Trim(const ScoredQuery& query, int kv_head, uint32_t least) {
   using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
-  int* indices = query.list.indices_of(kv_head);
-  Address* addresses = query.list.addresses_of(kv_head);
+  const ReadLists list = query.list_of(kv_head);
   int kept = 0;
-  for (int first = 0; first < query.list.width; first += kThreads) {
-    const int slot = min(first + Thread(), query.list.width - 1);
-    const int block = indices[slot];
-    Address address = addresses[slot];
-    const bool keep =
-        slot == first + Thread() && RankOf(query.scoring.scores_of(kv_head)[block]) >= least;
+  for (int first = 0; first < query.count; first += kThreads) {
+    const int slot = min(first + Thread(), query.count - 1);
+    const int block = list.indices[slot];
+    const int page = list.pages[slot];
+    const bool keep = slot == first + Thread() && RankOf(query.scores_of(kv_head)[block]) >= least;
     int before = 0;
     int total = 0;
     Scan(storage).ExclusiveSum(keep, before, total);
     if (keep) {
-      indices[kept + before] = block;
-      addresses[kept + before] = address;
+      list.indices[kept + before] = block;
+      list.pages[kept + before] = page;
     }
     kept += total;
     __syncthreads();
   }
-  for (int slot = kept + Thread(); slot < query.list.width; slot += kThreads) indices[slot] = -1;
-  if (Thread() == 0) query.weighing.dropped[kv_head] = query.list.width - kept;
+  for (int slot = kept + Thread(); slot < query.count; slot += kThreads) list.indices[slot] = -1;
+  if (Thread() == 0 && query.dropped != nullptr) query.dropped[kv_head] = query.count - kept;
 }
 
-__global__ void __launch_bounds__(kThreads) WeighKernel(const __grid_constant__ Queries queries) {
+__global__ void __launch_bounds__(kThreads) WeighKernel(const __grid_constant__ Round round) {
   __shared__ Balance balances[kMaxQueryHeads];
   __shared__ uint32_t least;
-  const Query query = queries.data[blockIdx.y];
+  if (TokenOfBlock(round) >= round.batch.work().scored) return PassOnPrevious();
+  const ScoredQuery query = Notes(round, TokenOfBlock(round)).query();
   FollowPrevious();
-  if (!query.weighed()) return;
+  if (!query.weighed) return;
+  const int group = round.batch.tiling.group;
   const int kv_head = static_cast<int>(blockIdx.x);
-  const Range own = {kv_head * queries.group, (kv_head + 1) * queries.group};
-  const bool trims = query.weighing.enough > 0;
-  const Range heads = trims ? query.scoring.voters(kv_head, queries.group, queries.q_heads) : own;
+  const Range own = {kv_head * group, (kv_head + 1) * group};
+  const bool trims = query.enough > 0;
+  const Range heads = trims ? query.Voters(kv_head, group, round.batch.q_heads()) : own;
 
   for (int head = heads.begin; head < heads.end; ++head) {
-    const Balance balance = Head(queries, query, head).Weigh();
+    const Balance balance = Head(round, query, head).Weigh();
     if (Thread() == 0) balances[head] = balance;
   }
   // The blocks that are always read score +inf, and so always stay.
@@ -144,23 +143,25 @@ __global__ void __launch_bounds__(kThreads) WeighKernel(const __grid_constant__ 
 
   if (trims) {
     for (int head = heads.begin + Warp(); head < heads.end; head += kWarps) {
-      const uint32_t rank = Head(queries, query, head).LeastRankNeeded(balances[head]);
+      const uint32_t rank = Head(round, query, head).LeastRankNeeded(balances[head]);
       if (Lane() == 0) atomicMin(&least, rank);
     }
     __syncthreads();
     Trim(query, kv_head, least);
     __syncthreads();
   }
+  if (query.skipped == nullptr) return;
   for (int head = own.begin + Warp(); head < own.end; head += kWarps) {
-    const float skipped = Head(queries, query, head).LogSkipped(balances[head]);
-    if (Lane() == 0) query.weighing.skipped[head] = skipped;
+    const float skipped = Head(round, query, head).LogSkipped(balances[head]);
+    if (Lane() == 0) query.skipped[head] = skipped;
   }
 }
 
 }  // namespace
 
-void Weigh(const Queries& queries, Stream stream) {
-  Launch(WeighKernel, {dim3(queries.geometry.kv_heads, queries.count), kThreads}, stream, queries);
+void Weigh(const Round& round, Stream stream) {
+  const dim3 blocks(round.batch.geometry().kv_heads, 1, round.scratch.tokens.size());
+  Launch(WeighKernel, {blocks, kThreads}, stream, round);
 }
 
 }  // namespace winnow::cuda

@@ -1,19 +1,18 @@
 #include "winnow/wire.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "google/protobuf/util/message_differencer.h"
 #include "winnow/dtype.h"
 #include "winnow/status.h"
 #include "winnow/status_macros.h"
+#include "winnow/tensor_bytes.h"
 
 namespace winnow::wire {
 namespace {
@@ -21,7 +20,6 @@ namespace {
 using google::protobuf::FieldDescriptor;
 
 constexpr size_t kChunkBytes = 1 << 20;
-constexpr int64_t kMaxTensorBytes = int64_t{1} << 48;
 
 static_assert(static_cast<int>(DType::kFloat16) == v1::D_TYPE_FLOAT16 &&
               static_cast<int>(DType::kUInt8) == v1::DType_MAX);
@@ -79,26 +77,7 @@ v1::Tensor* OutputOf(v1::SessionResponse& response) {
 }
 
 absl::StatusOr<int64_t> ExpectedBytes(const v1::Tensor& tensor, const std::string& field) {
-  if (tensor.dtype() <= v1::D_TYPE_UNSPECIFIED || tensor.dtype() > v1::DType_MAX) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s is missing or has no known dtype: it is %d, and must be 1 to %d", field,
-                        tensor.dtype(), v1::DType_MAX));
-  }
-  if (tensor.shape_size() > kMaxRank) {
-    return absl::InvalidArgumentError(absl::StrFormat("%s has %d dimensions, and the limit is %d",
-                                                      field, tensor.shape_size(), kMaxRank));
-  }
-  // Empty dimensions count as 1 here, so that every product of some of the dimensions is safe too.
-  int64_t bytes = SizeOf(static_cast<DType>(tensor.dtype()));
-  for (const int64_t size : tensor.shape()) {
-    if (size < 0 || size > kMaxTensorBytes / bytes) {
-      return absl::InvalidArgumentError(absl::StrFormat(
-          "%s has shape [%s], whose dimensions must be at least 0 and span at most %d bytes", field,
-          absl::StrJoin(tensor.shape(), ", "), kMaxTensorBytes));
-    }
-    bytes *= std::max<int64_t>(size, 1);
-  }
-  return std::ranges::count(tensor.shape(), 0) > 0 ? 0 : bytes;
+  return TensorBytes(tensor.dtype(), std::span(tensor.shape().data(), tensor.shape_size()), field);
 }
 
 OutgoingChunks::OutgoingChunks(Message& envelope) {

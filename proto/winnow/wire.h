@@ -20,7 +20,6 @@ using Message = google::protobuf::Message;
 inline constexpr char kClientKey[] = "winnow-client";
 // The metadata that holds "Bearer TOKEN".
 inline constexpr char kAuthorizationKey[] = "authorization";
-inline constexpr int kMaxRank = 8;
 // Beyond this, a message's tensors travel in chunks or parts.
 inline constexpr size_t kLargestWholeMessage = 3 << 20;
 

@@ -14,11 +14,13 @@ Page::~Page() {
   --account_->pages_in_use_;
 }
 
+int Page::number() const { return account_->arena_.NumberOf(address_); }
+
 bool Page::shared() const { return account_->arena_.references(address_) > 1; }
 
-absl::StatusOr<Page> Account::Allocate(int64_t bytes) {
-  bytes = RoundUp(bytes, Arena::kAlignment);
-  Address address = bytes <= limit_bytes_ - used_bytes_ ? arena_.Allocate(bytes) : nullptr;
+absl::StatusOr<Page> Account::Allocate(int64_t bytes, bool many) {
+  bytes = RoundUp(bytes, arena_.alignment());
+  Address address = bytes <= limit_bytes_ - used_bytes_ ? arena_.Allocate(bytes, many) : nullptr;
   if (address == nullptr) {
     return absl::ResourceExhaustedError(absl::StrFormat(
         "the pool has no room for %d more bytes in one piece, among %s", bytes, DescribeRoom()));

@@ -29,6 +29,7 @@ class Page {
 
   explicit operator bool() const { return address_ != nullptr; }
   Address address() const { return address_; }
+  int number() const;  // In its arena.
   // A shared page must be copied before it is written.
   bool shared() const;
 
@@ -51,8 +52,9 @@ class Account {
   Account(const Account&) = delete;
   Account& operator=(const Account&) = delete;
 
-  // RESOURCE_EXHAUSTED if there is no room.
-  absl::StatusOr<Page> Allocate(int64_t bytes);
+  // RESOURCE_EXHAUSTED if there is no room. `many` is as for the arena.
+  absl::StatusOr<Page> Allocate(int64_t bytes, bool many = false);
+  const Arena& arena() const { return arena_; }
 
   int64_t total_bytes() const { return std::min(limit_bytes_, arena_.total_bytes()); }
   int64_t free_bytes() const { return std::min(limit_bytes_ - used_bytes_, arena_.free_bytes()); }

@@ -18,17 +18,17 @@ int64_t SlabBytes(size_t pool_bytes) {
 
 Arena::Arena(std::span<std::byte> memory)
     : base_(memory.data()),
+      alignment_(std::max<int64_t>(256, std::bit_ceil(CeilDiv(memory.size(), size_t{1} << 31)))),
       slab_bytes_(SlabBytes(memory.size())),
       slabs_(memory.size() / slab_bytes_),
       free_bytes_(total_bytes()) {
   for (int i = 0; i < std::ssize(slabs_); ++i) empty_.insert(empty_.end(), i);
 }
 
-Address Arena::Allocate(int64_t bytes) {
-  if (!open_.contains(bytes)) {
-    const int first = FindEmptySlabs(CeilDiv(bytes, slab_bytes_));
-    if (first < 0) return nullptr;
-    OpenSlab(first, bytes);
+Address Arena::Allocate(int64_t bytes, bool many) {
+  if (!open_.contains(bytes) && !(many && OpenRun(SnugRun(bytes), bytes)) &&
+      !OpenRun(CeilDiv(bytes, slab_bytes_), bytes)) {
+    return nullptr;
   }
   absl::btree_set<int>& open = open_[bytes];
   const int index = *open.begin();
@@ -45,8 +45,8 @@ Address Arena::Allocate(int64_t bytes) {
 
 Arena::Location Arena::Locate(Address address) const {
   const int64_t offset = address - base_;
-  const auto slab = static_cast<int>(offset / slab_bytes_);
-  return {slab, static_cast<uint32_t>(offset % slab_bytes_ / slabs_[slab].page_bytes)};
+  const int slab = slabs_[offset / slab_bytes_].first;
+  return {slab, static_cast<uint32_t>((offset - slab * slab_bytes_) / slabs_[slab].page_bytes)};
 }
 
 uint32_t& Arena::references(Address address) {
@@ -67,27 +67,42 @@ int Arena::FindEmptySlabs(int64_t count) const {
   return -1;
 }
 
-void Arena::OpenSlab(int index, int64_t page_bytes) {
-  const int64_t extent = RoundUp(page_bytes, slab_bytes_);
-  for (int i = 0; i < extent / slab_bytes_; ++i) empty_.erase(index + i);
-  const int64_t pages = page_bytes > slab_bytes_ ? 1 : slab_bytes_ / page_bytes;
+int64_t Arena::SnugRun(int64_t page_bytes) const {
+  // A run that is barely used must not keep much of the pool from other sizes.
+  const int64_t longest = std::min<int64_t>(16, std::ssize(slabs_) / 64);
+  const int64_t shortest = CeilDiv(page_bytes, slab_bytes_);
+  for (int64_t count = shortest; count <= longest; ++count) {
+    if (count * slab_bytes_ % page_bytes <= count * slab_bytes_ / 32) return count;
+  }
+  return shortest;
+}
+
+bool Arena::OpenRun(int64_t count, int64_t page_bytes) {
+  const int index = FindEmptySlabs(count);
+  if (index < 0) return false;
+  for (int i = index; i < index + count; ++i) {
+    empty_.erase(i);
+    slabs_[i].first = index;
+  }
+  const int64_t pages = count * slab_bytes_ / page_bytes;
   Slab& slab = slabs_[index];
+  slab.count = static_cast<int>(count);
   slab.page_bytes = page_bytes;
   slab.references.assign(pages, 0);
   slab.free_pages.resize(pages);
   std::iota(slab.free_pages.rbegin(), slab.free_pages.rend(), 0);
   open_[page_bytes].insert(index);
-  free_bytes_ -= extent - pages * page_bytes;
+  free_bytes_ -= count * slab_bytes_ - pages * page_bytes;
+  return true;
 }
 
-void Arena::CloseSlab(int index) {
+void Arena::CloseRun(int index) {
   const Slab& slab = slabs_[index];
-  const int64_t extent = RoundUp(slab.page_bytes, slab_bytes_);
-  for (int i = 0; i < extent / slab_bytes_; ++i) empty_.insert(index + i);
+  for (int i = 0; i < slab.count; ++i) empty_.insert(index + i);
   absl::btree_set<int>& open = open_[slab.page_bytes];
   open.erase(index);
   if (open.empty()) open_.erase(slab.page_bytes);
-  free_bytes_ += extent - std::ssize(slab.references) * slab.page_bytes;
+  free_bytes_ += slab.count * slab_bytes_ - std::ssize(slab.references) * slab.page_bytes;
 }
 
 int64_t Arena::Free(Address address) {
@@ -97,7 +112,7 @@ int64_t Arena::Free(Address address) {
   slab.free_pages.push_back(page);
   free_bytes_ += slab.page_bytes;
   --pages_in_use_;
-  if (slab.free_pages.size() == slab.references.size()) CloseSlab(index);
+  if (slab.free_pages.size() == slab.references.size()) CloseRun(index);
   return slab.page_bytes;
 }
 

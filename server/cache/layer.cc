@@ -8,7 +8,7 @@ namespace winnow {
 namespace {
 
 PageKind KvPage(const Layout& layout, Memory& memory) {
-  return {layout.hot_blocks > 0 ? &memory.host : &memory.device, layout.geometry.page_bytes()};
+  return {layout.hot_blocks > 0 ? &memory.host : &memory.device, layout.geometry.kv_page_bytes()};
 }
 
 PageKind RepresentationPage(const Layout& layout, Memory& memory) {
@@ -28,11 +28,11 @@ absl::StatusOr<Layer::Reservation> Layer::Reserve(const Layout& layout, Memory& 
   Reservation reservation = {.tokens = tokens};
   if (tokens == 0) return reservation;
   WINNOW_ASSIGN_OR_RETURN(reservation.kv, kv_.Reserve(spares, KvPage(layout, memory), memory.device,
-                                                      added.pieces(g.block_size)));
-  if (const Range units = layout.UnitsCompletedBy(added); units.size() > 0) {
+                                                      added.pieces(g.page_tokens)));
+  if (const Range units = g.UnitsCompletedBy(added); units.size() > 0) {
     WINNOW_ASSIGN_OR_RETURN(reservation.representations,
                             representations_.Reserve(spares, RepresentationPage(layout, memory),
-                                                     memory.device, units.pieces(g.span_units())));
+                                                     memory.device, units.pieces(g.page_units())));
   }
   if (const int slots = HotSlots(layout, std::max(added.end, spares.length));
       slots > hot_.slots()) {
@@ -48,28 +48,38 @@ Spares::Counts Layer::CountGrowth(const Layout& layout, Memory& memory, int leng
   Spares::Counts counts;
   if (length <= length_) return counts;
   const Geometry& g = layout.geometry;
-  kv_.CountGrowth(KvPage(layout, memory), memory.device, CeilDiv(length, g.block_size), counts);
+  kv_.CountGrowth(KvPage(layout, memory), memory.device, CeilDiv(length, g.page_tokens), counts);
   representations_.CountGrowth(RepresentationPage(layout, memory), memory.device,
-                               CeilDiv(length / g.unit_tokens(), g.span_units()), counts);
+                               CeilDiv(length / g.unit_tokens(), g.page_units()), counts);
   if (const int slots = HotSlots(layout, length); slots > hot_.slots()) {
     ++counts[{&memory.device, HotBlocks::Bytes(g, slots)}];
   }
   return counts;
 }
 
-void Layer::Commit(Reservation reservation, std::vector<PendingCopy>& copies) {
-  kv_.Commit(std::move(reservation.kv), copies);
-  representations_.Commit(std::move(reservation.representations), copies);
+void Layer::Commit(Reservation reservation, PendingChanges& changes) {
+  kv_.Commit(std::move(reservation.kv), changes);
+  representations_.Commit(std::move(reservation.representations), changes);
   if (reservation.hot.slots() > 0) hot_ = std::move(reservation.hot);
   length_ += reservation.tokens;
+}
+
+Descriptor Layer::Describe(const Layout& layout, const Memory& memory) const {
+  const auto offset = [&](const PageTable& table) {
+    const auto* start = reinterpret_cast<const int*>(memory.device.arena().memory().base);
+    return table.array() == nullptr ? 0 : table.array() - start;
+  };
+  return {.kv_table = offset(kv_),
+          .representation_table = offset(representations_),
+          .window = layout.window};
 }
 
 void Layer::Truncate(const Layout& layout, int length) {
   if (length >= length_) return;
   // What the kept pages hold past the new end is never read, and is overwritten as the layer grows.
   const Geometry& g = layout.geometry;
-  kv_.Truncate(CeilDiv(length, g.block_size));
-  representations_.Truncate(CeilDiv(length / g.unit_tokens(), g.span_units()));
+  kv_.Truncate(CeilDiv(length, g.page_tokens));
+  representations_.Truncate(CeilDiv(length / g.unit_tokens(), g.page_units()));
   length == 0 ? void(hot_ = {}) : hot_.Truncate(length);
   length_ = length;
   first_stored_ = std::min(first_stored_, length);
@@ -83,8 +93,8 @@ void Layer::Slide(const Layout& layout, int context) {
   const int needed = layout.View(std::clamp(length_ - layout.rollback, 0, context)).begin;
   first_stored_ = std::max(first_stored_, needed / kMaxBlockSize * kMaxBlockSize);
   static_assert(kMaxBlockSize % kGroupTokens == 0);
-  kv_.DropBefore(first_stored_ / layout.geometry.block_size);
-  representations_.DropBefore(first_stored_ / kSpanTokens);
+  kv_.DropBefore(first_stored_ / layout.geometry.page_tokens);
+  representations_.DropBefore(first_stored_ / layout.geometry.page_tokens);
 }
 
 }  // namespace winnow

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/descriptor.h"
 #include "server/cache/hot_set.h"
 #include "server/cache/page_table.h"
 
@@ -24,17 +25,19 @@ struct Layout {
   Range View(int context) const {
     return {window > 0 ? std::max(0, context - window) : 0, context};
   }
-  // The units that become complete as `tokens` are appended.
-  Range UnitsCompletedBy(Range tokens) const {
-    return {tokens.begin / geometry.unit_tokens(), tokens.end / geometry.unit_tokens()};
+  // Where a tenant's pages of this layout lie.
+  PagePool PoolIn(const Memory& memory) const {
+    const Account& kv = hot_blocks > 0 ? memory.host : memory.device;
+    return PagePool::Packed(geometry, kv.arena().memory(), memory.device.arena().memory());
   }
 };
 
 // The pages of one layer of one sequence. A copy is a fork.
+//
+// The representations of a page's keys have a page of their own. That lets them stay on the device
+// when keys and values do not, and keeps the larger page at a size that fills a slab.
 class Layer {
  public:
-  static constexpr int kMaxTokens = 1 << 26;
-
   struct Reservation {
     int tokens = 0;
     PageTable::Reservation kv;
@@ -45,8 +48,8 @@ class Layer {
   Layer() = default;
   // As if a window had freed this many tokens, a multiple of kMaxBlockSize.
   Layer(const Layout& layout, int start)
-      : kv_(start / layout.geometry.block_size),
-        representations_(start / kSpanTokens),
+      : kv_(start / layout.geometry.page_tokens),
+        representations_(start / layout.geometry.page_tokens),
         length_(start),
         first_stored_(start) {}
 
@@ -54,9 +57,8 @@ class Layer {
                                       int tokens) const;
   // The spares with which all writes up to this length succeed.
   Spares::Counts CountGrowth(const Layout& layout, Memory& memory, int length) const;
-  // Lengthens the layer. The device must then make the copies, and write the tokens and their
-  // units.
-  void Commit(Reservation reservation, std::vector<PendingCopy>& copies);
+  // Lengthens the layer. The device must then make the changes, and write the tokens.
+  void Commit(Reservation reservation, PendingChanges& changes);
 
   // Does nothing to a layer that is no longer than this already.
   void Truncate(const Layout& layout, int length);
@@ -67,10 +69,12 @@ class Layer {
   void Slide(const Layout& layout, int context);
 
   int length() const { return length_; }
-  // The first token that is still stored. It starts a block and a unit.
+  // The first token that is still stored. It starts a page.
   int first_stored() const { return first_stored_; }
   const PageTable& kv() const { return kv_; }
   const PageTable& representations() const { return representations_; }
+  // Its tables, for a launch whose tables count from the start of this memory.
+  Descriptor Describe(const Layout& layout, const Memory& memory) const;
   HotSet& hot() { return hot_; }
 
  private:

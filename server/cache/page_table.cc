@@ -1,13 +1,11 @@
 #include "server/cache/page_table.h"
 
-#include <algorithm>
-
 #include "winnow/status_macros.h"
 
 namespace winnow {
 namespace {
 
-constexpr int64_t kEntryBytes = sizeof(Address);
+constexpr int64_t kEntryBytes = sizeof(int);
 
 // Growing fourfold keeps down the number of page sizes, each of which occupies a slab.
 int CapacityFor(int entries) {
@@ -45,21 +43,21 @@ void PageTable::CountGrowth(PageKind kind, Account& device, int pages,
   }
 }
 
-void PageTable::Commit(Reservation reservation, std::vector<PendingCopy>& copies) {
+void PageTable::Commit(Reservation reservation, PendingChanges& changes) {
   const Range indices = reservation.indices;
+  int index = indices.end - static_cast<int>(reservation.pages.size());
+  if (index < indices.end) changes.entries.push_back({this, {index, indices.end}});
   if (reservation.array) {
-    // The first page to be written keeps its entry too. A step may score it before it adds a unit.
-    if (const int kept = std::min(size(), indices.begin + 1); array_ && kept > 0) {
-      copies.push_back({array_, reservation.array.address(), kept * kEntryBytes});
+    if (array_ && index > 0) {
+      changes.copies.push_back({array_, reservation.array.address(), index * kEntryBytes});
     }
     array_ = std::move(reservation.array);
     capacity_ = CapacityFor(indices.end);
   }
-  int index = indices.end - static_cast<int>(reservation.pages.size());
   for (Page& page : reservation.pages) {
     if (index < size()) {
       Page& old = pages_[index - skipped_];
-      if (old) copies.push_back({old, page.address(), reservation.page_bytes});
+      if (old) changes.copies.push_back({old, page.address(), reservation.page_bytes});
       old = std::move(page);
     } else {
       pages_.push_back(std::move(page));

@@ -14,11 +14,25 @@ struct PendingCopy {
   int64_t bytes;
 };
 
-// A list of pages, and the array of their addresses that kernels read.
+class PageTable;
+
+// Entries of a table's array that the device is yet to be given.
+struct PendingEntries {
+  const PageTable* table;
+  Range indices;
+};
+
+// All that must happen before a write's tokens are stored. No part overlaps another.
+struct PendingChanges {
+  std::vector<PendingCopy> copies;
+  std::vector<PendingEntries> entries;
+};
+
+// A list of pages, and the array of their numbers that kernels read.
 //
 // That array lives in a page too. Copying a PageTable therefore allocates nothing from the pool:
-// both sides share everything, and whichever writes first makes its own copy. The kernel that fills
-// a page also writes its entry, so the array changes only by deltas.
+// both sides share everything, and whichever writes first makes its own copy. Only the entries that
+// change are sent to the device.
 class PageTable {
  public:
   PageTable() = default;
@@ -38,15 +52,15 @@ class PageTable {
                                       Range indices) const;
   // Adds all that growing to this many pages may take, even if the table is forked on the way.
   void CountGrowth(PageKind kind, Account& device, int pages, Spares::Counts& counts) const;
-  // Makes those pages writable, once the device has made the copies.
-  void Commit(Reservation reservation, std::vector<PendingCopy>& copies);
+  // Makes those pages writable, once the device has made the changes.
+  void Commit(Reservation reservation, PendingChanges& changes);
 
   void Truncate(int size);
   // Frees the pages before `index`. The others keep their indices.
   void DropBefore(int index);
 
-  Address operator[](int index) const { return pages_[index - skipped_].address(); }
-  Address* array() const { return reinterpret_cast<Address*>(array_.address()); }
+  const Page& operator[](int index) const { return pages_[index - skipped_]; }
+  int* array() const { return reinterpret_cast<int*>(array_.address()); }
 
  private:
   int size() const { return skipped_ + static_cast<int>(pages_.size()); }

@@ -4,7 +4,7 @@ namespace winnow {
 
 absl::StatusOr<Page> Spares::Take(PageKind kind) {
   const auto found = pages_.find(kind);
-  if (found == pages_.end() || found->second.empty()) return kind.account->Allocate(kind.bytes);
+  if (found == pages_.end() || found->second.empty()) return kind.Allocate();
   Page page = std::move(found->second.back());
   found->second.pop_back();
   whole_ = false;
@@ -21,7 +21,7 @@ bool Spares::Fit(const Counts& wanted) {
     // What cannot fit is not even begun.
     bool fits = (count - std::ssize(pages)) * kind.bytes <= kind.account->free_bytes();
     while (fits && std::ssize(pages) < count) {
-      absl::StatusOr<Page> page = kind.account->Allocate(kind.bytes);
+      absl::StatusOr<Page> page = kind.Allocate();
       fits = page.ok();
       if (fits) pages.push_back(*std::move(page));
     }

@@ -11,6 +11,7 @@ struct PageKind {
   Account* account;
   int64_t bytes;
 
+  absl::StatusOr<Page> Allocate() const { return account->Allocate(bytes, /*many=*/true); }
   auto operator<=>(const PageKind&) const = default;
 };
 

@@ -1,14 +1,24 @@
 // Requests about the server as a whole.
 #pragma once
 
+#include <vector>
+
 #include "server/engine/state.h"
-#include "winnow/v1/admin.pb.h"
+#include "winnow/admin.h"
 
 namespace winnow {
 
-absl::Status GetStatus(State&, const v1::GetStatusRequest&, v1::GetStatusResponse&);
-absl::Status ListSequences(State&, const v1::ListSequencesRequest&, v1::ListSequencesResponse&);
-absl::Status EvictSequences(State&, const v1::EvictSequencesRequest&, v1::EvictSequencesResponse&);
-absl::Status Drain(State&, const v1::DrainRequest&, v1::DrainResponse&);
+// An admin sees the whole server, and others their own tenant's share.
+Usage UsageSeenBy(State& state, const Identity& caller);
+
+// The rest need an admin. This lists the longest first, and all of them with a limit of 0.
+absl::StatusOr<std::vector<SequenceSummary>> ListSequences(const State& state,
+                                                           const Identity& caller,
+                                                           const SequenceFilter& conditions,
+                                                           int64_t limit);
+// Returns how many.
+absl::StatusOr<int64_t> EvictSequences(State& state, const Identity& caller,
+                                       const SequenceFilter& conditions);
+absl::Status Drain(State& state, const Identity& caller, bool undo);
 
 }  // namespace winnow

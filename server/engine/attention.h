@@ -1,16 +1,19 @@
-// The requests of AttentionService. A job refers to its arguments until it is done.
+// Requests that write to sequences and attend over them. A job refers to its arguments until it is
+// done.
 #pragma once
 
 #include <memory>
 
+#include "server/engine/batch_request.h"
 #include "server/engine/job.h"
-#include "winnow/v1/attention.pb.h"
+#include "winnow/results.h"
 
 namespace winnow {
 
-std::unique_ptr<Job> Append(const v1::AppendRequest&, v1::AppendResponse&, const CallOptions&);
-std::unique_ptr<Job> Attend(const v1::AttendRequest&, v1::AttendResponse&, const CallOptions&);
-std::unique_ptr<Job> Step(const v1::StepRequest&, v1::StepResponse&, const CallOptions&);
-std::unique_ptr<Job> Score(const v1::ScoreRequest&, v1::ScoreResponse&, const CallOptions&);
+std::unique_ptr<Job> Append(const BatchRequest&, const CallOptions&);
+// With an output_offset, these two leave the output's bytes in the call's region.
+std::unique_ptr<Job> Attend(const BatchRequest&, AttentionResult&, const CallOptions&);
+std::unique_ptr<Job> Step(const BatchRequest&, AttentionResult&, const CallOptions&);
+std::unique_ptr<Job> Score(const BatchRequest&, Scores&, const CallOptions&);
 
 }  // namespace winnow

@@ -12,20 +12,21 @@ namespace {
 // An Attend that is not counted as one, and that fails if its tokens may have been rewritten.
 class AuditJob final : public Job {
  public:
-  AuditJob(const Audit& audit, v1::AttendResponse& response)
-      : audit_(audit), attend_(Attend(audit.dense, response, call_)) {}
+  AuditJob(const Audit& audit, AttentionResult& result)
+      : audit_(audit), request_(audit.Request()), attend_(Attend(request_, result, call_)) {}
 
-  absl::Status Start(State& state, const Launch& launch) override {
-    const auto sequence = state.tenant->handles.Find<Sequence>(audit_.dense.items(0).sequence());
+  absl::Status Start(State& state, Tenant& tenant, const Launch& launch) override {
+    const auto sequence = tenant.handles.Find<SequenceState>(audit_.sequence);
     if (sequence == nullptr || sequence->truncation_serial != audit_.truncation_serial) {
       return absl::AbortedError("the sequence has changed");
     }
-    return attend_->Start(state, launch);
+    return attend_->Start(state, tenant, launch);
   }
   bool Stage(Launch& launch) override { return attend_->Stage(launch); }
 
  private:
   const Audit& audit_;
+  const BatchRequest request_;
   const CallOptions call_{};
   std::unique_ptr<Job> attend_;
 };
@@ -37,13 +38,13 @@ std::vector<float> Floats(const std::string& data, DType dtype) {
   return values;
 }
 
-void Report(const Audit& audit, const v1::AttentionResult& dense, Observer& observer) {
+void Report(const Audit& audit, const AttentionResult& dense, Observer& observer) {
   std::vector<float> kept = Floats(audit.lse, DType::kFloat32);
-  const std::vector<float> lse = Floats(dense.lse().data(), DType::kFloat32);
+  const std::vector<float> lse = Floats(dense.lse.bytes, DType::kFloat32);
   for (size_t i = 0; i < kept.size(); ++i) kept[i] = std::min(std::exp(kept[i] - lse[i]), 1.0F);
 
-  const std::vector<float> sparse = Floats(audit.output, DTypeOf(dense.output()));
-  const std::vector<float> exact = Floats(dense.output().data(), DTypeOf(dense.output()));
+  const std::vector<float> sparse = Floats(audit.output, dense.output.dtype);
+  const std::vector<float> exact = Floats(dense.output.bytes, dense.output.dtype);
   double difference = 0;
   double size = 0;
   for (size_t i = 0; i < exact.size(); ++i) {
@@ -64,11 +65,11 @@ void Report(const Audit& audit, const v1::AttentionResult& dense, Observer& obse
 void Auditor::Serve() {
   Observer& observer = *state_.options.observer;
   while (const std::optional<Audit> audit = state_.audits.Take()) {
-    v1::AttendResponse response;
+    AttentionResult dense;
     const absl::Status status =
-        scheduler_.RunWhenIdle(std::make_unique<AuditJob>(*audit, response),
-                               {audit->dense.items(0).sequence()}, {.identity = audit->identity});
-    status.ok() ? Report(*audit, response.result(), observer) : observer.OnAuditDropped();
+        scheduler_.RunWhenIdle(std::make_unique<AuditJob>(*audit, dense), {audit->sequence},
+                               {.identity = audit->identity});
+    status.ok() ? Report(*audit, dense, observer) : observer.OnAuditDropped();
   }
 }
 

@@ -5,8 +5,8 @@
 #include <random>
 
 #include "absl/synchronization/mutex.h"
+#include "server/engine/batch_request.h"
 #include "server/engine/options.h"
-#include "winnow/v1/attention.pb.h"
 
 namespace winnow {
 
@@ -15,9 +15,19 @@ struct QueryPlan;
 // One token of a sparse step, to be repeated densely. It holds no pages: tokens do not change once
 // written, so the sequence's own will do unless it has been truncated since.
 struct Audit {
+  // The dense Attend, which views this.
+  BatchRequest Request() const;
+
   Identity identity;
-  v1::AttendRequest dense;
+  std::string cache;
+  std::string sequence;
   uint64_t truncation_serial;
+  int64_t layer;
+  int64_t position;
+  Tensor q;
+  double scale;
+  std::optional<double> soft_cap;
+  std::optional<Tensor> sink_logits;
   // What the sparse step gave.
   std::string output;
   std::string lse;

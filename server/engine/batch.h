@@ -2,18 +2,16 @@
 
 #include <vector>
 
+#include "server/engine/batch_request.h"
 #include "server/engine/sequences.h"
-#include "winnow/v1/attention.pb.h"
 
 namespace winnow {
-
-using Items = google::protobuf::RepeatedPtrField<v1::Item>;
 
 // A request's items, matched with their sequences.
 struct Batch {
   struct Item {
-    const v1::Item* request;
-    std::shared_ptr<Sequence> sequence;
+    const BatchRequest::Item* request;
+    std::shared_ptr<SequenceState> sequence;
     Layer* layer;
     // Its tokens' place in the request's tensors.
     int64_t first_row;
@@ -24,8 +22,8 @@ struct Batch {
 
   enum class Use : uint8_t { kRead, kAppend, kStep };
 
-  static absl::StatusOr<Batch> Resolve(const State& state, Use use, const std::string& cache,
-                                       const Items& items);
+  static absl::StatusOr<Batch> Resolve(const State& state, const Tenant& tenant, Use use,
+                                       const BatchRequest& request);
 
   Batch() = default;
   Batch(Batch&&) = default;
@@ -41,7 +39,7 @@ struct Batch {
   const Geometry& geometry() const { return cache->layout.geometry; }
 
   Use use = Use::kRead;
-  std::shared_ptr<Cache> cache;
+  std::shared_ptr<CacheState> cache;
   std::vector<Item> items;
   int64_t tokens = 0;
 };

@@ -1,14 +1,43 @@
 // Requests about caches.
 #pragma once
 
+#include <optional>
+
 #include "server/engine/state.h"
-#include "winnow/v1/cache.pb.h"
 
 namespace winnow {
 
-absl::Status CreateCache(State&, const v1::CreateCacheRequest&, v1::CreateCacheResponse&);
-absl::Status DescribeCache(State&, const v1::DescribeCacheRequest&, v1::DescribeCacheResponse&);
-absl::Status ListCaches(State&, const v1::ListCachesRequest&, v1::ListCachesResponse&);
-absl::Status DeleteCache(State&, const v1::DeleteCacheRequest&, v1::DeleteCacheResponse&);
+// A Layout as the caller asked for it, not yet validated. CacheSpec in proto/winnow/v1/cache.proto
+// has the limits and defaults.
+struct LayoutRequest {
+  int64_t layers = 0;
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  std::optional<int64_t> value_dim;
+  int dtype = 0;  // A DType's number.
+  std::optional<int64_t> block_size;
+  int representation = 0;  // A Representation's number, or 0 for the default.
+  bool value_in_key = false;
+  std::optional<int64_t> window;
+  std::optional<int64_t> rollback;
+  bool fp8 = false;
+  bool host = false;
+  std::optional<int64_t> hot_tokens;
+};
+
+// Says how two layouts differ, in the caller's terms.
+using LayoutDifference = absl::FunctionRef<std::string(const Layout& before, const Layout& after)>;
+
+// A cache that exists is no error, if its layout is the same.
+absl::StatusOr<std::shared_ptr<CacheState>> CreateCache(const State& state, Tenant& tenant,
+                                                        const std::string& name,
+                                                        const LayoutRequest& spec,
+                                                        LayoutDifference difference);
+// With `force`, it releases the cache's sequences too.
+absl::Status DeleteCache(Tenant& tenant, const std::string& name, bool force);
+
+// What one more token takes in all layers: of the device's pool, and of the host's.
+int64_t BytesPerToken(const Layout& layout);
+int64_t HostBytesPerToken(const Layout& layout);
 
 }  // namespace winnow

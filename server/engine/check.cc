@@ -1,50 +1,37 @@
 #include "server/engine/check.h"
 
-#include <algorithm>
-#include <limits>
 #include <ranges>
 #include <vector>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "winnow/status.h"
-#include "winnow/wire.h"
 
 namespace winnow {
 namespace {
 
-bool Fits(int64_t size, int64_t wanted) { return wanted == kAny || size == wanted; }
-
-absl::Status CheckKind(const v1::Tensor& tensor, const std::string& field, bool dtype_fits,
+absl::Status CheckKind(const InputTensor& tensor, const std::string& field, bool dtype_fits,
                        absl::string_view wanted) {
-  WINNOW_RETURN_IF_ERROR(wire::ExpectedBytes(tensor, field).status());
+  WINNOW_RETURN_IF_ERROR(BytesOf(tensor, field).status());
   if (dtype_fits) return absl::OkStatus();
   return Invalid("%s has dtype %s, and must be %s", field, NameOf(DTypeOf(tensor)), wanted);
 }
 
-absl::Status CheckSent(const v1::Tensor& tensor, const std::string& field) {
-  if (tensor.handle().empty()) return absl::OkStatus();
+absl::Status CheckSent(const InputTensor& tensor, const std::string& field) {
+  if (tensor.handle.empty()) return absl::OkStatus();
   return Invalid("%s has a handle, which only operators take", field);
 }
 
-absl::Status CheckData(const v1::Tensor& tensor, const std::string& field, bool dtype_fits,
+absl::Status CheckData(const InputTensor& tensor, const std::string& field, bool dtype_fits,
                        absl::string_view wanted) {
   WINNOW_RETURN_IF_ERROR(CheckKind(tensor, field, dtype_fits, wanted));
-  if (tensor.has_offset()) return Invalid("%s has an offset, and must have data instead", field);
-  if (tensor.handle().empty()) return Locate(tensor, field, {}).status();
-  if (tensor.data().empty()) return absl::OkStatus();
+  if (tensor.offset) return Invalid("%s has an offset, and must have data instead", field);
+  if (tensor.handle.empty()) return Locate(tensor, field, {}).status();
+  if (tensor.data.empty()) return absl::OkStatus();
   return Invalid("%s has data and a handle, and must have only one", field);
 }
 
 }  // namespace
-
-std::string Format(const Shape& shape) {
-  const auto dimension = [](std::string* out, int64_t size) {
-    absl::StrAppend(out, size == kAny ? "any" : absl::StrCat(size));
-  };
-  return absl::StrCat("[", absl::StrJoin(shape, ", ", dimension), "]");
-}
 
 std::string Quote(absl::string_view text) {
   constexpr size_t kLongest = 256;
@@ -52,22 +39,11 @@ std::string Quote(absl::string_view text) {
   return absl::StrCat("\"", absl::CEscape(text.substr(0, kLongest)), "\"...");
 }
 
-absl::Status CheckRange(absl::string_view field, int64_t value, int64_t least, int64_t most) {
-  if (least <= value && value <= most) return absl::OkStatus();
-  return Invalid("%s is %d, and must be from %d to %d", field, value, least, most);
-}
-
 absl::Status CheckLimit(absl::string_view things, int64_t count, int64_t most,
                         absl::string_view flag) {
   if (count <= most) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
       "that would make %d %s, and the limit is %d (--%s)", count, things, most, flag));
-}
-
-absl::Status CheckPositive(absl::string_view field, double value) {
-  using Float = std::numeric_limits<float>;
-  if (Float::min() <= value && value <= Float::max()) return absl::OkStatus();
-  return Invalid("%s is %g, and must be finite and above 0", field, value);
 }
 
 absl::Status CheckItems(int count, absl::FunctionRef<absl::Status(int)> check) {
@@ -86,87 +62,74 @@ absl::Status CheckItems(int count, absl::FunctionRef<absl::Status(int)> check) {
   return WithItemsAtFault(IsSequenceLost(first) ? WithSequenceLost(named) : named, faults);
 }
 
-absl::Status CheckOperand(const v1::Tensor& tensor, const std::string& field) {
+absl::Status CheckOperand(const InputTensor& tensor, const std::string& field) {
   return CheckData(tensor, field, true, "");
 }
 
-absl::Status CheckOperand(const v1::Tensor& tensor, const std::string& field, DType dtype,
+absl::Status CheckOperand(const InputTensor& tensor, const std::string& field, DType dtype,
                           const Shape& shape, absl::string_view meaning) {
   WINNOW_RETURN_IF_ERROR(CheckData(tensor, field, DTypeOf(tensor) == dtype, NameOf(dtype)));
   return CheckShape(tensor, field, shape, meaning);
 }
 
-absl::Status CheckFloats(const v1::Tensor& tensor, const std::string& field) {
+absl::Status CheckFloats(const InputTensor& tensor, const std::string& field) {
   return CheckData(tensor, field, IsFloat(DTypeOf(tensor)),
                    "float16, bfloat16, float32 or float64");
 }
 
-absl::Status CheckIndices(const v1::Tensor& tensor, const std::string& field) {
+absl::Status CheckIndices(const InputTensor& tensor, const std::string& field) {
   WINNOW_RETURN_IF_ERROR(CheckSent(tensor, field));
   const DType dtype = DTypeOf(tensor);
   return CheckData(tensor, field, dtype == DType::kInt32 || dtype == DType::kInt64,
                    "int32 or int64");
 }
 
-absl::Status CheckTensor(const v1::Tensor& tensor, const std::string& field, DType dtype) {
+absl::Status CheckTensor(const InputTensor& tensor, const std::string& field, DType dtype) {
   WINNOW_RETURN_IF_ERROR(CheckSent(tensor, field));
   return CheckData(tensor, field, DTypeOf(tensor) == dtype, NameOf(dtype));
 }
 
-absl::Status CheckDType(const v1::Tensor& tensor, const std::string& field, DType dtype) {
+absl::Status CheckDType(const InputTensor& tensor, const std::string& field, DType dtype) {
   WINNOW_RETURN_IF_ERROR(CheckSent(tensor, field));
   return CheckKind(tensor, field, DTypeOf(tensor) == dtype, NameOf(dtype));
 }
 
-absl::StatusOr<const std::byte*> Locate(const v1::Tensor& tensor, const std::string& field,
+absl::StatusOr<const std::byte*> Locate(const InputTensor& tensor, const std::string& field,
                                         const Region& region) {
-  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, wire::ExpectedBytes(tensor, field));
-  if (tensor.has_offset()) {
-    if (tensor.data().empty()) return region.Input(tensor.offset(), bytes, field);
+  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, BytesOf(tensor, field));
+  if (tensor.offset) {
+    if (tensor.data.empty()) return region.Input(*tensor.offset, bytes, field);
     return Invalid("%s has data and an offset, and must have only one", field);
   }
-  if (std::ssize(tensor.data()) == bytes) {
-    return reinterpret_cast<const std::byte*>(tensor.data().data());
+  if (std::ssize(tensor.data) == bytes) {
+    return reinterpret_cast<const std::byte*>(tensor.data.data());
   }
-  return Invalid("%s has %d bytes of data, and %s of shape %s takes %d", field,
-                 tensor.data().size(), NameOf(DTypeOf(tensor)), Format(ShapeOf(tensor)), bytes);
-}
-
-absl::Status CheckShape(const Shape& given, const std::string& field, const Shape& shape,
-                        absl::string_view meaning) {
-  if (std::ranges::equal(given, shape, Fits)) return absl::OkStatus();
-  return Invalid("%s has shape %s, and must be %s = %s", field, Format(given), meaning,
-                 Format(shape));
-}
-
-absl::Status CheckShape(const v1::Tensor& tensor, const std::string& field, const Shape& shape,
-                        absl::string_view meaning) {
-  if (std::ranges::equal(tensor.shape(), shape, Fits)) return absl::OkStatus();
-  return CheckShape(ShapeOf(tensor), field, shape, meaning);
+  return Invalid("%s has %d bytes of data, and %s of shape %s takes %d", field, tensor.data.size(),
+                 NameOf(DTypeOf(tensor)), Format(ShapeOf(tensor)), bytes);
 }
 
 std::string Indices::Name(absl::string_view field, int64_t i) const {
-  Shape position = ShapeOf(*tensor_);
+  Shape position = ShapeOf(tensor_);
   for (int64_t& size : std::views::reverse(position)) i /= std::exchange(size, i % size);
   return absl::StrCat(field, position.empty() ? "" : Format(position));
 }
 
-absl::StatusOr<int64_t> Describe(v1::Tensor& tensor, const std::string& field, DType dtype,
-                                 const Shape& shape) {
-  tensor.set_dtype(static_cast<v1::DType>(dtype));
-  tensor.mutable_shape()->Assign(shape.begin(), shape.end());
-  return wire::ExpectedBytes(tensor, field);
+absl::StatusOr<int64_t> Describe(Tensor& tensor, const std::string& field, DType dtype,
+                                 Shape shape) {
+  tensor.dtype = dtype;
+  tensor.shape = std::move(shape);
+  return BytesOf(AsInput(tensor), field);
 }
 
-absl::Status Allocate(v1::Tensor& tensor, const std::string& field, DType dtype, const Shape& shape,
+absl::Status Allocate(Tensor& tensor, const std::string& field, DType dtype, Shape shape,
                       int64_t limit_bytes) {
-  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, Describe(tensor, field, dtype, shape));
+  WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, Describe(tensor, field, dtype, std::move(shape)));
   if (bytes > limit_bytes) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("%s would take %d bytes, and the limit is %d (--max_request_size)", field,
                         bytes, limit_bytes));
   }
-  tensor.mutable_data()->resize(bytes);
+  tensor.bytes.resize(bytes);
   return absl::OkStatus();
 }
 

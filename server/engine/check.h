@@ -9,17 +9,13 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_format.h"
+#include "server/engine/input_tensor.h"
 #include "server/engine/region.h"
+#include "winnow/invalid.h"
 #include "winnow/status_macros.h"
 #include "winnow/tensor.h"
-#include "winnow/v1/tensor.pb.h"
 
 namespace winnow {
-
-template <typename... Args>
-absl::Status Invalid(const absl::FormatSpec<Args...>& format, const Args&... args) {
-  return absl::InvalidArgumentError(absl::StrFormat(format, args...));
-}
 
 template <typename... Args>
 absl::Status Unready(const absl::FormatSpec<Args...>& format, const Args&... args) {
@@ -29,51 +25,40 @@ absl::Status Unready(const absl::FormatSpec<Args...>& format, const Args&... arg
 // A user's text, made safe for a message or a log line.
 std::string Quote(absl::string_view text);
 
-absl::Status CheckRange(absl::string_view field, int64_t value, int64_t least, int64_t most);
 // RESOURCE_EXHAUSTED if there would be more of these things than the flag allows.
 absl::Status CheckLimit(absl::string_view things, int64_t count, int64_t most,
                         absl::string_view flag);
-// Finite and above zero, also as a float.
-absl::Status CheckPositive(absl::string_view field, double value);
 
 // Runs `check` on every item. If any fail, returns the first error, naming each item that failed
 // with its code.
 absl::Status CheckItems(int count, absl::FunctionRef<absl::Status(int)> check);
 
-inline DType DTypeOf(const v1::Tensor& tensor) { return static_cast<DType>(tensor.dtype()); }
-inline Shape ShapeOf(const v1::Tensor& t) { return {t.shape().begin(), t.shape().end()}; }
-
-// A dimension that may have any size.
-inline constexpr int64_t kAny = -1;
-// Such as "[2, any, 8]".
-std::string Format(const Shape& shape);
-
 // That the data has the size that the dtype and shape call for, and the dtype is of the right kind.
-absl::Status CheckIndices(const v1::Tensor& tensor, const std::string& field);
-absl::Status CheckTensor(const v1::Tensor& tensor, const std::string& field, DType dtype);
+absl::Status CheckIndices(const InputTensor& tensor, const std::string& field);
+absl::Status CheckTensor(const InputTensor& tensor, const std::string& field, DType dtype);
 // The two halves of that, for a tensor whose data may lie in the region.
-absl::Status CheckDType(const v1::Tensor& tensor, const std::string& field, DType dtype);
-absl::StatusOr<const std::byte*> Locate(const v1::Tensor& tensor, const std::string& field,
+absl::Status CheckDType(const InputTensor& tensor, const std::string& field, DType dtype);
+absl::StatusOr<const std::byte*> Locate(const InputTensor& tensor, const std::string& field,
                                         const Region& region);
 // The same for an operator's tensors, which may have a handle in place of data.
-absl::Status CheckOperand(const v1::Tensor& tensor, const std::string& field);
-absl::Status CheckOperand(const v1::Tensor& tensor, const std::string& field, DType dtype,
+absl::Status CheckOperand(const InputTensor& tensor, const std::string& field);
+absl::Status CheckOperand(const InputTensor& tensor, const std::string& field, DType dtype,
                           const Shape& shape, absl::string_view meaning);
-absl::Status CheckFloats(const v1::Tensor& tensor, const std::string& field);
+absl::Status CheckFloats(const InputTensor& tensor, const std::string& field);
 // `meaning` names the dimensions: "[tokens, kv_heads, head_dim]".
-absl::Status CheckShape(const v1::Tensor& tensor, const std::string& field, const Shape& shape,
-                        absl::string_view meaning);
-absl::Status CheckShape(const Shape& given, const std::string& field, const Shape& shape,
-                        absl::string_view meaning);
+inline absl::Status CheckShape(const InputTensor& tensor, absl::string_view field,
+                               absl::Span<const int64_t> shape, absl::string_view meaning) {
+  return CheckShape(absl::MakeConstSpan(tensor.shape), field, shape, meaning);
+}
 
 // A tensor that has passed CheckIndices.
 class Indices {
  public:
-  explicit Indices(const v1::Tensor& tensor) : tensor_(&tensor) {}
+  explicit Indices(const InputTensor& tensor) : tensor_(tensor) {}
 
-  int64_t size() const { return std::ssize(tensor_->data()) / SizeOf(DTypeOf(*tensor_)); }
+  int64_t size() const { return std::ssize(tensor_.data) / SizeOf(DTypeOf(tensor_)); }
   int64_t operator[](int64_t i) const {
-    return DTypeOf(*tensor_) == DType::kInt32 ? At<int32_t>(i) : At<int64_t>(i);
+    return DTypeOf(tensor_) == DType::kInt32 ? At<int32_t>(i) : At<int64_t>(i);
   }
   // Such as "topk[0, 3, 1]".
   std::string Name(absl::string_view field, int64_t i) const;
@@ -82,23 +67,23 @@ class Indices {
   template <typename T>
   T At(int64_t i) const {
     T value;
-    std::memcpy(&value, tensor_->data().data() + i * sizeof(T), sizeof(T));
+    std::memcpy(&value, tensor_.data.data() + i * sizeof(T), sizeof(T));
     return value;
   }
 
-  const v1::Tensor* tensor_;
+  InputTensor tensor_;
 };
 
-// Gives a tensor of a reply its dtype and shape, and returns the size of its data.
-absl::StatusOr<int64_t> Describe(v1::Tensor& tensor, const std::string& field, DType dtype,
-                                 const Shape& shape);
+// Gives a result its dtype and shape, and returns the size of its data.
+absl::StatusOr<int64_t> Describe(Tensor& tensor, const std::string& field, DType dtype,
+                                 Shape shape);
 // Also sizes its data, unless that takes more than `limit_bytes`.
-absl::Status Allocate(v1::Tensor& tensor, const std::string& field, DType dtype, const Shape& shape,
+absl::Status Allocate(Tensor& tensor, const std::string& field, DType dtype, Shape shape,
                       int64_t limit_bytes);
 
 template <typename T = std::byte>
-std::span<T> Elements(v1::Tensor& tensor) {
-  return {reinterpret_cast<T*>(tensor.mutable_data()->data()), tensor.data().size() / sizeof(T)};
+std::span<T> Elements(Tensor& tensor) {
+  return {reinterpret_cast<T*>(tensor.bytes.data()), tensor.bytes.size() / sizeof(T)};
 }
 
 }  // namespace winnow

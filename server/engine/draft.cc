@@ -9,16 +9,13 @@ namespace {
 // destroy it.
 class Draft {
  public:
-  Draft(const v1::AppendRequest& request, const Region& region)
-      : request_(request), region_(region) {}
+  Draft(const BatchRequest& request, const Region& region) : request_(request), region_(region) {}
 
-  absl::Status Begin(State& state) {
-    WINNOW_ASSIGN_OR_RETURN(
-        batch_, Batch::Resolve(state, Batch::Use::kAppend, request_.cache(), request_.items()));
-    const v1::Tensor* v = request_.has_v() ? &request_.v() : nullptr;
-    WINNOW_ASSIGN_OR_RETURN(writer_, Writer::Create(batch_, request_.k(), v));
-    for (const v1::Tensor* tensor : {&request_.k(), &request_.v()}) {
-      if (tensor->has_offset() || !tensor->data().empty()) {
+  absl::Status Begin(State& state, Tenant& tenant) {
+    WINNOW_ASSIGN_OR_RETURN(batch_, Batch::Resolve(state, tenant, Batch::Use::kAppend, request_));
+    WINNOW_ASSIGN_OR_RETURN(writer_, Writer::Create(batch_, request_.k, request_.v));
+    for (const InputTensor& tensor : {request_.k, request_.v.value_or(InputTensor())}) {
+      if (tensor.offset || !tensor.data.empty()) {
         return Invalid("k and v must have no data of their own when parts follow");
       }
     }
@@ -36,30 +33,30 @@ class Draft {
     return writer_->TakePages();
   }
 
-  absl::Status Accept(const v1::Part& part) {
-    WINNOW_RETURN_IF_ERROR(CheckRange("part.tokens", part.tokens(), 0, batch_.tokens - rows_.end));
-    const int64_t bytes = part.tokens() * row_bytes();
-    WINNOW_ASSIGN_OR_RETURN(const std::byte* k, region_.Input(part.offset(), bytes, "part"));
-    rows_ = {rows_.end, rows_.end + part.tokens(), k, k + part.tokens() * writer_->k_bytes()};
+  absl::Status Accept(AppendPart part) {
+    WINNOW_RETURN_IF_ERROR(CheckRange("part.tokens", part.tokens, 0, batch_.tokens - rows_.end));
+    const int64_t bytes = part.tokens * row_bytes();
+    WINNOW_ASSIGN_OR_RETURN(const std::byte* k, region_.Input(part.offset, bytes, "part"));
+    rows_ = {rows_.end, rows_.end + part.tokens, k, k + part.tokens * writer_->k_bytes()};
     return absl::OkStatus();
   }
 
   bool Stage(Launch& launch) {
-    return launch.Join(batch_.geometry(), 0) && writer_->Stage(launch, rows_, region_);
+    return launch.Join(batch_.cache->pool, 0) && writer_->Stage(launch, rows_, region_);
   }
 
-  absl::Status Land(State& state) {
+  absl::Status Land(State& state, Tenant& tenant) {
     if (rows_.end < batch_.tokens) {
       return Invalid("the parts have %d tokens, and must have %d", rows_.end, batch_.tokens);
     }
-    WINNOW_RETURN_IF_ERROR(UseSequences(state, request_.items()).status());
+    WINNOW_RETURN_IF_ERROR(UseSequences(state, tenant, request_.items).status());
     // An earlier try of this request may have landed meanwhile, with the same tokens.
     WINNOW_RETURN_IF_ERROR(CheckItems(batch_.size(), [&](int i) {
       const Batch::Item& item = batch_.items[i];
       const bool undisturbed =
-          Latest(item) == forks_[i].serial || Latest(item) == item.request->serial();
+          Latest(item) == forks_[i].serial || Latest(item) == item.request->serial;
       if (undisturbed || !forks_[i].grows) return absl::OkStatus();
-      return Unready("layer %d was changed while the parts arrived", item.request->layer());
+      return Unready("layer %d was changed while the parts arrived", item.request->layer);
     }));
     writer_->Record();
     batch_.Finish(state.options.now());
@@ -79,59 +76,60 @@ class Draft {
   };
 
   static uint64_t Latest(const Batch::Item& item) {
-    return item.sequence->changes[item.request->layer()].serial;
+    return item.sequence->changes[item.request->layer].serial;
   }
   int64_t row_bytes() const { return writer_->k_bytes() + writer_->v_bytes(); }
 
-  const v1::AppendRequest& request_;
+  const BatchRequest& request_;
   const Region& region_;
   Batch batch_;
   std::vector<Fork> forks_;
   std::optional<Writer> writer_;
-  Writer::Rows rows_;  // Those of the latest part.
+  Writer::NewRows rows_;  // Those of the latest part.
 };
 
 class PartJob final : public Job {
  public:
-  PartJob(Draft& draft, const v1::Part& part) : draft_(draft), part_(part) {}
+  PartJob(Draft& draft, AppendPart part) : draft_(draft), part_(part) {}
 
   bool lengthy() const override { return true; }
-  absl::Status Start(State& /*state*/, const Launch& /*launch*/) override {
+  absl::Status Start(State& /*state*/, Tenant& /*tenant*/, const Launch& /*launch*/) override {
     return draft_.Accept(part_);
   }
   bool Stage(Launch& launch) override { return draft_.Stage(launch); }
 
  private:
   Draft& draft_;
-  const v1::Part& part_;
+  AppendPart part_;
 };
 
 absl::Status WriteParts(Scheduler& scheduler, Draft& draft, NextPart next_part,
                         const CallOptions& call) {
   while (true) {
-    WINNOW_ASSIGN_OR_RETURN(const v1::Part* part, next_part());
-    if (part == nullptr) return absl::OkStatus();
+    WINNOW_ASSIGN_OR_RETURN(const std::optional<AppendPart> part, next_part());
+    if (!part) return absl::OkStatus();
     WINNOW_RETURN_IF_ERROR(scheduler.Continue(std::make_unique<PartJob>(draft, *part), {}, call));
   }
 }
 
 }  // namespace
 
-absl::Status AppendInParts(Scheduler& scheduler, const v1::AppendRequest& request,
+absl::Status AppendInParts(Scheduler& scheduler, const BatchRequest& request,
                            Scheduler::Sequences sequences, NextPart next_part,
                            const CallOptions& call) {
   std::shared_ptr<Draft> draft;
-  const auto begin = [&](State& state) {
+  const auto begin = [&](State& state, Tenant& tenant) {
     auto begun = std::make_shared<Draft>(request, call.region);
-    WINNOW_RETURN_IF_ERROR(begun->Begin(state));
+    WINNOW_RETURN_IF_ERROR(begun->Begin(state, tenant));
     draft = std::move(begun);
     return absl::OkStatus();
   };
   WINNOW_RETURN_IF_ERROR(scheduler.Run(std::make_unique<ImmediateJob>(begin), sequences, call));
   const absl::Status written = WriteParts(scheduler, *draft, next_part, call);
-  auto end = std::make_unique<ImmediateJob>([&written, draft = std::move(draft)](State& state) {
-    return written.ok() ? draft->Land(state) : written;
-  });
+  auto end = std::make_unique<ImmediateJob>(
+      [&written, draft = std::move(draft)](State& state, Tenant& tenant) {
+        return written.ok() ? draft->Land(state, tenant) : written;
+      });
   return scheduler.Continue(std::move(end), std::move(sequences), call);
 }
 

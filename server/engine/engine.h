@@ -3,28 +3,21 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "google/protobuf/message.h"
-#include "kernels/backend.h"
+#include "server/device/backend.h"
 #include "server/engine/auditor.h"
-#include "server/engine/draft.h"
 #include "server/engine/options.h"
 #include "server/engine/scheduler.h"
 
 namespace winnow {
 
-// All of Winnow but its transports. It speaks the messages of proto/winnow/v1, and is thread-safe.
+// A device, the state that lives on it, and the scheduler that guards both. Thread-safe.
 class Engine {
  public:
   static absl::StatusOr<std::unique_ptr<Engine>> Create(std::unique_ptr<Backend> backend,
                                                         EngineOptions options);
 
-  // Runs the request of any unary call, and blocks until it is done. `response` must be that
-  // call's, and empty; after an error its contents are unspecified.
-  absl::Status Execute(const google::protobuf::Message& request,
-                       google::protobuf::Message& response, const CallOptions& call = {});
-  // The same for an Append whose tokens are still arriving. It takes no part after an error.
-  absl::Status Append(const v1::AppendRequest& request, NextPart next_part,
-                      const CallOptions& call);
+  // Where every request's jobs run.
+  Scheduler& scheduler() { return scheduler_; }
 
   // As in Backend, for a call's Region.
   absl::StatusOr<Buffer> Pin(std::span<std::byte> host) { return backend_->Pin(host); }
@@ -53,10 +46,6 @@ class Engine {
  private:
   Engine(std::unique_ptr<Backend> backend, Buffer memory, Buffer host_memory,
          Pipeline::Launches launches, EngineOptions options);
-
-  // Runs it unless the queue is full, and tells the observer.
-  absl::Status Admit(const std::string& method, const google::protobuf::Message& request,
-                     const CallOptions& call, absl::FunctionRef<absl::Status()> run);
 
   // Runs it as the leader, however full the queue is.
   void Look(absl::FunctionRef<void(State&)> work);

@@ -13,14 +13,14 @@ constexpr int kMaxKeyBytes = 64;
 
 }  // namespace
 
-absl::Status CheckKey(const std::string& idempotency_key) {
+absl::Status CheckKey(absl::string_view idempotency_key) {
   return CheckRange("the length of idempotency_key", std::ssize(idempotency_key), 0, kMaxKeyBytes);
 }
 
-absl::StatusOr<Seconds> ChooseLease(bool given, double seconds, const EngineOptions& options) {
-  if (!given) return options.lease;
-  if (seconds > 0 && seconds <= options.max_lease.count()) return Seconds(seconds);
-  return Invalid("lease is %g seconds, and must be above 0 and at most %g (--max_lease)", seconds,
+absl::StatusOr<Seconds> ChooseLease(std::optional<double> seconds, const EngineOptions& options) {
+  if (!seconds) return options.lease;
+  if (*seconds > 0 && *seconds <= options.max_lease.count()) return Seconds(*seconds);
+  return Invalid("lease is %g seconds, and must be above 0 and at most %g (--max_lease)", *seconds,
                  options.max_lease.count());
 }
 
@@ -33,7 +33,7 @@ void HandleTable::Add(const std::shared_ptr<Leased>& object, const std::string& 
   if (!object->origin.empty()) origins_[object->origin] = object->handle;
 }
 
-void HandleTable::Remove(const std::string& handle) {
+void HandleTable::Remove(absl::string_view handle) {
   if (const auto node = objects_.extract(handle)) origins_.erase(node.mapped()->origin);
 }
 
@@ -51,7 +51,7 @@ void HandleTable::ForEach(absl::FunctionRef<void(const Leased&)> visit) const {
   for (const auto& [handle, object] : objects_) visit(*object);
 }
 
-std::string HandleTable::ExplainLoss(const std::string& handle) const {
+std::string HandleTable::ExplainLoss(absl::string_view handle) const {
   if (handle.size() != boot_.size() + kSecretDigits || handle[kBootDigits] != '-') {
     return "its handle is unknown, and not of the form that Winnow issues";
   }

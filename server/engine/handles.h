@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
@@ -21,10 +22,10 @@ struct Leased {
   Clock::time_point last_use;
 };
 
-absl::Status CheckKey(const std::string& idempotency_key);
+absl::Status CheckKey(absl::string_view idempotency_key);
 
 // What a request's optional lease_seconds stands for.
-absl::StatusOr<Seconds> ChooseLease(bool given, double seconds, const EngineOptions& options);
+absl::StatusOr<Seconds> ChooseLease(std::optional<double> seconds, const EngineOptions& options);
 
 // A handle is "<boot>-<secret>", both random: the first tells this run of the server from others.
 class HandleTable {
@@ -35,7 +36,7 @@ class HandleTable {
   // The object that an earlier try of the request with this key made as its `index`-th, or else
   // the one that `make()` returns, which gets a handle.
   template <typename T>
-  std::shared_ptr<T> AddOnce(const std::string& key, int index, Clock::time_point now,
+  std::shared_ptr<T> AddOnce(absl::string_view key, int index, Clock::time_point now,
                              const auto& make) {
     const std::string origin = Origin(key, index);
     const auto known = origins_.find(origin);
@@ -45,28 +46,28 @@ class HandleTable {
     return object;
   }
   // Whether there was such a try, and the first thing that it made still lives.
-  bool IsRetry(const std::string& key) const { return origins_.contains(Origin(key, 0)); }
-  void Remove(const std::string& handle);
+  bool IsRetry(absl::string_view key) const { return origins_.contains(Origin(key, 0)); }
+  void Remove(absl::string_view handle);
   // Returns how many.
   int64_t RemoveIf(absl::FunctionRef<bool(const Leased&)> condition);
   void ForEach(absl::FunctionRef<void(const Leased&)> visit) const;
 
   // Null if there is none of that type.
   template <typename T>
-  std::shared_ptr<T> Find(const std::string& handle) const {
+  std::shared_ptr<T> Find(absl::string_view handle) const {
     const auto found = objects_.find(handle);
     return found == objects_.end() ? nullptr : std::dynamic_pointer_cast<T>(found->second);
   }
 
   // Why Find() found nothing, without repeating the handle.
-  std::string ExplainLoss(const std::string& handle) const;
+  std::string ExplainLoss(absl::string_view handle) const;
 
   // Drops the objects whose leases ended before `time`, except those that a request still holds.
   // Returns how many.
   int64_t Expire(Clock::time_point time);
 
  private:
-  static std::string Origin(const std::string& key, int index) {
+  static std::string Origin(absl::string_view key, int index) {
     return key.empty() ? "" : absl::StrCat(index, ":", key);
   }
   void Add(const std::shared_ptr<Leased>& object, const std::string& origin);

@@ -7,7 +7,7 @@
 namespace winnow {
 
 // A request on its way through the scheduler. It is started once, staged until it is complete, and
-// finished after the launch that completed it has run.
+// finished after the launch that completed it has run. The tenant that it is given is its caller's.
 class Job {
  public:
   virtual ~Job() = default;
@@ -16,22 +16,26 @@ class Job {
   virtual bool lengthy() const { return false; }
   // Validates the request, and takes all that it needs. On an error nothing has changed; after
   // success nothing can fail but the device, which is what INTERNAL means here.
-  virtual absl::Status Start(State& state, const Launch& launch) = 0;
+  virtual absl::Status Start(State& state, Tenant& tenant, const Launch& launch) = 0;
   // Adds as much as fits and is allowed, which in an empty launch is always something. Returns
   // whether that was all. Its previous launch may still be running.
   virtual bool Stage(Launch& /*launch*/) { return true; }
   // `compute` is the device's time in the launches that it had a part in.
-  virtual void Finish(State& /*state*/, Seconds /*compute*/) {}
+  virtual void Finish(State& /*state*/, Tenant& /*tenant*/, Seconds /*compute*/) {}
 };
 
 // A job that Start() completes.
 class ImmediateJob final : public Job {
  public:
-  explicit ImmediateJob(std::function<absl::Status(State&)> work) : work_(std::move(work)) {}
-  absl::Status Start(State& state, const Launch& /*launch*/) override { return work_(state); }
+  using Work = std::function<absl::Status(State&, Tenant&)>;
+
+  explicit ImmediateJob(Work work) : work_(std::move(work)) {}
+  absl::Status Start(State& state, Tenant& tenant, const Launch& /*launch*/) override {
+    return work_(state, tenant);
+  }
 
  private:
-  std::function<absl::Status(State&)> work_;
+  Work work_;
 };
 
 }  // namespace winnow

@@ -34,17 +34,17 @@ int64_t Launch::Area::TakeLast(int64_t bytes) {
   return begin + capacity - last;
 }
 
-bool Launch::Join(const Geometry& geometry, int q_heads) {
-  if (!empty() && geometry != geometry_) return false;
-  if (!queries.empty() && q_heads != 0 && q_heads != q_heads_) return false;
-  geometry_ = geometry;
+bool Launch::Join(const PagePool& pool, int q_heads) {
+  if (!empty() && pool != pool_) return false;
+  if (!queries_.empty() && q_heads != 0 && q_heads != q_heads_) return false;
+  pool_ = pool;
   if (q_heads != 0) q_heads_ = q_heads;
   return true;
 }
 
 bool Launch::Fits(const Need& need) const {
   return entries() + need.entries <= kMaxStepEntries &&
-         (std::ssize(queries) + need.entries) * q_heads_ <= kMaxStepColumns &&
+         (query_tokens_ + need.entries) * q_heads_ <= kMaxStepColumns &&
          need.inputs <= inputs_.room() && need.outputs <= outputs_.room() &&
          need.scratch <= scratch_.room();
 }
@@ -89,8 +89,8 @@ Address Launch::Output(const Destination& destination, const Region& region) {
 }
 
 int64_t Launch::entries() const {
-  return std::ssize(copies) + std::ssize(appends) + std::ssize(units) + std::ssize(queries) +
-         std::ssize(reads) + std::ssize(operations);
+  return std::ssize(copies) + std::ssize(writes) + std::ssize(queries_) + std::ssize(reads) +
+         std::ssize(operations);
 }
 
 absl::Status Launch::Start() {
@@ -98,8 +98,20 @@ absl::Status Launch::Start() {
   Address device = mirror_.device.get();
   uploads_.push_back({host + inputs_.begin, device + inputs_.begin, inputs_.first});
   downloads_.push_back({device + outputs_.begin, host + outputs_.begin, outputs_.first});
-  return backend_->Start({geometry_, q_heads_, uploads_, copies, appends, units, queries, reads,
-                          operations, downloads_});
+  return backend_->Start(
+      {.pool = pool_,
+       // Tables lie in the arena that representations do.
+       .tables = reinterpret_cast<const int*>(pool_.representations.base),
+       .q_heads = q_heads_,
+       .scoring_scratch =
+           std::span(scratch_memory_.get(), scratch_.capacity).subspan(scratch_.first),
+       .uploads = uploads_,
+       .copies = copies,
+       .writes = writes,
+       .queries = queries_,
+       .reads = reads,
+       .operations = operations,
+       .downloads = downloads_});
 }
 
 absl::StatusOr<std::optional<Seconds>> Launch::Collect() {
@@ -107,14 +119,15 @@ absl::StatusOr<std::optional<Seconds>> Launch::Collect() {
   if (!seconds) return std::nullopt;
   for (const auto& [offset, destination] : deliveries_) {
     const auto [to, row_bytes, rows, stride_bytes] = destination;
-    for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t row = 0; row < rows && row_bytes > 0; ++row) {
       std::memcpy(static_cast<std::byte*>(to) + row * stride_bytes,
                   mirror_.host.get() + offset + row * row_bytes, row_bytes);
     }
   }
-  [](auto&... lists) { (lists.clear(), ...); }(uploads_, copies, appends, units, queries, reads,
+  [](auto&... lists) { (lists.clear(), ...); }(uploads_, copies, writes, queries_, reads,
                                                operations, downloads_, deliveries_);
   for (Area* area : {&inputs_, &outputs_, &scratch_}) area->first = area->last = 0;
+  query_tokens_ = 0;
   return Seconds(*seconds);
 }
 

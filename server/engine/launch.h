@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
+#include "server/device/backend.h"
 #include "server/engine/options.h"
 
 namespace winnow {
@@ -39,9 +39,9 @@ class Launch {
 
   static absl::StatusOr<Launch> Create(Backend& backend, int64_t workspace_bytes);
 
-  // A launch serves one geometry and one number of query heads, 0 meaning no queries. Returns false
-  // if it is already taken by others.
-  bool Join(const Geometry& geometry, int q_heads);
+  // A launch serves one pool and one number of query heads, 0 meaning no queries. Returns false if
+  // it is already taken by others.
+  bool Join(const PagePool& pool, int q_heads);
   bool Fits(const Need& need) const;
   // The same for an empty launch.
   bool CouldFit(const Need& need) const;
@@ -60,6 +60,13 @@ class Launch {
   };
   Address Output(const Destination& destination, const Region& region = {});
 
+  // The same in elements.
+  template <typename T>
+  T* Output(T* to, int64_t width, int64_t rows = 1, int64_t stride = 0) {
+    constexpr int64_t kSize = sizeof(T);
+    return reinterpret_cast<T*>(Output({to, width * kSize, rows, stride * kSize}));
+  }
+
   // An input for the caller to fill.
   template <typename T>
   Staged<T> Input(int64_t count) {
@@ -68,6 +75,13 @@ class Launch {
             reinterpret_cast<T*>(mirror_.device.get() + offset)};
   }
   Address Scratch(int64_t bytes) { return scratch_memory_.get() + scratch_.TakeFirst(bytes); }
+  // Scoring gets all the scratch that is not handed out. This keeps that much more for it.
+  void KeepForScoring(int64_t bytes) { scratch_.TakeLast(bytes); }
+
+  void AddQueries(const StagedTokens& tokens) {
+    queries_.push_back(tokens);
+    query_tokens_ += tokens.descriptor.tokens;
+  }
 
   bool empty() const { return entries() == 0; }
   int64_t entries() const;
@@ -82,10 +96,8 @@ class Launch {
   int64_t allowance = 0;
 
   std::vector<Copy> copies;
-  std::vector<TokenRun> appends;
-  std::vector<Unit> units;
-  std::vector<Query> queries;
-  std::vector<TokenRun> reads;
+  std::vector<StagedTokens> writes;
+  std::vector<PageRead> reads;
   std::vector<Operation> operations;
 
  private:
@@ -121,7 +133,9 @@ class Launch {
   std::vector<Copy> uploads_;
   std::vector<Copy> downloads_;
   std::vector<Delivery> deliveries_;
-  Geometry geometry_;
+  std::vector<StagedTokens> queries_;
+  int64_t query_tokens_ = 0;
+  PagePool pool_;
   int q_heads_ = 0;
 };
 

@@ -5,21 +5,21 @@
 namespace winnow {
 
 absl::StatusOr<NamedReads> NamedReads::Create(const Batch& batch,
-                                              const v1::AttentionOptions& options) {
+                                              const BatchRequest::Options& options) {
   const Geometry& g = batch.geometry();
-  const std::string field = options.has_blocks() ? "blocks" : "tokens";
-  const v1::Tensor& tensor = options.has_blocks() ? options.blocks() : options.tokens();
-  const int run_tokens = options.has_blocks() ? g.block_size : 1;
-  const auto selects = [](const Batch::Item& item) { return item.request->has_selection(); };
-  if (options.has_selection() || std::ranges::any_of(batch.items, selects)) {
+  const std::string field = options.blocks ? "blocks" : "tokens";
+  const InputTensor& tensor = options.blocks ? *options.blocks : *options.tokens;
+  const int run_tokens = options.blocks ? g.block_size : 1;
+  const auto selects = [](const Batch::Item& item) { return item.request->selection.has_value(); };
+  if (options.selection || std::ranges::any_of(batch.items, selects)) {
     return Invalid("selection cannot be combined with %s, which names what to read", field);
   }
-  if (options.return_blocks()) return Invalid("return_blocks cannot be combined with %s", field);
+  if (options.return_blocks) return Invalid("return_blocks cannot be combined with %s", field);
   WINNOW_RETURN_IF_ERROR(CheckIndices(tensor, field));
   WINNOW_RETURN_IF_ERROR(
       CheckShape(tensor, field, {batch.tokens, g.kv_heads, kAny}, "[tokens, kv_heads, n]"));
-  WINNOW_RETURN_IF_ERROR(CheckRange("the last dimension of " + field, tensor.shape(2), 0,
-                                    Layer::kMaxTokens / run_tokens));
+  WINNOW_RETURN_IF_ERROR(
+      CheckRange("the last dimension of " + field, tensor.shape[2], 0, kMaxTokens / run_tokens));
 
   const NamedReads named(g, tensor, run_tokens);
   WINNOW_RETURN_IF_ERROR(
@@ -50,22 +50,26 @@ absl::Status NamedReads::CheckItem(const Batch::Item& item, const std::string& f
   return absl::OkStatus();
 }
 
-ReadList NamedReads::Stage(const Layer& layer, int64_t row, Range view, Launch& launch,
-                           int64_t& bytes_read) const {
-  const auto indices = launch.Input<int>(entries());
-  const auto addresses = launch.Input<Address>(entries());
-  for (int64_t i = 0; i < entries(); ++i) {
+int64_t NamedReads::Stage(const Layer& layer, int64_t row, StagedTokens& tokens,
+                          Launch& launch) const {
+  Descriptor& descriptor = tokens.descriptor;
+  const int64_t count = descriptor.tokens * entries();
+  const auto indices = launch.Input<int>(count);
+  const auto pages = launch.Input<int>(count);
+  int64_t read = 0;
+  for (int64_t i = 0; i < count; ++i) {
     const auto index = static_cast<int>(indices_[row * entries() + i]);
-    const int first = index * run_tokens_;
-    const int visible = std::min(first + run_tokens_, view.end) - std::max(first, view.begin);
+    const Range view = descriptor.View(static_cast<int>(i / entries()));
+    const int visible = std::max(0, view.within(index, run_tokens_).size());
     indices.host[i] = visible > 0 ? index : -1;
-    addresses.host[i] = nullptr;
-    if (visible <= 0) continue;
-    addresses.host[i] = layer.kv()[first / geometry_.block_size] +
-                        geometry_.head_offset(static_cast<int>(i / width_));
-    bytes_read += int64_t{visible} * geometry_.token_bytes();
+    pages.host[i] =
+        visible > 0 ? layer.kv()[index * run_tokens_ / geometry_.page_tokens].number() : 0;
+    read += visible;
   }
-  return {indices.device, addresses.device, width_, run_tokens_};
+  descriptor.reads = run_tokens_ > 1 ? Reads::kNamedBlocks : Reads::kNamedTokens;
+  descriptor.named = width_;
+  tokens.operands.lists = {indices.device, pages.device, width_};
+  return read * geometry_.token_bytes();
 }
 
 }  // namespace winnow

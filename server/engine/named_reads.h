@@ -9,19 +9,20 @@ namespace winnow {
 class NamedReads {
  public:
   // `options` must name some.
-  static absl::StatusOr<NamedReads> Create(const Batch& batch, const v1::AttentionOptions& options);
+  static absl::StatusOr<NamedReads> Create(const Batch& batch,
+                                           const BatchRequest::Options& options);
 
-  int64_t input_bytes() const { return entries() * int64_t{sizeof(int) + sizeof(Address)}; }
+  int64_t input_bytes() const { return entries() * int64_t{2 * sizeof(int)}; }
 
-  // Stages one query token's list, and adds the bytes that it will read to `bytes_read`.
-  ReadList Stage(const Layer& layer, int64_t row, Range view, Launch& launch,
-                 int64_t& bytes_read) const;
+  // Stages the lists of these tokens, which begin at `row` of the request. Returns the bytes that
+  // they will read.
+  int64_t Stage(const Layer& layer, int64_t row, StagedTokens& tokens, Launch& launch) const;
 
  private:
-  NamedReads(const Geometry& geometry, const v1::Tensor& tensor, int run_tokens)
+  NamedReads(const Geometry& geometry, const InputTensor& tensor, int run_tokens)
       : geometry_(geometry),
         indices_(tensor),
-        width_(static_cast<int>(tensor.shape(2))),
+        width_(static_cast<int>(tensor.shape[2])),
         run_tokens_(run_tokens) {}
 
   int64_t entries() const { return int64_t{geometry_.kv_heads} * width_; }

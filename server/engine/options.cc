@@ -1,7 +1,6 @@
 #include "server/engine/options.h"
 
 #include "server/engine/check.h"
-#include "winnow/wire.h"
 
 namespace winnow {
 
@@ -21,7 +20,7 @@ absl::Status EngineOptions::Check() const {
       {"max_request_size, in bytes,", max_request_bytes, 4 * kMiB},
       {"max_message_size, in bytes,", max_message_bytes, 4 * kMiB, 2048 * kMiB},
       {"max_tensor_size, in bytes,", max_tensor_bytes, 1},
-      {"max_tensor_rank", max_tensor_rank, 3, wire::kMaxRank},
+      {"max_tensor_rank", max_tensor_rank, 3, kMaxRank},
       {"max_batch", max_batch, 1, kMiB},
       {"max_caches", max_caches, 1, INT_MAX},
       {"max_sequences", max_sequences, 1, INT_MAX},

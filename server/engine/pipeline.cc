@@ -111,8 +111,8 @@ bool Pipeline::Fill(Slot& slot, const std::vector<Ticket*>& ready) {
     if (ticket->lengthy != slot.lengthy) continue;
     any = true;
     if (!std::exchange(ticket->started, true)) {
-      state_.ActFor(ticket->call.identity);
-      if (const absl::Status status = ticket->job->Start(state_, launch); !status.ok()) {
+      Tenant& tenant = state_.TenantOf(ticket->call.identity);
+      if (const absl::Status status = ticket->job->Start(state_, tenant, launch); !status.ok()) {
         absl::IsInternal(status) ? Fail(status) : End(*ticket, status);
         if (!health_.ok()) break;
         continue;
@@ -138,8 +138,7 @@ bool Pipeline::Fill(Slot& slot, const std::vector<Ticket*>& ready) {
 
 void Pipeline::TryFinish(Ticket& ticket) {
   if (!ticket.staged || ticket.launches > 0) return;
-  state_.ActFor(ticket.call.identity);
-  ticket.job->Finish(state_, ticket.compute);
+  ticket.job->Finish(state_, state_.TenantOf(ticket.call.identity), ticket.compute);
   End(ticket, absl::OkStatus());
 }
 

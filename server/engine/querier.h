@@ -2,16 +2,18 @@
 
 #include <variant>
 
+#include "kernels/scored_query.h"
 #include "server/engine/launch.h"
 #include "server/engine/query_plan.h"
+#include "winnow/results.h"
 
 namespace winnow {
 
-// The half of a request that runs queries, a token at a time, and fills the reply.
+// The half of a request that runs queries, and fills the reply.
 class Querier {
  public:
   // Attend and Step want the first, Score the second.
-  using Reply = std::variant<v1::AttentionResult*, v1::ScoreResponse*>;
+  using Reply = std::variant<AttentionResult*, Scores*>;
 
   // Sizes the reply, having checked that it and each query are within the limits.
   static absl::StatusOr<Querier> Create(QueryPlan plan, Reply reply, const CallOptions& call,
@@ -24,6 +26,8 @@ class Querier {
   void Finish(State& state, Seconds compute);
 
  private:
+  static constexpr int64_t kWord = 4;  // A float or an int.
+
   // A query token's place in the request.
   struct Cursor {
     int item = 0;
@@ -34,8 +38,22 @@ class Querier {
 
   const Geometry& geometry() const { return plan_.batch->geometry(); }
   bool on_host() const { return plan_.batch->layout().hot_blocks > 0; }
-  bool IsScored(const Pick& pick) const;
+  Pick PickAt(Cursor at) const {
+    const Range view = plan_.View(plan_.batch->items[at.item], at.token);
+    return plan_.selectors[at.item].PickFor(geometry(), view);
+  }
+  bool IsScored(const Pick& pick) const {
+    return scores_ != nullptr || (!plan_.named && !pick.exact());
+  }
+  // One block more, since a window's later tokens in the same run may see that many.
+  int64_t ScoringBytes(const Pick& pick) const {
+    const int kv_heads = geometry().kv_heads;
+    return ScoringScratch::TokenBytes(kv_heads, plan_.q_heads / kv_heads, pick.blocks.size() + 1);
+  }
   Launch::Need NeedOf(const Pick& pick) const;
+  int64_t KvBytes(const Pick& pick) const {
+    return int64_t{geometry().kv_heads} * pick.tokens * geometry().token_bytes();
+  }
   // What the device reads for it, apart from the launch's inputs.
   int64_t BytesRead(const Pick& pick) const;
   absl::Status AllocateResult(int widest, int64_t limit_bytes);
@@ -45,18 +63,21 @@ class Querier {
   const Batch::Item* Seek(Cursor& cursor) const;
   // How many of the next tokens the launch takes. It spends the allowance for what they read.
   int64_t Admit(Launch& launch) const;
-  Scoring StageScoring(const Pick& pick, int64_t row, Launch& launch);
-  void StageReads(const Pick& pick, int64_t row, Query& query, Launch& launch);
-  // Whether the item's next query goes through its layer's hot blocks.
-  bool UsesHotBlocks(const Batch::Item& item, const Pick& pick) const;
+  // Takes up to `most` of the next tokens: as many as one descriptor can stand for.
+  Descriptor TakeTokens(int64_t most);
+  // These add to tokens that begin at `row` of the request.
+  void StageScores(int64_t row, StagedTokens& tokens, Launch& launch);
+  void StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& tokens, Launch& launch);
+  void StageFetch(Layer& layer, int64_t row, StagedTokens& tokens, Launch& launch);
+  void StageWeighing(int64_t row, StagedTokens& tokens, Launch& launch);
+  // Where the reply wants the blocks of this row, or null.
+  int* ReportedBlocks(int64_t row) const;
   void ReportFetches(Observer& observer, int64_t dropped);
-  void StageFetch(const Pick& pick, int64_t row, Query& query, Launch& launch);
-  Weighing StageWeighing(int64_t row, Launch& launch);
 
   QueryPlan plan_;
   // One of these is null.
-  v1::AttentionResult* result_ = nullptr;
-  v1::ScoreResponse* scores_ = nullptr;
+  AttentionResult* result_ = nullptr;
+  Scores* scores_ = nullptr;
 
   const CallOptions* call_;
   std::byte* output_ = nullptr;

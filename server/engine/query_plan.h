@@ -5,21 +5,19 @@
 
 #include "server/engine/batch.h"
 #include "server/engine/named_reads.h"
-#include "server/engine/selector.h"
 
 namespace winnow {
 
-using Positions = google::protobuf::RepeatedField<int64_t>;
-
 // A request's queries once they are validated: what each sees, and how it chooses what to read.
 struct QueryPlan {
-  // `positions` may be empty.
-  static absl::StatusOr<QueryPlan> Create(const Batch& batch, const v1::Tensor& q,
-                                          const v1::AttentionOptions& options,
-                                          const Positions& positions, const Region& region);
+  static absl::StatusOr<QueryPlan> Create(const Batch& batch, const BatchRequest& request,
+                                          const Region& region);
 
   // For the `token`-th query of an item.
-  Range View(const Batch::Item& item, int token) const;
+  int Position(const Batch::Item& item, int token) const;
+  Range View(const Batch::Item& item, int token) const {
+    return batch->layout().View(std::max(0, Position(item, token) + 1));
+  }
 
   // Of a token.
   int64_t q_bytes() const { return int64_t{q_heads} * batch->geometry().key_bytes(); }
@@ -27,10 +25,10 @@ struct QueryPlan {
 
   const Batch* batch;
   const std::byte* q;
-  const v1::AttentionOptions* options;
-  const Positions* positions;
+  const BatchRequest::Options* options;
+  std::span<const int64_t> positions;
   int q_heads;
-  float scale;
+  Operands logits;                  // Only its scale and its soft cap.
   std::vector<Selector> selectors;  // Per item.
   std::optional<NamedReads> named;
 };

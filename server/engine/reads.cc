@@ -7,16 +7,14 @@
 namespace winnow {
 namespace {
 
-template <typename Request, typename Response>
 class LayerJob : public Job {
  public:
-  LayerJob(const Request& request, Response& response) : request_(request), response_(response) {}
+  LayerJob(absl::string_view handle, int64_t layer) : handle_(handle), layer_(layer) {}
 
   bool lengthy() const final { return true; }
-  absl::Status Start(State& state, const Launch& /*launch*/) final {
-    WINNOW_ASSIGN_OR_RETURN(sequence_, state.UseSequence(request_.sequence()));
-    WINNOW_RETURN_IF_ERROR(
-        CheckRange("layer", request_.layer(), 0, std::ssize(sequence_->layers) - 1));
+  absl::Status Start(State& state, Tenant& tenant, const Launch& /*launch*/) final {
+    WINNOW_ASSIGN_OR_RETURN(sequence_, tenant.UseSequence(handle_, state.options.now()));
+    WINNOW_RETURN_IF_ERROR(CheckRange("layer", layer_, 0, std::ssize(sequence_->layers) - 1));
     return Prepare(state.options.max_request_bytes);
   }
 
@@ -24,35 +22,38 @@ class LayerJob : public Job {
   virtual absl::Status Prepare(int64_t limit_bytes) = 0;
 
   const Geometry& geometry() const { return sequence_->cache->layout.geometry; }
-  const Layer& layer() const { return sequence_->layers[request_.layer()]; }
-
-  const Request& request_;
-  Response& response_;
+  const PagePool& pool() const { return sequence_->cache->pool; }
+  const Layer& layer() const { return sequence_->layers[layer_]; }
 
  private:
-  std::shared_ptr<Sequence> sequence_;
+  absl::string_view handle_;
+  int64_t layer_;
+  std::shared_ptr<SequenceState> sequence_;
 };
 
-class TokensJob final : public LayerJob<v1::ReadSequenceRequest, v1::ReadSequenceResponse> {
+class TokensJob final : public LayerJob {
  public:
-  using LayerJob::LayerJob;
+  TokensJob(absl::string_view handle, int64_t layer, int64_t start, std::optional<int64_t> stop,
+            KeysAndValues& result)
+      : LayerJob(handle, layer), start_(start), stop_(stop), result_(result) {}
 
   bool Stage(Launch& launch) override {
     const Geometry& g = geometry();
     const int64_t k_bytes = int64_t{g.kv_heads} * g.key_bytes();
     const int64_t v_bytes = int64_t{g.kv_heads} * g.separate_value_bytes();
     while (left_.size() > 0) {
-      const Range run = g.FirstRun(left_, launch.output_room(k_bytes + v_bytes));
-      if (run.size() == 0 || !launch.Join(g, 0) || !launch.Fits({})) return false;
-      const auto output = [&](v1::Tensor& tensor, int64_t bytes) {
-        return launch.Output(
-            {&Elements(tensor)[(run.begin - request_.start()) * bytes], run.size() * bytes});
+      const int page = left_.begin / g.page_tokens;
+      Range run = left_.within(page, g.page_tokens);
+      run.end = std::min<int64_t>(run.end, run.begin + launch.output_room(k_bytes + v_bytes));
+      if (run.size() == 0 || !launch.Join(pool(), 0) || !launch.Fits({})) return false;
+      const auto output = [&](Tensor& tensor, int64_t bytes) {
+        Address to = &Elements(tensor)[(run.begin - start_) * bytes];
+        return Rows{launch.Output({to, run.size() * bytes}), bytes, bytes / g.kv_heads};
       };
-      launch.reads.push_back(
-          {.page = layer().kv()[run.begin / g.block_size],
-           .k = output(*response_.mutable_k(), k_bytes),
-           .v = g.value_in_key ? nullptr : output(*response_.mutable_v(), v_bytes),
-           .tokens = run});
+      launch.reads.push_back({.page = layer().kv()[page].number(),
+                              .positions = run,
+                              .k = output(result_.k, k_bytes),
+                              .v = g.value_in_key ? Rows{} : output(*result_.v, v_bytes)});
       left_.begin = run.end;
     }
     return true;
@@ -61,51 +62,57 @@ class TokensJob final : public LayerJob<v1::ReadSequenceRequest, v1::ReadSequenc
  private:
   absl::Status Prepare(int64_t limit_bytes) override {
     const Geometry& g = geometry();
-    const int64_t stop = request_.has_stop() ? request_.stop() : layer().length();
+    const int64_t stop = stop_.value_or(layer().length());
     WINNOW_RETURN_IF_ERROR(CheckRange("stop", stop, 0, layer().length()));
-    WINNOW_RETURN_IF_ERROR(CheckRange("start", request_.start(), 0, stop));
-    if (request_.start() < layer().first_stored()) {
-      return Unready("start is %d, and the window has freed the tokens before %d", request_.start(),
+    WINNOW_RETURN_IF_ERROR(CheckRange("start", start_, 0, stop));
+    if (start_ < layer().first_stored()) {
+      return Unready("start is %d, and the window has freed the tokens before %d", start_,
                      layer().first_stored());
     }
-    left_ = {static_cast<int>(request_.start()), static_cast<int>(stop)};
-    WINNOW_RETURN_IF_ERROR(Allocate(*response_.mutable_k(), "k", g.dtype,
-                                    {left_.size(), g.kv_heads, g.head_dim}, limit_bytes));
+    left_ = {static_cast<int>(start_), static_cast<int>(stop)};
+    WINNOW_RETURN_IF_ERROR(
+        Allocate(result_.k, "k", g.dtype, {left_.size(), g.kv_heads, g.head_dim}, limit_bytes));
     if (g.value_in_key) return absl::OkStatus();
-    return Allocate(*response_.mutable_v(), "v", g.dtype, {left_.size(), g.kv_heads, g.value_dim},
+    return Allocate(result_.v.emplace(), "v", g.dtype, {left_.size(), g.kv_heads, g.value_dim},
                     limit_bytes);
   }
 
+  int64_t start_;
+  std::optional<int64_t> stop_;
+  KeysAndValues& result_;
   Range left_;
 };
 
-// Fetches the pages as they are, a head at a time, and then unpacks them.
-class RepresentationsJob final
-    : public LayerJob<v1::ReadRepresentationsRequest, v1::ReadRepresentationsResponse> {
+// Fetches the pages as they are, and then unpacks them.
+class RepresentationsJob final : public LayerJob {
  public:
-  using LayerJob::LayerJob;
+  RepresentationsJob(absl::string_view handle, int64_t layer, Representations& result)
+      : LayerJob(handle, layer), result_(result) {}
 
   bool Stage(Launch& launch) override {
-    const Geometry& g = geometry();
-    for (; fetched_ < std::ssize(pages_); fetched_ += g.span_bytes()) {
-      if (launch.output_room(g.span_bytes()) == 0 || !launch.Join(g, 0) || !launch.Fits({})) {
-        return false;
-      }
-      const auto [page, offset] = std::div(fetched_, int64_t{g.representation_page_bytes()});
+    const int64_t page_bytes = geometry().representation_page_bytes();
+    while (fetched_ < std::ssize(contents_)) {
+      const auto [page, offset] = std::div(fetched_, page_bytes);
+      const int64_t bytes = std::min(page_bytes - offset, 16 * launch.output_room(16));
+      if (bytes == 0 || !launch.Join(pool(), 0) || !launch.Fits({})) return false;
       launch.copies.push_back(
-          {layer().representations()[spans_.begin + static_cast<int>(page)] + offset,
-           launch.Output({&pages_[fetched_], g.span_bytes()}), g.span_bytes()});
+          {layer().representations()[pages_.begin + static_cast<int>(page)].address() + offset,
+           launch.Output({&contents_[fetched_], bytes}), bytes});
+      fetched_ += bytes;
     }
     return true;
   }
 
-  void Finish(State& /*state*/, Seconds /*compute*/) override {
+  void Finish(State& /*state*/, Tenant& /*tenant*/, Seconds /*compute*/) override {
     const Geometry& g = geometry();
+    PageArray fetched = pool().representations;
+    fetched.base = contents_.data();
+    fetched.page_stride = g.representation_page_bytes();
     for (int unit = units_.begin; unit < units_.end; ++unit) {
-      const std::byte* page =
-          &pages_[int64_t{unit / g.span_units() - spans_.begin} * g.representation_page_bytes()];
       for (int head = 0; head < g.kv_heads; ++head) {
-        g.sketched() ? UnpackSketch(page, unit, head) : UnpackSummary(page, unit, head);
+        const std::byte* stored =
+            fetched.at(unit / g.page_units() - pages_.begin, head, unit % g.page_units());
+        g.sketched() ? UnpackSketch(stored, unit, head) : UnpackSummary(stored, unit, head);
       }
     }
   }
@@ -114,86 +121,79 @@ class RepresentationsJob final
   absl::Status Prepare(int64_t limit_bytes) override {
     const Geometry& g = geometry();
     units_ = {layer().first_stored() / g.unit_tokens(), layer().length() / g.unit_tokens()};
-    if (units_.size() > 0) spans_ = units_.pieces(g.span_units());
-    response_.set_start(layer().first_stored());
+    if (units_.size() > 0) pages_ = units_.pieces(g.page_units());
+    result_.start = layer().first_stored();
 
     const Shape rows = {units_.size(), g.kv_heads, g.head_dim};
     const int64_t tokens = int64_t{units_.size()} * g.unit_tokens();
     if (g.representation == Representation::kMinMax) {
       WINNOW_RETURN_IF_ERROR(
-          Allocate(*response_.mutable_minima(), "minima", g.dtype, rows, limit_bytes));
+          Allocate(result_.minima.emplace(), "minima", g.dtype, rows, limit_bytes));
       WINNOW_RETURN_IF_ERROR(
-          Allocate(*response_.mutable_maxima(), "maxima", g.dtype, rows, limit_bytes));
+          Allocate(result_.maxima.emplace(), "maxima", g.dtype, rows, limit_bytes));
     } else {
-      WINNOW_RETURN_IF_ERROR(Allocate(*response_.mutable_means(), "means",
+      WINNOW_RETURN_IF_ERROR(Allocate(result_.means.emplace(), "means",
                                       g.sketched() ? DType::kFloat32 : g.dtype, rows, limit_bytes));
     }
     if (g.sketched()) {
-      WINNOW_RETURN_IF_ERROR(Allocate(*response_.mutable_signs(), "signs", DType::kUInt8,
+      WINNOW_RETURN_IF_ERROR(Allocate(result_.signs.emplace(), "signs", DType::kUInt8,
                                       {tokens, g.kv_heads, g.head_dim / 8}, limit_bytes));
-      WINNOW_RETURN_IF_ERROR(Allocate(*response_.mutable_magnitudes(), "magnitudes",
-                                      DType::kFloat32, {tokens, g.kv_heads}, limit_bytes));
+      WINNOW_RETURN_IF_ERROR(Allocate(result_.magnitudes.emplace(), "magnitudes", DType::kFloat32,
+                                      {tokens, g.kv_heads}, limit_bytes));
     }
-    pages_.resize(int64_t{spans_.size()} * g.representation_page_bytes());
+    contents_.resize(int64_t{pages_.size()} * g.representation_page_bytes());
     return absl::OkStatus();
   }
 
-  void UnpackSummary(const std::byte* page, int unit, int head) {
+  void UnpackSummary(const std::byte* summary, int unit, int head) {
     const Geometry& g = geometry();
-    const std::byte* summary = page + g.summary_offset(head, unit);
     const int64_t offset = (int64_t{unit - units_.begin} * g.kv_heads + head) * g.key_bytes();
     if (g.representation == Representation::kMean) {
-      std::copy_n(summary, g.key_bytes(), &Elements(*response_.mutable_means())[offset]);
+      std::copy_n(summary, g.key_bytes(), &Elements(*result_.means)[offset]);
       return;
     }
-    std::copy_n(summary, g.key_bytes(), &Elements(*response_.mutable_minima())[offset]);
-    std::copy_n(summary + g.key_bytes(), g.key_bytes(),
-                &Elements(*response_.mutable_maxima())[offset]);
+    std::copy_n(summary, g.key_bytes(), &Elements(*result_.minima)[offset]);
+    std::copy_n(summary + g.key_bytes(), g.key_bytes(), &Elements(*result_.maxima)[offset]);
   }
 
-  void UnpackSketch(const std::byte* page, int unit, int head) {
+  void UnpackSketch(const std::byte* sketch, int unit, int head) {
     const Geometry& g = geometry();
     const SketchLayout layout = g.sketch();
-    const std::byte* span = page + g.span_offset(head);
-    const int group = unit % SketchLayout::kGroups;
-    const auto steps =
-        reinterpret_cast<const SketchLayout::Steps*>(span + layout.steps_offset())[group];
+    const SketchLayout::Steps steps = layout.steps(sketch);
     const int64_t index = unit - units_.begin;
 
-    const auto* codes = reinterpret_cast<const int8_t*>(span + layout.mean_offset(group));
-    std::transform(
-        codes, codes + g.head_dim,
-        &Elements<float>(*response_.mutable_means())[(index * g.kv_heads + head) * g.head_dim],
-        [&](float code) { return steps.mean * code; });
-    for (int i = 0; i < kGroupTokens; ++i) {
-      const int key = group * kGroupTokens + i;
-      const int64_t row = (index * kGroupTokens + i) * g.kv_heads + head;
-      Elements<float>(*response_.mutable_magnitudes())[row] =
-          steps.magnitude * static_cast<float>(span[layout.magnitudes_offset() + key]);
-      std::byte* signs = &Elements(*response_.mutable_signs())[row * g.head_dim / 8];
+    const auto* codes = reinterpret_cast<const int8_t*>(sketch + layout.mean_offset());
+    std::transform(codes, codes + g.head_dim,
+                   &Elements<float>(*result_.means)[(index * g.kv_heads + head) * g.head_dim],
+                   [&](float code) { return steps.mean * code; });
+    for (int key = 0; key < kGroupTokens; ++key) {
+      const int64_t row = (index * kGroupTokens + key) * g.kv_heads + head;
+      Elements<float>(*result_.magnitudes)[row] =
+          steps.magnitude * static_cast<float>(sketch[layout.magnitudes_offset() + key]);
+      std::byte* signs = &Elements(*result_.signs)[row * g.head_dim / 8];
       for (int byte = 0; byte < g.head_dim / 8; ++byte) {
-        signs[byte] = span[4 * layout.sign_index(key, byte / 4) + byte % 4];
+        signs[byte] = sketch[4 * layout.sign_index(key, byte / 4) + byte % 4];
       }
     }
   }
 
+  Representations& result_;
   Range units_;
-  Range spans_;
-  std::vector<std::byte> pages_;
+  Range pages_;
+  std::vector<std::byte> contents_;
   int64_t fetched_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Job> ReadSequence(const v1::ReadSequenceRequest& request,
-                                  v1::ReadSequenceResponse& response, const CallOptions& /*call*/) {
-  return std::make_unique<TokensJob>(request, response);
+std::unique_ptr<Job> ReadSequence(absl::string_view sequence, int64_t layer, int64_t start,
+                                  std::optional<int64_t> stop, KeysAndValues& result) {
+  return std::make_unique<TokensJob>(sequence, layer, start, stop, result);
 }
 
-std::unique_ptr<Job> ReadRepresentations(const v1::ReadRepresentationsRequest& request,
-                                         v1::ReadRepresentationsResponse& response,
-                                         const CallOptions& /*call*/) {
-  return std::make_unique<RepresentationsJob>(request, response);
+std::unique_ptr<Job> ReadRepresentations(absl::string_view sequence, int64_t layer,
+                                         Representations& result) {
+  return std::make_unique<RepresentationsJob>(sequence, layer, result);
 }
 
 }  // namespace winnow

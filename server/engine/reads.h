@@ -1,16 +1,19 @@
-// Requests that copy a layer's contents out of the cache.
+// Requests that copy a layer's contents out of the cache. A job refers to its arguments until it is
+// done.
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "server/engine/job.h"
-#include "winnow/v1/cache.pb.h"
+#include "winnow/results.h"
 
 namespace winnow {
 
-std::unique_ptr<Job> ReadSequence(const v1::ReadSequenceRequest&, v1::ReadSequenceResponse&,
-                                  const CallOptions&);
-std::unique_ptr<Job> ReadRepresentations(const v1::ReadRepresentationsRequest&,
-                                         v1::ReadRepresentationsResponse&, const CallOptions&);
+// By default, it stops at the layer's length.
+std::unique_ptr<Job> ReadSequence(absl::string_view sequence, int64_t layer, int64_t start,
+                                  std::optional<int64_t> stop, KeysAndValues& result);
+std::unique_ptr<Job> ReadRepresentations(absl::string_view sequence, int64_t layer,
+                                         Representations& result);
 
 }  // namespace winnow

@@ -1,50 +1,76 @@
 // Requests about the lives of sequences. None needs the device, and only a reservation needs room
-// in the pool.
+// in the pool. proto/winnow/v1/cache.proto explains the fields.
 #pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
 
 #include "server/engine/check.h"
 #include "server/engine/state.h"
-#include "winnow/v1/cache.pb.h"
 
 namespace winnow {
 
-absl::Status CreateSequences(State&, const v1::CreateSequencesRequest&,
-                             v1::CreateSequencesResponse&);
-absl::Status ForkSequences(State&, const v1::ForkSequencesRequest&, v1::ForkSequencesResponse&);
-absl::Status TruncateSequences(State&, const v1::TruncateSequencesRequest&,
-                               v1::TruncateSequencesResponse&);
-absl::Status ReserveSequences(State&, const v1::ReserveSequencesRequest&,
-                              v1::ReserveSequencesResponse&);
-absl::Status RenewSequences(State&, const v1::RenewSequencesRequest&, v1::RenewSequencesResponse&);
-absl::Status ReleaseSequences(State&, const v1::ReleaseSequencesRequest&,
-                              v1::ReleaseSequencesResponse&);
-absl::Status DescribeSequences(State&, const v1::DescribeSequencesRequest&,
-                               v1::DescribeSequencesResponse&);
+using Sequences = std::vector<std::shared_ptr<SequenceState>>;
 
-using Sequences = std::vector<std::shared_ptr<Sequence>>;
+struct NewSequences {
+  absl::string_view cache;
+  int64_t count = 0;
+  std::optional<double> lease_seconds;
+  absl::string_view idempotency_key;
+  std::span<const int64_t> starts;  // Per layer, or empty.
+};
+
+struct ForkItem {
+  absl::string_view sequence;
+  std::optional<int64_t> length;
+};
+
+struct TruncationItem {
+  absl::string_view sequence;
+  int64_t length = 0;
+  uint64_t serial = 0;
+};
+
+struct ReservationItem {
+  absl::string_view sequence;
+  int64_t length = 0;
+};
+
+absl::StatusOr<Sequences> CreateSequences(const State& state, Tenant& tenant,
+                                          const NewSequences& request);
+absl::StatusOr<Sequences> ForkSequences(const State& state, Tenant& tenant,
+                                        std::span<const ForkItem> items,
+                                        absl::string_view idempotency_key);
+absl::StatusOr<Sequences> TruncateSequences(const State& state, const Tenant& tenant,
+                                            std::span<const TruncationItem> items);
+absl::Status ReserveSequences(const State& state, const Tenant& tenant,
+                              std::span<const ReservationItem> items);
+// These two take stored objects too. The first returns the indices of those that are lost.
+std::vector<int> RenewSequences(const State& state, const Tenant& tenant,
+                                std::span<const absl::string_view> handles);
+void ReleaseSequences(Tenant& tenant, std::span<const absl::string_view> handles);
 
 absl::Status CheckBatch(const State& state, absl::string_view field, int64_t size);
 
-inline auto SequenceOf(const State& state, const std::string& handle) {
-  return state.UseSequence(handle);
-}
-auto SequenceOf(const State& state, const auto& item) { return state.UseSequence(item.sequence()); }
+inline absl::string_view HandleOf(absl::string_view handle) { return handle; }
+absl::string_view HandleOf(const auto& item) { return item.sequence; }
 
-// The sequences that a batch's items name.
-template <typename Item>
-absl::StatusOr<Sequences> UseSequences(const State& state,
-                                       const google::protobuf::RepeatedPtrField<Item>& items) {
-  WINNOW_RETURN_IF_ERROR(CheckBatch(state, "the number of items", items.size()));
+// The sequences that a batch's items name, whose leases this renews.
+absl::StatusOr<Sequences> UseSequences(const State& state, const Tenant& tenant,
+                                       const auto& items) {
+  WINNOW_RETURN_IF_ERROR(CheckBatch(state, "the number of items", std::ssize(items)));
+  const Clock::time_point now = state.options.now();
   Sequences sequences(items.size());
-  WINNOW_RETURN_IF_ERROR(CheckItems(items.size(), [&](int i) -> absl::Status {
-    WINNOW_ASSIGN_OR_RETURN(sequences[i], SequenceOf(state, items[i]));
+  WINNOW_RETURN_IF_ERROR(CheckItems(std::ssize(items), [&](int i) -> absl::Status {
+    WINNOW_ASSIGN_OR_RETURN(sequences[i], tenant.UseSequence(HandleOf(items[i]), now));
     return absl::OkStatus();
   }));
   return sequences;
 }
 
 // The error for an item whose pages, for `what`, do not fit.
-absl::Status PoolIsFull(const Cache& cache, int item, absl::string_view what);
+absl::Status PoolIsFull(const CacheState& cache, int item, absl::string_view what);
 
 // That none appears twice.
 absl::Status CheckDistinct(const Sequences& sequences);

@@ -17,7 +17,7 @@ Usage::Tier TierOf(const auto& pool) {
 
 }  // namespace
 
-Sequence::Sequence(std::shared_ptr<Cache> owner, Clock::time_point now)
+SequenceState::SequenceState(std::shared_ptr<CacheState> owner, Clock::time_point now)
     : id(RandomHex(kIdDigits)),
       last_batch(now),
       cache(std::move(owner)),
@@ -27,11 +27,11 @@ Sequence::Sequence(std::shared_ptr<Cache> owner, Clock::time_point now)
   ++cache->sequences;
 }
 
-int Sequence::length() const {
+int SequenceState::length() const {
   return std::ranges::max(layers | std::views::transform(&Layer::length));
 }
 
-bool Sequence::Reserve(int length) {
+bool SequenceState::Reserve(int length) {
   bool fits = true;
   for (size_t i = 0; i < layers.size(); ++i) {
     spares[i].length = length;
@@ -40,9 +40,21 @@ bool Sequence::Reserve(int length) {
   return fits;
 }
 
-void Sequence::Restock(int layer) {
+void SequenceState::Restock(int layer) {
   if (reserved() == 0 || (spares[layer].whole() && layers[layer].length() < reserved())) return;
   spares[layer].Fit(layers[layer].CountGrowth(cache->layout, cache->memory, reserved()));
+}
+
+absl::StatusOr<std::shared_ptr<CacheState>> Tenant::FindCache(absl::string_view name) const {
+  const auto found = caches.find(name);
+  if (found != caches.end()) return found->second;
+  return absl::NotFoundError("there is no cache named " + Quote(name));
+}
+
+absl::StatusOr<std::shared_ptr<SequenceState>> Tenant::UseSequence(absl::string_view handle,
+                                                                   Clock::time_point now) const {
+  if (std::shared_ptr<SequenceState> sequence = Use<SequenceState>(handle, now)) return sequence;
+  return WithSequenceLost(absl::NotFoundError("sequence lost: " + handles.ExplainLoss(handle)));
 }
 
 Usage Tenant::usage() const {
@@ -60,7 +72,7 @@ State::State(EngineOptions engine_options, Backend& device, Address memory, Addr
       arena(std::span(memory, options.memory_bytes)),
       host_arena(std::span(host_memory, options.host_memory_bytes)) {}
 
-void State::ActFor(const Identity& identity) {
+Tenant& State::TenantOf(const Identity& identity) {
   std::unique_ptr<Tenant>& own = tenants[identity.tenant];
   if (own == nullptr) {
     own.reset(
@@ -68,20 +80,7 @@ void State::ActFor(const Identity& identity) {
                               {host_arena, "host_memory", options.max_tenant_host_memory_bytes}},
                    .handles = HandleTable(boot)});
   }
-  caller = &identity;
-  tenant = own.get();
-}
-
-absl::StatusOr<std::shared_ptr<Cache>> State::FindCache(const std::string& name) const {
-  const auto found = tenant->caches.find(name);
-  if (found != tenant->caches.end()) return found->second;
-  return absl::NotFoundError("there is no cache named " + Quote(name));
-}
-
-absl::StatusOr<std::shared_ptr<Sequence>> State::UseSequence(const std::string& handle) const {
-  if (std::shared_ptr<Sequence> sequence = Use<Sequence>(handle)) return sequence;
-  return WithSequenceLost(
-      absl::NotFoundError("sequence lost: " + tenant->handles.ExplainLoss(handle)));
+  return *own;
 }
 
 Usage State::usage() const {

@@ -9,32 +9,35 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
 #include "server/cache/layer.h"
+#include "server/device/backend.h"
 #include "server/engine/audits.h"
 #include "server/engine/handles.h"
 #include "server/engine/options.h"
 
 namespace winnow {
 
-struct Cache {
+// What the server keeps of a cache. Its pages belong to its sequences.
+struct CacheState {
   std::string name;
   Layout layout;
   Memory& memory;  // Its tenant's.
+  PagePool pool = layout.PoolIn(memory);
   int64_t sequences = 0;
 };
 
-struct Sequence : Leased {
+// What the server keeps of a sequence: its layers' pages, and the serials of its writes.
+struct SequenceState : Leased {
   // The latest change to a layer, which a retry may repeat and nothing older may follow.
   struct Change {
     uint64_t serial = 0;
     Range written;  // Empty for a truncation.
   };
 
-  Sequence(std::shared_ptr<Cache> owner, Clock::time_point now);
-  Sequence(const Sequence&) = delete;
-  Sequence& operator=(const Sequence&) = delete;
-  ~Sequence() override { --cache->sequences; }
+  SequenceState(std::shared_ptr<CacheState> owner, Clock::time_point now);
+  SequenceState(const SequenceState&) = delete;
+  SequenceState& operator=(const SequenceState&) = delete;
+  ~SequenceState() override { --cache->sequences; }
 
   // Of its longest layer.
   int length() const;
@@ -46,7 +49,7 @@ struct Sequence : Leased {
 
   const std::string id;  // For operators, who are not shown handles.
   Clock::time_point last_batch;
-  std::shared_ptr<Cache> cache;
+  std::shared_ptr<CacheState> cache;
   std::vector<Layer> layers;
   std::vector<Spares> spares;
   std::vector<Change> changes;
@@ -73,10 +76,20 @@ struct Stored : Leased {
 
 // All that the callers with one name can see.
 struct Tenant {
+  absl::StatusOr<std::shared_ptr<CacheState>> FindCache(absl::string_view name) const;
+  // Renews its lease. Null if there is none of that type.
+  template <typename T>
+  std::shared_ptr<T> Use(absl::string_view handle, Clock::time_point now) const {
+    std::shared_ptr<T> object = handles.Find<T>(handle);
+    if (object != nullptr) object->last_use = now;
+    return object;
+  }
+  absl::StatusOr<std::shared_ptr<SequenceState>> UseSequence(absl::string_view handle,
+                                                             Clock::time_point now) const;
   Usage usage() const;
 
   Memory memory;
-  std::map<std::string, std::shared_ptr<Cache>> caches;
+  std::map<std::string, std::shared_ptr<CacheState>, std::less<>> caches;
   int64_t stored = 0;
   HandleTable handles;
 };
@@ -87,19 +100,8 @@ struct State {
   State(EngineOptions engine_options, Backend& device, Address memory,
         Address host_memory = nullptr);
 
-  // Chooses the caller and the tenant, before a job starts or finishes.
-  void ActFor(const Identity& identity);
-
-  // These three look among the tenant's objects.
-  absl::StatusOr<std::shared_ptr<Cache>> FindCache(const std::string& name) const;
-  // Renews its lease. Null if there is none of that type.
-  template <typename T>
-  std::shared_ptr<T> Use(const std::string& handle) const {
-    std::shared_ptr<T> object = tenant->handles.Find<T>(handle);
-    if (object != nullptr) object->last_use = options.now();
-    return object;
-  }
-  absl::StatusOr<std::shared_ptr<Sequence>> UseSequence(const std::string& handle) const;
+  // It is made on first use, and lasts as long as the state.
+  Tenant& TenantOf(const Identity& identity);
   // Of all tenants.
   Usage usage() const;
   bool draining() const { return admission != Admission::kOpen; }
@@ -110,8 +112,6 @@ struct State {
   Arena arena;
   Arena host_arena;
   std::map<std::string, std::unique_ptr<Tenant>> tenants;
-  const Identity* caller = nullptr;
-  Tenant* tenant = nullptr;
   std::atomic<Admission> admission = Admission::kOpen;
   Audits audits{options};
 };

@@ -11,7 +11,7 @@ namespace winnow {
 class Writer {
  public:
   // Some consecutive rows of the request's k and v.
-  struct Rows {
+  struct NewRows {
     int64_t begin = 0;
     int64_t end = 0;
     const std::byte* k = nullptr;
@@ -20,7 +20,8 @@ class Writer {
 
   // Validates all but the tensors' data, and sets each item's length to what it will be. Changes no
   // sequence.
-  static absl::StatusOr<Writer> Create(Batch& batch, const v1::Tensor& k, const v1::Tensor* v);
+  static absl::StatusOr<Writer> Create(Batch& batch, const InputTensor& k,
+                                       const std::optional<InputTensor>& v);
 
   // Lengthens the items' layers: all of them, or none.
   absl::Status TakePages();
@@ -28,7 +29,7 @@ class Writer {
   void Record() const;
 
   // As Job::Stage, for these rows. All the earlier ones must have been staged.
-  bool Stage(Launch& launch, const Rows& rows, const Region& region);
+  bool Stage(Launch& launch, const NewRows& rows, const Region& region);
 
   int64_t k_bytes() const { return int64_t{g().kv_heads} * g().key_bytes(); }  // Of a row.
   int64_t v_bytes() const { return int64_t{g().kv_heads} * g().separate_value_bytes(); }
@@ -38,22 +39,22 @@ class Writer {
   struct Write {
     int item;
     Range tokens;
-    Range units;
   };
 
   explicit Writer(const Batch& batch) : batch_(&batch) {}
 
   const Geometry& g() const { return batch_->geometry(); }
-  // Stages the units whose tokens all are.
-  bool StageUnits(Write& write, Launch& launch) const;
+  // Returns whether they are all staged.
+  bool StageChanges(Launch& launch);
   // Returns where the device will find as many of the rows from `first` on as there is room for.
-  Rows Upload(Launch& launch, const Rows& rows, int64_t first, const Region& region) const;
+  NewRows Upload(Launch& launch, const NewRows& rows, int64_t first, const Region& region) const;
 
   const Batch* batch_;
   std::vector<Write> writes_;
-  std::vector<PendingCopy> copies_;
+  PendingChanges changes_;
   size_t staged_writes_ = 0;
   size_t staged_copies_ = 0;
+  size_t staged_entries_ = 0;
 };
 
 }  // namespace winnow

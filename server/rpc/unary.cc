@@ -1,4 +1,5 @@
 // The unary calls, each of which just hands its request on.
+#include "server/messages/execute.h"
 #include "server/rpc/services.h"
 #include "winnow/v1/admin.grpc.pb.h"
 #include "winnow/v1/attention.grpc.pb.h"
@@ -31,7 +32,7 @@ class Forwarder : public Generated::Service {
     if (!call.ok()) return Refuse(context, call.status());
     // gRPC itself cancels a call whose deadline has passed.
     call->cancelled = [&] { return context.IsCancelled(); };
-    absl::Status status = engine_.Execute(request, response, *call);
+    absl::Status status = messages::Execute(engine_, request, response, *call);
     if (status.ok() && response.ByteSizeLong() > std::numeric_limits<int>::max()) {
       status =
           absl::ResourceExhaustedError("the reply is over 2 GiB: repeat the call on a session");

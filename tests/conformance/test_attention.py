@@ -72,6 +72,7 @@ def test_a_query_that_sees_nothing_gets_zero(make_rig, dtype):
     result = rig.attend([rig.sequence(), rig.sequence(2)], rig.q(5), [1, 4])
     assert not result.output[:3].any()
     assert np.isneginf(result.lse[:3]).all()
+    rig.attend([rig.sequence()], rig.q(1), sink_logits=np.array([-np.inf, -3, 0, 12], np.float32))
 
 
 def test_an_empty_batch(make_rig):
@@ -87,7 +88,6 @@ def test_scale_soft_cap_and_sink_logits(make_rig, dtype, selection):
     sinks = np.array([-np.inf, -3, 0, 4, 9, 12], np.float32)
     sequences = [rig.sequence(2500), rig.sequence()]
     rig.step(sequences, [2, 19], selection=selection, scale=0.3, soft_cap=5.0, sink_logits=sinks)
-    rig.attend([rig.sequence()], rig.q(1), sink_logits=sinks)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -29,7 +29,7 @@ def test_caches_are_declared_listed_and_deleted(client):
     first, second = client.caches()
     assert (first.name, first.spec.window, first.spec.rollback) == ("a\nü", 100, 256)
     assert second == cache.describe()
-    assert (second.sequences, second.bytes_per_token) == (1, 2 * 8 * (512 + 19.125))
+    assert (second.sequences, second.bytes_per_token) == (1, 2 * 8 * (512 + 19.25))
 
     with pytest.raises(winnow.FailedPreconditionError, match="holds 1 sequences"):
         client.delete_cache("b")
@@ -85,7 +85,7 @@ def test_a_fork_takes_no_memory_until_it_writes(make_rig):
     for fork in forks:
         assert_holds(rig, fork)
     forks[0].release()
-    assert rig.client.status().pages_in_use == -(-1100 // 16) + 2 + 2
+    assert rig.client.status().pages_in_use == -(-1100 // 64) + 1100 // 64 + 2
 
 
 def test_forks_append_from_different_threads(make_rig):
@@ -121,7 +121,7 @@ def test_a_window_frees_old_pages(make_rig):
     sequence = rig.sequence()
     for _ in range(12):
         rig.append(sequence, *rig.kv(500))
-        assert rig.client.status().pages_in_use <= (300 + 50 + 128) // 16 + 5
+        assert rig.client.status().pages_in_use <= 2 * ((300 + 50 + 128) // 64 + 1) + 2
     with pytest.raises(winnow.FailedPreconditionError, match="freed the tokens before 5632"):
         sequence.read(start=5000)
     with pytest.raises(winnow.FailedPreconditionError, match="freed the tokens before 5632"):

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <map>
+#include <memory>
 #include <random>
 
 #include "server/cache/account.h"
@@ -38,6 +39,20 @@ TEST_F(ArenaTest, EmptySlabsServeAnySize) {
   pages.clear();
   EXPECT_TRUE(account_.Allocate(arena_.total_bytes()).ok());
   EXPECT_FALSE(account_.Allocate(arena_.total_bytes() + 1).ok());
+}
+
+// Such as the pages of 40 KV heads, of which one would leave over a third of a slab unused.
+TEST(LargeArenaTest, ManyPagesOfAnAwkwardSizeFillIt) {
+  constexpr int64_t kBytes = 1 << 30;
+  const auto memory = std::make_unique_for_overwrite<std::byte[]>(kBytes);
+  Arena arena({memory.get(), kBytes});
+  Account account(arena, "memory");
+  std::vector<Page> pages;
+  const auto allocate = [&] { return account.Allocate(1280 * kKiB, /*many=*/true); };
+  for (auto page = allocate(); page.ok(); page = allocate()) pages.push_back(*page);
+  EXPECT_GE(std::ssize(pages) * 1280 * kKiB, kBytes / 32 * 31);
+  pages.clear();
+  EXPECT_EQ(arena.free_bytes(), kBytes);
 }
 
 TEST_F(ArenaTest, RandomPagesNeverOverlap) {

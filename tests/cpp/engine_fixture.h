@@ -2,8 +2,8 @@
 
 #include <gtest/gtest.h>
 
-#include "server/engine/check.h"
-#include "server/engine/engine.h"
+#include "server/messages/execute.h"
+#include "winnow/status_macros.h"
 #include "winnow/v1/admin.pb.h"
 #include "winnow/v1/cache.pb.h"
 
@@ -29,7 +29,12 @@ class EngineTest : public testing::Test {
     spec.set_head_dim(8);
     spec.set_dtype(v1::D_TYPE_FLOAT32);
     v1::CreateCacheResponse response;
-    ASSERT_TRUE(engine_->Execute(request, response).ok());
+    ASSERT_TRUE(Execute(request, response).ok());
+  }
+
+  absl::Status Execute(const google::protobuf::Message& request,
+                       google::protobuf::Message& response, const CallOptions& call = {}) {
+    return messages::Execute(*engine_, request, response, call);
   }
 
   std::string Create(std::optional<double> lease_seconds = {}) {
@@ -38,7 +43,7 @@ class EngineTest : public testing::Test {
     request.set_count(1);
     if (lease_seconds) request.set_lease_seconds(*lease_seconds);
     v1::CreateSequencesResponse response;
-    EXPECT_TRUE(engine_->Execute(request, response).ok());
+    EXPECT_TRUE(Execute(request, response).ok());
     return response.sequences(0).handle();
   }
 
@@ -46,7 +51,7 @@ class EngineTest : public testing::Test {
     v1::ReadSequenceRequest request;
     request.set_sequence(handle);
     v1::ReadSequenceResponse response;
-    return engine_->Execute(request, response);
+    return Execute(request, response);
   }
 
   // Tokens of 8 channels, all equal to `value`.
@@ -64,7 +69,8 @@ class EngineTest : public testing::Test {
     item.set_tokens(tokens);
     item.set_position(position);
     item.set_serial(serial);
-    Describe(*request.mutable_k(), "k", DType::kFloat32, {tokens, 1, 8}).IgnoreError();
+    request.mutable_k()->set_dtype(v1::D_TYPE_FLOAT32);
+    for (const int size : {tokens, 1, 8}) request.mutable_k()->add_shape(size);
     *request.mutable_v() = request.k();
     return request;
   }
@@ -73,7 +79,7 @@ class EngineTest : public testing::Test {
     request.mutable_k()->set_data(Rows(request.k().shape(0), value));
     *request.mutable_v() = request.k();
     v1::AppendResponse response;
-    return engine_->Execute(request, response, call);
+    return Execute(request, response, call);
   }
 
   // The nth part's numbers are all n. `between` runs before each but the first.
@@ -89,8 +95,8 @@ class EngineTest : public testing::Test {
       std::ranges::fill(region, static_cast<float>(sent));
       return &part;
     };
-    return engine_->Append(
-        request, next,
+    return messages::ExecuteInParts(
+        *engine_, request, next,
         {.region = {std::as_writable_bytes(std::span(region)), nullptr, 4 * region.size()}});
   }
 
@@ -98,13 +104,13 @@ class EngineTest : public testing::Test {
     v1::ReadSequenceRequest request;
     request.set_sequence(handle);
     v1::ReadSequenceResponse response;
-    EXPECT_TRUE(engine_->Execute(request, response).ok());
+    EXPECT_TRUE(Execute(request, response).ok());
     return response.k().data();
   }
 
   int64_t PagesInUse() {
     v1::GetStatusResponse response;
-    EXPECT_TRUE(engine_->Execute(v1::GetStatusRequest(), response).ok());
+    EXPECT_TRUE(Execute(v1::GetStatusRequest(), response).ok());
     return response.pages_in_use();
   }
 

@@ -72,7 +72,7 @@ TEST_F(EngineTest, TheQueueIsBoundedInBytes) {
 
 TEST_F(EngineTest, ARequestNeedsItsOwnKindOfResponse) {
   v1::DeleteCacheResponse response;
-  EXPECT_TRUE(absl::IsUnimplemented(engine_->Execute(v1::ListCachesRequest(), response)));
+  EXPECT_TRUE(absl::IsUnimplemented(Execute(v1::ListCachesRequest(), response)));
 }
 
 }  // namespace

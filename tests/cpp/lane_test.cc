@@ -4,7 +4,6 @@
 
 #include <random>
 
-#include "server/engine/check.h"
 #include "server/lane/server.h"
 #include "winnow/lane_end.h"
 
@@ -14,6 +13,14 @@ namespace {
 using testing::HasSubstr;
 
 constexpr int64_t kRegionBytes = 4 << 20;
+
+// Of one token and one head, without data.
+v1::Tensor OneRow(v1::DType dtype, int width) {
+  v1::Tensor tensor;
+  tensor.set_dtype(dtype);
+  for (const int size : {1, 1, width}) tensor.add_shape(size);
+  return tensor;
+}
 
 struct Lane {
   v1::SessionResponse Call(const v1::SessionRequest& request) const {
@@ -71,7 +78,7 @@ class LaneTest : public testing::Test, public Observer {
     item.set_tokens(1);
     item.set_serial(1);
     for (int i = 0; v1::Tensor* tensor : {step.mutable_q(), step.mutable_k(), step.mutable_v()}) {
-      Describe(*tensor, "", DType::kFloat32, {1, 1, 8}).IgnoreError();
+      *tensor = OneRow(v1::D_TYPE_FLOAT32, 8);
       tensor->set_offset(32 * i++);
     }
     request.set_output_offset(96);
@@ -138,7 +145,7 @@ TEST_F(LaneTest, OffsetsMustLieInTheRegion) {
   }
   v1::SessionRequest indices = good;
   v1::Tensor& blocks = *indices.mutable_step()->mutable_options()->mutable_blocks();
-  Describe(blocks, "", DType::kInt32, {1, 1, 4}).IgnoreError();
+  blocks = OneRow(v1::D_TYPE_INT32, 4);
   blocks.set_offset(0);
   EXPECT_EQ(lane.Call(indices).error().message(),
             "blocks has an offset, and must have data instead");

@@ -22,20 +22,20 @@ class LayerTest : public testing::TestWithParam<int> {
     Layer& layer = sequence.layer;
     auto reservation = layer.Reserve(layout_, accounts_, spares_, count);
     if (!reservation.ok()) return false;
-    std::vector<PendingCopy> copies;
-    layer.Commit(*std::move(reservation), copies);
-    for (const PendingCopy& copy : copies) std::memcpy(copy.to, copy.from.address(), copy.bytes);
+    PendingChanges changes;
+    layer.Commit(*std::move(reservation), changes);
+    // A device does them in any order.
+    for (const auto& [table, indices] : changes.entries) {
+      for (int i = indices.begin; i < indices.end; ++i) table->array()[i] = (*table)[i].number();
+    }
+    for (const auto& [from, to, bytes] : changes.copies) std::memcpy(to, from.address(), bytes);
     // A step may score the units that were there before it has represented its own.
     if (const int last = (layer.length() - count) / 16 * 16 - 1; last >= layer.first_stored()) {
       EXPECT_EQ(*Summary(layer, last), sequence.tokens[last]);
     }
     for (int token = layer.length() - count; token < layer.length(); ++token) {
-      layer.kv().array()[token / 16] = layer.kv()[token / 16];
       *Key(layer, token) = sequence.tokens.emplace_back(++written_);
-      if (token % 16 < 15) continue;
-      layer.representations().array()[token / kSpanTokens] =
-          layer.representations()[token / kSpanTokens];
-      *Summary(layer, token) = written_;
+      if (token % 16 == 15) *Summary(layer, token) = written_;
     }
     layer.Slide(layout_, layer.length());
     return true;
@@ -59,26 +59,29 @@ class LayerTest : public testing::TestWithParam<int> {
     }
   }
 
+  static PageTables Tables(const Layer& layer) {
+    return {layer.kv().array(), layer.representations().array()};
+  }
   int* Key(const Layer& layer, int token) const {
-    const Geometry& g = layout_.geometry;
-    return reinterpret_cast<int*>(g.key(g.block(layer.kv().array(), 0, token), token).data);
+    return reinterpret_cast<int*>(pool_.Token(Tables(layer), 0, token).key.data);
   }
   int* Summary(const Layer& layer, int token) const {
-    return reinterpret_cast<int*>(layer.representations().array()[token / kSpanTokens] +
-                                  layout_.geometry.summary_offset(0, token / 16));
+    return reinterpret_cast<int*>(pool_.Unit(Tables(layer), 0, token / 16));
   }
 
   const Layout layout_ = {.geometry = {.representation = Representation::kMean,
                                        .kv_heads = 1,
                                        .head_dim = 8,
                                        .value_dim = 8,
-                                       .block_size = 16},
+                                       .block_size = 16,
+                                       .page_tokens = 64},
                           .layers = 1,
                           .window = GetParam(),
                           .rollback = GetParam() > 0 ? 100 : 0};
   std::vector<std::byte> memory_ = std::vector<std::byte>(1 << 20);
   Arena arena_{memory_};
   Memory accounts_{{arena_, "memory"}, {arena_, "host_memory"}};
+  const PagePool pool_ = layout_.PoolIn(accounts_);
   Spares spares_;
   int written_ = 0;
 };

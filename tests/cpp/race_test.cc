@@ -49,14 +49,14 @@ class RaceTest : public EngineTest {
     v1::ReleaseSequencesRequest request;
     request.add_sequences(handle);
     v1::ReleaseSequencesResponse response;
-    return engine_->Execute(request, response);
+    return Execute(request, response);
   }
 
   int64_t EvictAll() {
     v1::EvictSequencesRequest request;
     request.mutable_filter()->set_cache("c");
     v1::EvictSequencesResponse response;
-    EXPECT_TRUE(engine_->Execute(request, response).ok());
+    EXPECT_TRUE(Execute(request, response).ok());
     return response.evicted();
   }
 
@@ -69,7 +69,7 @@ class RaceTest : public EngineTest {
     *request.mutable_q() = Append(handle, 0, 1, 1).k();
     request.mutable_q()->set_data(Rows(1, 0));
     v1::AttendResponse response;
-    WINNOW_RETURN_IF_ERROR(engine_->Execute(request, response, call));
+    WINNOW_RETURN_IF_ERROR(Execute(request, response, call));
     float output = 0;
     std::memcpy(&output, response.result().output().data().data(), sizeof output);
     EXPECT_NEAR(output, expected, 1e-3);
@@ -130,7 +130,7 @@ TEST_F(RaceTest, SoDoesOneWhoseCacheIsDeleted) {
     request.set_name("c");
     request.set_force(true);
     v1::DeleteCacheResponse response;
-    EXPECT_TRUE(engine_->Execute(request, response).ok());
+    EXPECT_TRUE(Execute(request, response).ok());
   });
 }
 

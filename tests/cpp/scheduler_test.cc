@@ -24,7 +24,7 @@ class LoggingJob final : public Job {
       : name_(name), launches_(launches), log_(log) {}
 
   bool lengthy() const override { return std::isupper(name_) != 0; }
-  absl::Status Start(State& /*state*/, const Launch& /*launch*/) override {
+  absl::Status Start(State& /*state*/, Tenant& /*tenant*/, const Launch& /*launch*/) override {
     return absl::OkStatus();
   }
   bool Stage(Launch& launch) override {
@@ -80,7 +80,7 @@ class SchedulerTest : public testing::Test, public Observer {
   // Keeps the scheduler busy until Resume(), so that jobs pile up.
   void SetUp() override {
     absl::Notification busy;
-    Submit(std::make_unique<ImmediateJob>([&](State&) {
+    Submit(std::make_unique<ImmediateJob>([&](State&, Tenant&) {
       busy.Notify();
       resume_.WaitForNotification();
       return absl::OkStatus();
@@ -156,7 +156,7 @@ TEST_F(SchedulerTest, ClientsTakeTurnsHoweverManyJobsTheyHave) {
 TEST_F(SchedulerTest, AJobThatExpiresBehindAFullLaunchIsDropped) {
   Submit('A', 1, {"x"});
   Submit('B', 1, {}, {.deadline = now_.load() + std::chrono::seconds(1)});
-  Submit(std::make_unique<ImmediateJob>([this](State&) {
+  Submit(std::make_unique<ImmediateJob>([this](State&, Tenant&) {
            now_ = now_.load() + std::chrono::seconds(2);
            return absl::OkStatus();
          }),
@@ -215,7 +215,8 @@ TEST_F(SchedulerTest, AFullQueueRefusesAtOnce) {
 
 TEST_F(SchedulerTest, ABadRequestFailsAlone) {
   Submit('a', 1);
-  Submit(std::make_unique<ImmediateJob>([](State&) { return absl::InvalidArgumentError("bad"); }));
+  Submit(std::make_unique<ImmediateJob>(
+      [](State&, Tenant&) { return absl::InvalidArgumentError("bad"); }));
   Submit('b', 1);
   EXPECT_THAT(Resume(), ElementsAre(kOk, kInvalidArgument, kOk));
   EXPECT_EQ(log_, "ab|");
@@ -223,7 +224,8 @@ TEST_F(SchedulerTest, ABadRequestFailsAlone) {
 
 TEST_F(SchedulerTest, ADeviceFailureFailsEverythingFromThenOn) {
   Submit('a', 1);
-  Submit(std::make_unique<ImmediateJob>([](State&) { return absl::InternalError("device"); }));
+  Submit(std::make_unique<ImmediateJob>(
+      [](State&, Tenant&) { return absl::InternalError("device"); }));
   Submit('b', 1);
   EXPECT_THAT(Resume(), ElementsAre(kInternal, kInternal, kInternal));
   EXPECT_EQ(scheduler_.Run(std::make_unique<LoggingJob>('c', 1, log_), {}, {}),

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/backend.h"
+#include "server/device/backend.h"
 
 namespace winnow {
 

@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import sysconfig
 from pathlib import Path
 
 import pytest
 
 import winnow
-from harness import EXAMPLE_OUTPUT, output_of
+from harness import EXAMPLE_OUTPUT, LIBRARY_EXAMPLE_OUTPUT, output_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -49,6 +50,20 @@ def test_find_package(prefix, address):
     output_of("cmake", "-S", "examples", "-B", "build", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
     output_of("cmake", "--build", "build")
     assert output_of("build/winnow-example", address) == EXAMPLE_OUTPUT
+    assert output_of("build/winnow-library-example") == LIBRARY_EXAMPLE_OUTPUT
+
+
+def test_the_library_needs_neither_grpc_nor_protobuf(prefix, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("CMakeLists.txt").write_text(f"""cmake_minimum_required(VERSION 3.25)
+        project(engine CXX)
+        find_package(winnow REQUIRED COMPONENTS kernels)
+        add_executable(engine "{ROOT}/examples/library.cc")
+        target_link_libraries(engine winnow::kernels)""")
+    absent = [f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in ("gRPC", "Protobuf")]
+    output_of("cmake", "-B", "build", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}", *absent)
+    output_of("cmake", "--build", "build")
+    assert output_of("build/engine") == LIBRARY_EXAMPLE_OUTPUT
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -73,3 +88,10 @@ def test_pip(address, source, tmp_path):
             "import grpc, google.protobuf.descriptor_pb2\n" + Path("examples/decode.py").read_text()
         )
         assert output_of("venv/bin/python", "-c", program, address) == EXAMPLE_OUTPUT
+
+    # PyTorch is large, so this borrows the checkout's.
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    assert output_of("venv/bin/python", "examples/library.py") == LIBRARY_EXAMPLE_OUTPUT
+    (kernels,) = packages.glob("winnow/_kernels*.so")
+    assert b"NarrowAttention" in kernels.read_bytes(), "nvcc should have built the CUDA kernels"

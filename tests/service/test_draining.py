@@ -57,6 +57,18 @@ def test_a_timeout_or_another_signal_ends_the_drain(start, timeout, second):
         sequence.length()
 
 
+def test_a_filter_of_only_unknown_conditions_evicts_nothing(start):
+    server = start()
+    sequence = Rig(winnow.connect(server.address)).sequence(10)
+    # A filter whose one field, number 15, only a later protocol could have.
+    request = bytes([0x0A, 2, 15 << 3, 1])
+    with grpc.insecure_channel(server.address) as channel:
+        evict = channel.unary_unary("/winnow.v1.AdminService/EvictSequences")
+        with pytest.raises(grpc.RpcError, match="filter is empty"):
+            evict(request)
+    assert sequence.length() == 10
+
+
 def test_the_commands(start, tokens, command, tmp_path, monkeypatch):
     servers = [start(tokens=tokens) for _ in range(2)]
     one, both = servers[0].address, ",".join(server.address for server in servers)

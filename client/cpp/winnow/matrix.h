@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "winnow/results.h"
 #include "winnow/tensor.h"
 
 namespace winnow {
@@ -33,15 +34,6 @@ struct BlockMatrixSource {
   bool random = false;
 
   uint64_t seed = 0;
-};
-
-struct BlockIndex {
-  Tensor positions;
-  Tensor mask;
-  Tensor row_offsets;
-  Tensor row_pairs;
-  Tensor column_offsets;
-  Tensor column_pairs;
 };
 
 // A cheap reference to a matrix W, from Operators.

@@ -8,6 +8,10 @@
 #include <string>
 #include <vector>
 
+#include "winnow/admin.h"
+#include "winnow/representation.h"
+#include "winnow/results.h"
+#include "winnow/selection.h"
 #include "winnow/tensor.h"
 
 namespace winnow {
@@ -42,8 +46,7 @@ struct ClientOptions {
 };
 
 struct CacheSpec {
-  // Numbered as in the protocol.
-  enum class Representation : uint8_t { kSketch = 1, kMean, kMinMax };
+  using Representation = winnow::Representation;
 
   int64_t layers = 0;
   int64_t kv_heads = 0;
@@ -78,26 +81,6 @@ struct SequenceInfo {
   int64_t reserved = 0;
 };
 
-// The sequences that meet all the conditions that are set.
-struct SequenceFilter {
-  std::vector<std::string> ids;
-  std::optional<std::string> tenant;
-  std::optional<std::string> cache;
-  std::optional<double> idle_seconds;  // At least.
-};
-
-// What an operator sees of a sequence.
-struct SequenceSummary {
-  std::string id;
-  std::string node;
-  std::string tenant;
-  std::string cache;
-  int64_t tokens = 0;
-  int64_t reserved = 0;
-  double idle_seconds = 0;
-  double lease_seconds = 0;
-};
-
 struct ServerStatus {
   std::string version;
   std::string device;
@@ -118,20 +101,6 @@ struct Node {
   std::string error;  // Why there is no status.
 };
 
-// Which blocks a query reads. At most one of budget, ratio and dense may be set.
-struct Selection {
-  std::optional<int64_t> budget;  // In tokens.
-  std::optional<double> ratio;    // Of the context.
-  std::optional<int64_t> sinks;
-  std::optional<int64_t> recent;
-  bool shared = false;
-  bool dense = false;
-  // Stop short of the budget at this estimated share of each head's attention.
-  std::optional<double> mass;
-};
-
-inline constexpr Selection kDense = {.dense = true};
-
 struct AttentionOptions {
   // For the items that have none of their own.
   std::optional<Selection> selection;
@@ -146,37 +115,6 @@ struct AttentionOptions {
   std::optional<TensorView> tokens;
   bool return_blocks = false;
   bool return_mass = false;
-};
-
-struct AttentionResult {
-  Tensor output;                 // [tokens, q_heads, value_dim]
-  Tensor lse;                    // float32 [tokens, q_heads]
-  std::optional<Tensor> blocks;  // int32 [tokens, kv_heads, n], ascending, padded with -1.
-  int64_t bytes_read = 0;
-  int64_t dense_bytes = 0;
-  double compute_seconds = 0;
-  std::optional<Tensor> mass;  // float32 [tokens, q_heads]: the estimated share that was read.
-  int64_t bytes_fetched = 0;   // From host memory.
-};
-
-struct Scores {
-  Tensor scores;  // float32 [tokens, kv_heads, blocks]
-  Tensor counts;  // int32 [tokens]: how many of the best blocks the budget holds.
-};
-
-struct KeysAndValues {
-  Tensor k;
-  std::optional<Tensor> v;
-};
-
-// Which tensors are present depends on the cache's representation.
-struct Representations {
-  int64_t start = 0;
-  std::optional<Tensor> means;
-  std::optional<Tensor> signs;
-  std::optional<Tensor> magnitudes;
-  std::optional<Tensor> minima;
-  std::optional<Tensor> maxima;
 };
 
 }  // namespace winnow

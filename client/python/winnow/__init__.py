@@ -1,7 +1,4 @@
-"""Winnow's Python client: sparse retrieval attention, served.
-
-Start with `connect`.
-"""
+"""Sparse retrieval attention. `winnow.paged` runs it in this process, and `connect` on a server."""
 
 import importlib
 from types import ModuleType
@@ -91,7 +88,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Loads `winnow.transformers` on first use, since it needs PyTorch."""
-    if name == "transformers":
-        return importlib.import_module("winnow.transformers")
+    """Loads the modules that need PyTorch on first use."""
+    if name in ("paged", "transformers"):
+        return importlib.import_module(f"winnow.{name}")
     raise AttributeError(f"module 'winnow' has no attribute {name!r}")

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/cpu/cpu.h"
 #include "kernels/cpu/element.h"
+#include "kernels/cpu/operators/run.h"
 
 namespace winnow::cpu {
 

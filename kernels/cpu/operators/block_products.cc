@@ -1,5 +1,5 @@
 // Products with, and onto, a block-sparse matrix.
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/operators/run.h"
 #include "kernels/cpu/operators/vectors.h"
 
 namespace winnow::cpu {

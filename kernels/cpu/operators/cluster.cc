@@ -2,8 +2,8 @@
 
 #include <atomic>
 
-#include "kernels/cpu/cpu.h"
 #include "kernels/cpu/element.h"
+#include "kernels/cpu/operators/run.h"
 
 namespace winnow::cpu {
 namespace {

@@ -1,5 +1,5 @@
 // Products over a pattern's pairs, a row to a thread.
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/operators/run.h"
 #include "kernels/cpu/operators/vectors.h"
 
 namespace winnow::cpu {

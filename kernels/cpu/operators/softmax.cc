@@ -1,4 +1,4 @@
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/operators/run.h"
 #include "kernels/cpu/operators/vectors.h"
 
 namespace winnow::cpu {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/numeric.cuh"
+#include "kernels/operators.h"
 
 namespace winnow::cuda {
 

@@ -4,49 +4,49 @@
 
 namespace winnow::ops {
 
-absl::StatusOr<std::shared_ptr<Stored>> UseStored(const State& state, const std::string& handle,
+absl::StatusOr<std::shared_ptr<Stored>> UseStored(const State& state, const Tenant& tenant,
+                                                  absl::string_view handle,
                                                   const std::string& field) {
-  if (std::shared_ptr<Stored> stored = state.Use<Stored>(handle)) return stored;
-  return absl::NotFoundError(
-      absl::StrCat(field, " is lost: ", state.tenant->handles.ExplainLoss(handle)));
+  if (auto stored = tenant.Use<Stored>(handle, state.options.now())) return stored;
+  return absl::NotFoundError(absl::StrCat(field, " is lost: ", tenant.handles.ExplainLoss(handle)));
 }
 
-absl::StatusOr<Found<About>> Caller::FindAny(const std::string& handle, const std::string& field) {
+absl::StatusOr<Found<About>> Caller::FindAny(absl::string_view handle, const std::string& field) {
   Found<About> found;
-  WINNOW_RETURN_IF_ERROR(Run(std::make_unique<ImmediateJob>([&](State& state) -> absl::Status {
-    WINNOW_ASSIGN_OR_RETURN(const auto stored, UseStored(state, handle, field));
-    found = {.lease = stored->lease, .about = stored->about};
-    return absl::OkStatus();
-  })));
+  WINNOW_RETURN_IF_ERROR(
+      Run(std::make_unique<ImmediateJob>([&](State& state, Tenant& tenant) -> absl::Status {
+        WINNOW_ASSIGN_OR_RETURN(const auto stored, UseStored(state, tenant, handle, field));
+        found = {.lease = stored->lease, .about = stored->about};
+        return absl::OkStatus();
+      })));
   return found;
 }
 
-absl::Status Caller::Fetch(const v1::Tensor& tensor, const std::string& field, v1::Tensor& out) {
+absl::Status Caller::Fetch(const InputTensor& tensor, const std::string& field, Output& out) {
   Program program(*this);
   program.Return(program.In(tensor, field), out, field, DTypeOf(tensor), ShapeOf(tensor));
   return program.Run();
 }
 
-absl::StatusOr<const v1::Tensor*> Caller::OnHost(const v1::Tensor& tensor,
-                                                 const std::string& field) {
+absl::StatusOr<InputTensor> Caller::OnHost(const InputTensor& tensor, const std::string& field) {
   WINNOW_RETURN_IF_ERROR(CheckOperand(tensor, field));
-  if (tensor.handle().empty()) return &tensor;
+  if (tensor.handle.empty()) return tensor;
   WINNOW_RETURN_IF_ERROR(Fetch(tensor, field, fetched_.emplace_back()));
-  return &fetched_.back();
+  return AsInput(fetched_.back().tensor);
 }
 
-absl::StatusOr<Indices> Caller::ReadIndices(const v1::Tensor& tensor, const std::string& field,
+absl::StatusOr<Indices> Caller::ReadIndices(const InputTensor& tensor, const std::string& field,
                                             const Shape& shape, absl::string_view meaning) {
-  WINNOW_ASSIGN_OR_RETURN(const v1::Tensor* on_host, OnHost(tensor, field));
-  WINNOW_RETURN_IF_ERROR(CheckIndices(*on_host, field));
+  WINNOW_ASSIGN_OR_RETURN(const InputTensor on_host, OnHost(tensor, field));
+  WINNOW_RETURN_IF_ERROR(CheckIndices(on_host, field));
   WINNOW_RETURN_IF_ERROR(CheckShape(tensor, field, shape, meaning));
-  return Indices(*on_host);
+  return Indices(on_host);
 }
 
-absl::StatusOr<std::vector<uint8_t>> Caller::ReadFlags(const v1::Tensor& tensor,
+absl::StatusOr<std::vector<uint8_t>> Caller::ReadFlags(const InputTensor& tensor,
                                                        const std::string& field) {
-  WINNOW_ASSIGN_OR_RETURN(const v1::Tensor* on_host, OnHost(tensor, field));
-  const std::string& data = on_host->data();
+  WINNOW_ASSIGN_OR_RETURN(const InputTensor on_host, OnHost(tensor, field));
+  const absl::string_view data = on_host.data;
   const int size = SizeOf(DTypeOf(tensor));
   // The sign of a floating-point zero does not count.
   const uint64_t significant = ~(uint64_t{IsFloat(DTypeOf(tensor))} << (8 * size - 1));

@@ -43,12 +43,12 @@ void AddRow(Index& index, int64_t first_slot, int64_t first_entry, int64_t count
   index.pairs += static_cast<int>(count);
 }
 
-absl::StatusOr<Layout> ParseFixed(Caller& caller, const v1::Pattern& pattern, const Shape& queries,
+absl::StatusOr<Layout> ParseFixed(Caller& caller, const InputPattern& pattern, const Shape& queries,
                                   int64_t keys) {
-  const v1::Tensor& topk = pattern.topk();
-  const v1::Tensor& groups = pattern.groups();
+  const InputTensor topk = pattern.topk.value_or(InputTensor());
+  const InputTensor groups = pattern.groups.value_or(InputTensor());
   std::optional<Indices> chosen;
-  if (pattern.has_groups()) {
+  if (pattern.groups) {
     WINNOW_ASSIGN_OR_RETURN(chosen,
                             caller.ReadIndices(groups, "groups", queries, "[..., queries]"));
   }
@@ -80,19 +80,21 @@ absl::StatusOr<Layout> ParseFixed(Caller& caller, const v1::Pattern& pattern, co
   return layout;
 }
 
-absl::StatusOr<Layout> ParseCsr(Caller& caller, const v1::Pattern& pattern, const Shape& queries,
+absl::StatusOr<Layout> ParseCsr(Caller& caller, const InputPattern& pattern, const Shape& queries,
                                 int64_t keys) {
+  const InputTensor given_offsets = pattern.offsets.value_or(InputTensor());
+  const InputTensor given_columns = pattern.columns.value_or(InputTensor());
   Shape shape = queries;
   if (shape.back() != kAny) ++shape.back();
-  WINNOW_ASSIGN_OR_RETURN(const Indices offsets, caller.ReadIndices(pattern.offsets(), "offsets",
-                                                                    shape, "[..., queries + 1]"));
-  const Shape leading = WithoutLast(ShapeOf(pattern.offsets()));
-  const int64_t rows = ShapeOf(pattern.offsets()).back() - 1;
+  WINNOW_ASSIGN_OR_RETURN(const Indices offsets, caller.ReadIndices(given_offsets, "offsets", shape,
+                                                                    "[..., queries + 1]"));
+  const Shape leading = WithoutLast(ShapeOf(given_offsets));
+  const int64_t rows = ShapeOf(given_offsets).back() - 1;
   WINNOW_RETURN_IF_ERROR(CheckRange("the last dimension of offsets", rows + 1, 1, kMaxCount));
   WINNOW_ASSIGN_OR_RETURN(
       const Indices columns,
-      caller.ReadIndices(pattern.columns(), "columns", With(leading, {kAny}), "[..., n]"));
-  const Shape entries = ShapeOf(pattern.columns());
+      caller.ReadIndices(given_columns, "columns", With(leading, {kAny}), "[..., n]"));
+  const Shape entries = ShapeOf(given_columns);
   const int64_t n = entries.back();
   WINNOW_ASSIGN_OR_RETURN(Layout layout, Begin(caller, leading, rows, keys, entries));
   WINNOW_ASSIGN_OR_RETURN(const std::vector<int> starts, Narrow(offsets, "offsets", n));
@@ -130,15 +132,13 @@ absl::Status CheckRising(const Indices& offsets, int64_t i) {
                  offsets[i], offsets[i - 1]);
 }
 
-absl::StatusOr<Layout> ParsePattern(Caller& caller, const v1::Pattern& pattern,
+absl::StatusOr<Layout> ParsePattern(Caller& caller, const InputPattern& pattern,
                                     const Shape& queries, int64_t keys) {
-  const bool fixed = pattern.has_topk() || pattern.has_groups();
-  const bool csr = pattern.has_offsets() || pattern.has_columns();
-  if (fixed == csr || !pattern.handle().empty()) {
+  if (pattern.fixed() == pattern.csr() || !pattern.handle.empty()) {
     return Invalid("a pattern must have just one of these: topk, offsets and columns, or a handle");
   }
   WINNOW_ASSIGN_OR_RETURN(Layout layout,
-                          (csr ? ParseCsr : ParseFixed)(caller, pattern, queries, keys));
+                          (pattern.csr() ? ParseCsr : ParseFixed)(caller, pattern, queries, keys));
   layout.sorted = std::ranges::all_of(layout.by_query.rows, [&](Row row) {
     return std::ranges::is_sorted(
         std::span(layout.by_query.slots).subspan(row.first_slot, row.count));
@@ -146,7 +146,7 @@ absl::StatusOr<Layout> ParsePattern(Caller& caller, const v1::Pattern& pattern,
   return layout;
 }
 
-absl::StatusOr<Layout> ParseGroups(Caller& caller, const v1::Tensor& groups, const Shape& queries,
+absl::StatusOr<Layout> ParseGroups(Caller& caller, const InputTensor& groups, const Shape& queries,
                                    int64_t clusters) {
   WINNOW_ASSIGN_OR_RETURN(const Indices chosen,
                           caller.ReadIndices(groups, "groups", queries, "[..., queries]"));

@@ -6,6 +6,19 @@
 
 namespace winnow::ops {
 
+// Which keys each query is paired with, as the caller gave it: topk, perhaps with groups; or
+// offsets and columns; or a stored pattern's handle.
+struct InputPattern {
+  bool fixed() const { return topk || groups; }
+  bool csr() const { return offsets || columns; }
+
+  std::optional<InputTensor> topk;
+  std::optional<InputTensor> groups;
+  std::optional<InputTensor> offsets;
+  std::optional<InputTensor> columns;
+  absl::string_view handle;
+};
+
 struct Layout final : About {
   Shape leading;
   int64_t queries = 0;
@@ -22,10 +35,10 @@ struct Layout final : About {
 };
 
 // In these, `queries` is the shape [leading..., queries], with kAny where the tensors may decide.
-absl::StatusOr<Layout> ParsePattern(Caller& caller, const v1::Pattern& pattern,
+absl::StatusOr<Layout> ParsePattern(Caller& caller, const InputPattern& pattern,
                                     const Shape& queries, int64_t keys);
 // Pairs each query with its group, as a key. The entry is that key's number too.
-absl::StatusOr<Layout> ParseGroups(Caller& caller, const v1::Tensor& groups, const Shape& queries,
+absl::StatusOr<Layout> ParseGroups(Caller& caller, const InputTensor& groups, const Shape& queries,
                                    int64_t clusters);
 
 // The values, each of which must be from 0 to `most`.

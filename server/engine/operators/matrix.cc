@@ -18,16 +18,15 @@ absl::Status CheckSide(const std::string& field, int64_t size, int64_t block) {
 
 }  // namespace
 
-absl::StatusOr<MatrixSpec> MatrixSpec::Parse(const v1::MatrixSpec& spec) {
-  if (spec.dtype() < v1::D_TYPE_FLOAT16 || spec.dtype() > v1::D_TYPE_FLOAT64) {
-    return Invalid("dtype is %d, and must be that of float16, bfloat16, float32 or float64",
-                   spec.dtype());
+absl::StatusOr<MatrixSpec> MatrixSpec::Parse(int dtype, int64_t height, int64_t width,
+                                             int64_t block_height, int64_t block_width) {
+  if (dtype < 1 || dtype > static_cast<int>(DType::kFloat64)) {
+    return Invalid("dtype is %d, and must be that of float16, bfloat16, float32 or float64", dtype);
   }
-  WINNOW_RETURN_IF_ERROR(CheckSide("height", spec.height(), spec.block_height()));
-  WINNOW_RETURN_IF_ERROR(CheckSide("width", spec.width(), spec.block_width()));
-  return MatrixSpec{static_cast<DType>(spec.dtype()), static_cast<int>(spec.height()),
-                    static_cast<int>(spec.width()), static_cast<int>(spec.block_height()),
-                    static_cast<int>(spec.block_width())};
+  WINNOW_RETURN_IF_ERROR(CheckSide("height", height, block_height));
+  WINNOW_RETURN_IF_ERROR(CheckSide("width", width, block_width));
+  return MatrixSpec{static_cast<DType>(dtype), static_cast<int>(height), static_cast<int>(width),
+                    static_cast<int>(block_height), static_cast<int>(block_width)};
 }
 
 absl::StatusOr<Position> MatrixSpec::ReadPosition(const Indices& indices, absl::string_view field,
@@ -89,7 +88,7 @@ absl::StatusOr<std::shared_ptr<Matrix>> Matrix::Create(const MatrixSpec& spec,
   return matrix;
 }
 
-absl::Status Matrix::CheckValues(const v1::Tensor& values) const {
+absl::Status Matrix::CheckValues(const InputTensor& values) const {
   return CheckOperand(values, "values", spec.dtype, values_shape(),
                       "[slots, block_height, block_width]");
 }
@@ -103,7 +102,7 @@ std::vector<Operand> Matrix::Upload(Program& program, Operand values) const {
           program.In(by_column.slots)};
 }
 
-absl::Status FetchValues(Caller& caller, const Found<Matrix>& matrix, v1::Tensor& values) {
+absl::Status FetchValues(Caller& caller, const Found<Matrix>& matrix, Output& values) {
   Program program(caller);
   program.Return(ValuesOf(program, matrix), values, "values", matrix.about->spec.dtype,
                  matrix.about->values_shape());

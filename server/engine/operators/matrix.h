@@ -6,7 +6,6 @@
 #include "server/engine/operators/index.h"
 #include "server/engine/operators/random.h"
 #include "server/engine/operators/shapes.h"
-#include "winnow/v1/matrix.pb.h"
 
 namespace winnow::ops {
 
@@ -25,7 +24,9 @@ struct MatrixSpec {
   int block_height;
   int block_width;
 
-  static absl::StatusOr<MatrixSpec> Parse(const v1::MatrixSpec& spec);
+  // `dtype` is a DType's number.
+  static absl::StatusOr<MatrixSpec> Parse(int dtype, int64_t height, int64_t width,
+                                          int64_t block_height, int64_t block_width);
 
   int rows() const { return height / block_height; }
   int columns() const { return width / block_width; }
@@ -57,7 +58,7 @@ struct Matrix final : About {
   int64_t slots() const { return std::ssize(positions); }
   int64_t bytes() const { return slots() * spec.block_bytes(); }
   Shape values_shape() const { return {slots(), spec.block_height, spec.block_width}; }
-  absl::Status CheckValues(const v1::Tensor& values) const;
+  absl::Status CheckValues(const InputTensor& values) const;
   // Its pages, with a new upload of its index.
   std::vector<Operand> Upload(Program& program, Operand values) const;
 
@@ -73,7 +74,7 @@ struct Matrix final : About {
 inline Operand ValuesOf(Program& program, const Found<Matrix>& matrix) {
   return program.In(matrix, Matrix::kValues, matrix.about->bytes());
 }
-absl::Status FetchValues(Caller& caller, const Found<Matrix>& matrix, v1::Tensor& values);
+absl::Status FetchValues(Caller& caller, const Found<Matrix>& matrix, Output& values);
 // Once the program has run.
 void ReplaceValues(Program& program, const Found<Matrix>& matrix, Operand values);
 

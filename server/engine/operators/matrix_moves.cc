@@ -10,10 +10,10 @@
 namespace winnow::ops {
 namespace {
 
-Values ValuesIn(v1::Tensor& tensor) { return {Elements(tensor).data(), DTypeOf(tensor)}; }
+Values ValuesIn(Output& output) { return {output.tensor.bytes.data(), output.tensor.dtype}; }
 
 // A block's squared norm is its product with itself, so the pattern is a diagonal.
-absl::Status Measure(Caller& caller, const Found<Matrix>& found, v1::Tensor& norms) {
+absl::Status Measure(Caller& caller, const Found<Matrix>& found, Output& norms) {
   const Matrix& matrix = *found.about;
   Layout diagonal;
   diagonal.entries = {matrix.slots()};
@@ -35,7 +35,7 @@ absl::Status Measure(Caller& caller, const Found<Matrix>& found, v1::Tensor& nor
 
 absl::StatusOr<std::vector<int>> WeakestSlots(Caller& caller, const Found<Matrix>& found,
                                               int64_t count) {
-  v1::Tensor norms;
+  Output norms;
   WINNOW_RETURN_IF_ERROR(Measure(caller, found, norms));
   std::vector<int> slots(found.about->slots());
   std::iota(slots.begin(), slots.end(), 0);
@@ -53,17 +53,15 @@ double FreshWeight(const MatrixSpec& spec, Random& random) {
 
 }  // namespace
 
-absl::Status BlockNorm(Caller& caller, const v1::BlockNormRequest& request,
-                       v1::BlockNormResponse& response) {
-  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(request.matrix(), "matrix"));
-  return Measure(caller, found, *response.mutable_norms());
+absl::Status BlockNorm(Caller& caller, absl::string_view handle, Output& norms) {
+  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(handle, "matrix"));
+  return Measure(caller, found, norms);
 }
 
-absl::Status BlockReplace(Caller& caller, const v1::BlockReplaceRequest& request,
-                          v1::BlockReplaceResponse& /*response*/) {
-  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(request.matrix(), "matrix"));
+absl::Status BlockReplace(Caller& caller, absl::string_view handle, const InputTensor& table) {
+  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(handle, "matrix"));
   WINNOW_ASSIGN_OR_RETURN(const Indices moves,
-                          caller.ReadIndices(request.moves(), "moves", {kAny, 3}, "[n, 3]"));
+                          caller.ReadIndices(table, "moves", {kAny, 3}, "[n, 3]"));
   const Matrix& old = *found.about;
   std::vector<Position> positions = old.positions;
   std::vector<bool> moved(positions.size());
@@ -86,31 +84,29 @@ absl::Status BlockReplace(Caller& caller, const v1::BlockReplaceRequest& request
   return program.Run();
 }
 
-absl::Status Prune(Caller& caller, const v1::PruneRequest& request, v1::PruneResponse& response) {
-  WINNOW_RETURN_IF_ERROR(CheckKey(request.idempotency_key()));
-  if (!(request.ratio() >= 0 && request.ratio() <= 1)) {
-    return Invalid("ratio is %g, and must be from 0 to 1", request.ratio());
-  }
-  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(request.matrix(), "matrix"));
+absl::Status Prune(Caller& caller, absl::string_view handle, double ratio, uint64_t seed,
+                   absl::string_view idempotency_key, Output& result) {
+  WINNOW_RETURN_IF_ERROR(CheckKey(idempotency_key));
+  if (!(ratio >= 0 && ratio <= 1)) return Invalid("ratio is %g, and must be from 0 to 1", ratio);
+  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(handle, "matrix"));
   const Matrix& old = *found.about;
   const MatrixSpec& spec = old.spec;
-  WINNOW_RETURN_IF_ERROR(
-      Describe(*response.mutable_stayed(), "stayed", DType::kUInt8, {old.slots()}).status());
-  std::string& stayed = *response.mutable_stayed()->mutable_data();
-  if (!old.prune_key.empty() && old.prune_key == request.idempotency_key()) {
+  WINNOW_RETURN_IF_ERROR(Describe(result.tensor, "stayed", DType::kUInt8, {old.slots()}).status());
+  std::string& stayed = result.tensor.bytes;
+  if (!old.prune_key.empty() && old.prune_key == idempotency_key) {
     stayed = old.prune_reply;
     return absl::OkStatus();
   }
-  const auto count = static_cast<int64_t>(static_cast<double>(old.slots()) * request.ratio());
+  const auto count = static_cast<int64_t>(static_cast<double>(old.slots()) * ratio);
   if (const int64_t free = spec.positions() - old.slots(); count > free) {
-    return Unready("ratio is %g, which moves %d blocks, and only %d positions are free",
-                   request.ratio(), count, free);
+    return Unready("ratio is %g, which moves %d blocks, and only %d positions are free", ratio,
+                   count, free);
   }
 
   WINNOW_ASSIGN_OR_RETURN(const std::vector<int> weakest, WeakestSlots(caller, found, count));
-  v1::Tensor values;
+  Output values;
   WINNOW_RETURN_IF_ERROR(FetchValues(caller, found, values));
-  Random random(request.seed());
+  Random random(seed);
   const std::vector<Position> targets = spec.ChooseFree(old.positions, count, random);
   std::vector<Position> positions = old.positions;
   stayed.assign(old.slots(), 1);
@@ -123,11 +119,11 @@ absl::Status Prune(Caller& caller, const v1::PruneRequest& request, v1::PruneRes
   }
 
   WINNOW_ASSIGN_OR_RETURN(const auto matrix, Matrix::Create(spec, std::move(positions)));
-  matrix->prune_key = request.idempotency_key();
+  matrix->prune_key = std::string(idempotency_key);
   matrix->prune_reply = stayed;
   Program program(caller);
   program.Replace(ValuesOf(program, found), matrix,
-                  matrix->Upload(program, program.In(values, "values")));
+                  matrix->Upload(program, program.In(AsInput(values.tensor), "values")));
   return program.Run();
 }
 

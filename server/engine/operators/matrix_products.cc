@@ -9,12 +9,12 @@ double RowCost(const MatrixSpec& spec) { return static_cast<double>(spec.block_b
 
 }  // namespace
 
-absl::Status BlockMatmul(Caller& caller, const v1::BlockMatmulRequest& request,
-                         v1::BlockMatmulResponse& response) {
-  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(request.matrix(), "matrix"));
+absl::Status BlockMatmul(Caller& caller, absl::string_view handle, const InputTensor& input,
+                         bool transpose, const std::optional<InputTensor>& values, Output& result) {
+  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(handle, "matrix"));
   const Matrix& matrix = *found.about;
   const MatrixSpec& spec = matrix.spec;
-  const bool by_row = request.transpose();
+  const bool by_row = transpose;
   const Index& index = by_row ? matrix.by_row : matrix.by_column;
   BlockMatmulParams params = {.dtype = spec.dtype,
                               .inputs = by_row ? spec.width : spec.height,
@@ -22,21 +22,19 @@ absl::Status BlockMatmul(Caller& caller, const v1::BlockMatmulRequest& request,
                               .block_inputs = by_row ? spec.block_width : spec.block_height,
                               .block_outputs = by_row ? spec.block_height : spec.block_width,
                               .flipped = !by_row};
-  WINNOW_RETURN_IF_ERROR(CheckOperand(request.x(), "x", spec.dtype,
-                                      With(WithoutLast(AtLeast(1, request.x())), {params.inputs}),
+  WINNOW_RETURN_IF_ERROR(CheckOperand(input, "x", spec.dtype,
+                                      With(WithoutLast(AtLeast(1, input)), {params.inputs}),
                                       by_row ? "[..., width]" : "[..., height]"));
-  if (request.has_values()) WINNOW_RETURN_IF_ERROR(matrix.CheckValues(request.values()));
-  const Shape leading = WithoutLast(ShapeOf(request.x()));
+  if (values) WINNOW_RETURN_IF_ERROR(matrix.CheckValues(*values));
+  const Shape leading = WithoutLast(ShapeOf(input));
   params.rows = Product(leading);
 
-  Program program(caller, KeepOf(request));
+  Program program(caller, caller.keep());
   const PlacedIndex lines =
       PlacedIndex::Of(program, index, found, by_row ? Matrix::kByRow : Matrix::kByColumn);
-  const Operand blocks =
-      request.has_values() ? program.In(request.values(), "values") : ValuesOf(program, found);
-  const Operand x = program.In(request.x(), "x");
-  const Operand y =
-      program.Out(*response.mutable_y(), "y", spec.dtype, With(leading, {params.outputs()}));
+  const Operand blocks = values ? program.In(*values, "values") : ValuesOf(program, found);
+  const Operand x = program.In(input, "x");
+  const Operand y = program.Out(result, "y", spec.dtype, With(leading, {params.outputs()}));
 
   // Storing a line's results costs about as much as one more block.
   const auto cost = [&](int64_t tiles) {
@@ -58,36 +56,36 @@ absl::Status BlockMatmul(Caller& caller, const v1::BlockMatmulRequest& request,
   return program.Run();
 }
 
-absl::Status SampledProduct(Caller& caller, const v1::SampledProductRequest& request,
-                            v1::SampledProductResponse& response) {
-  if (request.overwrite() && request.has_keep()) {
+absl::Status SampledProduct(Caller& caller, absl::string_view handle, const InputTensor& left,
+                            const InputTensor& right, Output* values) {
+  const bool overwrite = values == nullptr;
+  if (overwrite && caller.keep()) {
     return Invalid("keep is set, but with overwrite there is no result to keep");
   }
-  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(request.matrix(), "matrix"));
+  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(handle, "matrix"));
   const Matrix& matrix = *found.about;
   const MatrixSpec& spec = matrix.spec;
-  WINNOW_RETURN_IF_ERROR(CheckOperand(request.a(), "a", spec.dtype,
-                                      With(WithoutLast(AtLeast(1, request.a())), {spec.height}),
-                                      "[..., height]"));
-  const Shape leading = WithoutLast(ShapeOf(request.a()));
+  WINNOW_RETURN_IF_ERROR(CheckOperand(
+      left, "a", spec.dtype, With(WithoutLast(AtLeast(1, left)), {spec.height}), "[..., height]"));
+  const Shape leading = WithoutLast(ShapeOf(left));
   WINNOW_RETURN_IF_ERROR(
-      CheckOperand(request.b(), "b", spec.dtype, With(leading, {spec.width}), "[..., width]"));
+      CheckOperand(right, "b", spec.dtype, With(leading, {spec.width}), "[..., width]"));
   const int64_t rows = Product(leading);
 
-  Program program(caller, KeepOf(request));
+  Program program(caller, caller.keep());
   const Operand positions = program.In(found, Matrix::kPositions);
-  const Operand a = program.In(request.a(), "a");
-  const Operand b = program.In(request.b(), "b");
-  const Operand blocks = request.overwrite() ? program.Scratch(matrix.bytes())
-                                             : program.Out(*response.mutable_values(), "values",
-                                                           spec.dtype, matrix.values_shape());
+  const Operand a = program.In(left, "a");
+  const Operand b = program.In(right, "b");
+  const Operand blocks = overwrite
+                             ? program.Scratch(matrix.bytes())
+                             : program.Out(*values, "values", spec.dtype, matrix.values_shape());
   program.Add(matrix.slots(), Program::Each(RowCost(spec) * static_cast<double>(rows + 16)),
               [&](Part slots) {
                 return SampledProductParams{
                     slots,      positions,         spec.dtype,      a, b, blocks, rows, spec.height,
                     spec.width, spec.block_height, spec.block_width};
               });
-  if (request.overwrite()) ReplaceValues(program, found, blocks);
+  if (overwrite) ReplaceValues(program, found, blocks);
   return program.Run();
 }
 

@@ -1,59 +1,123 @@
-// The requests of OperatorsService. Each is validated and planned on its caller's thread, however
-// long that takes, and then goes through the scheduler as a Program.
+// The operators. Each is validated and planned on its caller's thread, however long that takes, and
+// then goes through the scheduler as a Program. proto/winnow/v1 has the shapes and limits.
+//
+// Results come last, and one that is a pointer is null if it is not wanted. ABORTED means that
+// another call changed a matrix meanwhile, and that this one is to be repeated.
 #pragma once
 
-#include "server/engine/operators/caller.h"
-#include "winnow/v1/operators.pb.h"
+#include <optional>
+
+#include "server/engine/operators/layout.h"
+#include "server/engine/operators/matrix.h"
+#include "winnow/results.h"
 
 namespace winnow::ops {
 
+struct ClusterRequest {
+  InputTensor q;
+  std::optional<InputTensor> lengths;
+  int64_t clusters = 0;
+  int64_t iterations = 0;
+  int64_t bits = 0;
+  uint64_t seed = 0;
+};
+
+struct AttentionInputs {
+  InputTensor q;
+  InputTensor k;
+  InputTensor v;
+  InputPattern pattern;
+  std::optional<InputTensor> key_padding_mask;
+  std::optional<InputTensor> attn_mask;
+};
+
+struct MatrixSource {
+  // Which blocks it has: at most one of these. The default is all.
+  std::optional<InputTensor> positions;
+  std::optional<InputTensor> mask;
+  std::optional<int64_t> count;
+  // What they hold: at most one of these. The default is zeros.
+  std::optional<InputTensor> dense;
+  std::optional<InputTensor> values;
+  bool random = false;
+
+  uint64_t seed = 0;
+};
+
+struct MatrixInfo {
+  Receipt receipt;
+  MatrixSpec spec;
+  int64_t slots = 0;
+};
+
 // stored.cc
-absl::Status StoreTensor(Caller&, const v1::StoreTensorRequest&, v1::StoreTensorResponse&);
-absl::Status ReadTensor(Caller&, const v1::ReadTensorRequest&, v1::ReadTensorResponse&);
-absl::Status StorePattern(Caller&, const v1::StorePatternRequest&, v1::StorePatternResponse&);
+absl::Status StoreTensor(Caller& caller, const InputTensor& tensor, Output& stored);
+absl::Status ReadTensor(Caller& caller, const InputTensor& tensor, Output& contents);
+absl::Status StorePattern(Caller& caller, const InputPattern& pattern, int64_t keys,
+                          Receipt& receipt);
 
 // retrieval.cc
-absl::Status BlockMeans(Caller&, const v1::BlockMeansRequest&, v1::BlockMeansResponse&);
-absl::Status TopK(Caller&, const v1::TopKRequest&, v1::TopKResponse&);
+absl::Status BlockMeans(Caller& caller, const InputTensor& keys, const InputTensor& block_table,
+                        Output& result);
+absl::Status TopK(Caller& caller, const InputTensor& scores, const InputTensor& segment_offsets,
+                  const InputTensor& k, bool sorted, Output& best_values, Output& best_indices,
+                  Output& best_offsets);
 
 // products.cc
-absl::Status SparseDotProduct(Caller&, const v1::SparseDotProductRequest&,
-                              v1::SparseDotProductResponse&);
-absl::Status SparseDotProductBackward(Caller&, const v1::SparseDotProductBackwardRequest&,
-                                      v1::SparseDotProductBackwardResponse&);
-absl::Status SparseWeightedAverage(Caller&, const v1::SparseWeightedAverageRequest&,
-                                   v1::SparseWeightedAverageResponse&);
-absl::Status SparseWeightedAverageBackward(Caller&, const v1::SparseWeightedAverageBackwardRequest&,
-                                           v1::SparseWeightedAverageBackwardResponse&);
+absl::Status SparseDotProduct(Caller& caller, const InputTensor& q, const InputTensor& k,
+                              const InputPattern& pattern, Output& products);
+absl::Status SparseDotProductBackward(Caller& caller, const InputTensor& q, const InputTensor& k,
+                                      const InputPattern& pattern, const InputTensor& grad,
+                                      Output& grad_q, Output& grad_k);
+absl::Status SparseWeightedAverage(Caller& caller, const InputTensor& weights, const InputTensor& v,
+                                   const InputPattern& pattern, Output& output);
+absl::Status SparseWeightedAverageBackward(Caller& caller, const InputTensor& weights,
+                                           const InputTensor& v, const InputPattern& pattern,
+                                           const InputTensor& grad, Output& grad_weights,
+                                           Output& grad_v);
 
 // clusters.cc
-absl::Status ClusterQueries(Caller&, const v1::ClusterQueriesRequest&, v1::ClusterQueriesResponse&);
-absl::Status Aggregate(Caller&, const v1::AggregateRequest&, v1::AggregateResponse&);
-absl::Status Broadcast(Caller&, const v1::BroadcastRequest&, v1::BroadcastResponse&);
+absl::Status ClusterQueries(Caller& caller, const ClusterRequest& request, Output& query_groups,
+                            Output& group_sizes);
+absl::Status Aggregate(Caller& caller, const InputTensor& x, const InputTensor& groups,
+                       const InputTensor& factors, Output& y);
+absl::Status Broadcast(Caller& caller, const InputTensor& y, const InputTensor& groups,
+                       const InputTensor& factors, Output& x);
 
 // softmax.cc
-absl::Status Softmax(Caller&, const v1::SoftmaxRequest&, v1::SoftmaxResponse&);
-absl::Status SoftmaxBackward(Caller&, const v1::SoftmaxBackwardRequest&,
-                             v1::SoftmaxBackwardResponse&);
+absl::Status Softmax(Caller& caller, const InputTensor& logits,
+                     const std::optional<InputTensor>& mask, bool causal, bool log, Output& result);
+absl::Status SoftmaxBackward(Caller& caller, const InputTensor& softmax, const InputTensor& grad,
+                             bool causal, bool log, Output& grad_x);
 
 // sparse_attention.cc
-absl::Status SparseAttention(Caller&, const v1::SparseAttentionRequest&,
-                             v1::SparseAttentionResponse&);
-absl::Status SparseAttentionBackward(Caller&, const v1::SparseAttentionBackwardRequest&,
-                                     v1::SparseAttentionBackwardResponse&);
+absl::Status SparseAttention(Caller& caller, const AttentionInputs& inputs, Output& result,
+                             Output* scores, Output* probabilities);
+absl::Status SparseAttentionBackward(Caller& caller, const AttentionInputs& inputs,
+                                     const InputTensor& grad, Output& grad_q, Output& grad_k,
+                                     Output& grad_v);
 
 // matrix_contents.cc
-absl::Status CreateMatrix(Caller&, const v1::CreateMatrixRequest&, v1::CreateMatrixResponse&);
-absl::Status ReadMatrix(Caller&, const v1::ReadMatrixRequest&, v1::ReadMatrixResponse&);
-absl::Status WriteMatrix(Caller&, const v1::WriteMatrixRequest&, v1::WriteMatrixResponse&);
+absl::Status CreateMatrix(Caller& caller, const MatrixSpec& spec, const MatrixSource& source,
+                          MatrixInfo& info);
+absl::Status ReadMatrix(Caller& caller, absl::string_view handle, MatrixInfo& info,
+                        BlockIndex* index, Output* values, Output* dense);
+absl::Status WriteMatrix(Caller& caller, absl::string_view handle, const InputTensor& values);
 
 // matrix_products.cc
-absl::Status BlockMatmul(Caller&, const v1::BlockMatmulRequest&, v1::BlockMatmulResponse&);
-absl::Status SampledProduct(Caller&, const v1::SampledProductRequest&, v1::SampledProductResponse&);
+// `values` stand in for the matrix's own.
+absl::Status BlockMatmul(Caller& caller, absl::string_view handle, const InputTensor& input,
+                         bool transpose, const std::optional<InputTensor>& values, Output& result);
+// Without `values`, the result replaces the matrix's own.
+absl::Status SampledProduct(Caller& caller, absl::string_view handle, const InputTensor& left,
+                            const InputTensor& right, Output* values);
 
 // matrix_moves.cc
-absl::Status BlockNorm(Caller&, const v1::BlockNormRequest&, v1::BlockNormResponse&);
-absl::Status BlockReplace(Caller&, const v1::BlockReplaceRequest&, v1::BlockReplaceResponse&);
-absl::Status Prune(Caller&, const v1::PruneRequest&, v1::PruneResponse&);
+absl::Status BlockNorm(Caller& caller, absl::string_view handle, Output& norms);
+// Each row of `table` is a row, a column and the slot that moves there.
+absl::Status BlockReplace(Caller& caller, absl::string_view handle, const InputTensor& table);
+// The result has 1 for each slot that stayed.
+absl::Status Prune(Caller& caller, absl::string_view handle, double ratio, uint64_t seed,
+                   absl::string_view idempotency_key, Output& result);
 
 }  // namespace winnow::ops

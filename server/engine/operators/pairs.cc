@@ -2,14 +2,13 @@
 
 namespace winnow::ops {
 
-absl::StatusOr<Pairs> Pairs::Of(Caller& caller, Program& program, const v1::Pattern& pattern,
+absl::StatusOr<Pairs> Pairs::Of(Caller& caller, Program& program, const InputPattern& pattern,
                                 const Shape& queries, int64_t keys) {
-  if (pattern.handle().empty() || pattern.has_topk() || pattern.has_groups() ||
-      pattern.has_offsets() || pattern.has_columns()) {
+  if (pattern.handle.empty() || pattern.fixed() || pattern.csr()) {
     WINNOW_ASSIGN_OR_RETURN(Layout layout, ParsePattern(caller, pattern, queries, keys));
     return Pairs(program, std::move(layout));
   }
-  WINNOW_ASSIGN_OR_RETURN(const auto stored, caller.Find<Layout>(pattern.handle(), "pattern"));
+  WINNOW_ASSIGN_OR_RETURN(const auto stored, caller.Find<Layout>(pattern.handle, "pattern"));
   const Layout& layout = *stored.about;
   WINNOW_RETURN_IF_ERROR(CheckShape(With(layout.leading, {layout.queries, layout.keys}), "pattern",
                                     With(queries, {keys}), "[..., queries, keys]"));
@@ -36,8 +35,8 @@ const PlacedIndex& Pairs::by_key() {
   return *by_key_;
 }
 
-PerEntry Pairs::Out(v1::Tensor& tensor, const std::string& field, DType dtype) const {
-  const Operand data = program_->Out(tensor, field, dtype, layout_->entries);
+PerEntry Pairs::Out(Output& output, const std::string& field, DType dtype) const {
+  const Operand data = program_->Out(output, field, dtype, layout_->entries);
   if (layout_->has_gaps()) program_->Zero(data);
   return {data, dtype};
 }

@@ -18,7 +18,7 @@ struct PerEntry {
 class Pairs {
  public:
   // `queries` and `keys` are as in ParsePattern().
-  static absl::StatusOr<Pairs> Of(Caller& caller, Program& program, const v1::Pattern& pattern,
+  static absl::StatusOr<Pairs> Of(Caller& caller, Program& program, const InputPattern& pattern,
                                   const Shape& queries, int64_t keys);
   Pairs(Program& program, Layout layout);
 
@@ -26,8 +26,8 @@ class Pairs {
   const PlacedIndex& by_query() const { return by_query_; }
   const PlacedIndex& by_key();
 
-  // A tensor of the reply with a number per entry, zero for those that no query has.
-  PerEntry Out(v1::Tensor& tensor, const std::string& field, DType dtype) const;
+  // A result with a number per entry, zero for those that no query has.
+  PerEntry Out(Output& output, const std::string& field, DType dtype) const;
   // Room for them, in the type that arithmetic on `dtype` is done in.
   PerEntry Scratch(DType dtype) const;
 

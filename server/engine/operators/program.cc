@@ -4,8 +4,6 @@
 #include <bit>
 #include <ranges>
 
-#include "winnow/wire.h"
-
 namespace winnow::ops {
 namespace {
 
@@ -44,13 +42,13 @@ class Program::Runner final : public Job {
 
   bool lengthy() const override { return true; }
 
-  absl::Status Start(State& state, const Launch& /*launch*/) override {
-    if (program_.stores_ > 0 && !state.tenant->handles.IsRetry(program_.keep_->idempotency_key())) {
-      WINNOW_RETURN_IF_ERROR(CheckLimit("stored objects", state.tenant->stored + program_.stores_,
+  absl::Status Start(State& state, Tenant& tenant, const Launch& /*launch*/) override {
+    if (program_.stores_ > 0 && !tenant.handles.IsRetry(program_.keep_->idempotency_key)) {
+      WINNOW_RETURN_IF_ERROR(CheckLimit("stored objects", tenant.stored + program_.stores_,
                                         state.options.max_stored, "max_stored"));
     }
     for (Place& place : program_.places_) {
-      WINNOW_ASSIGN_OR_RETURN(place.page, place.obtain(state, place));
+      WINNOW_ASSIGN_OR_RETURN(place.page, place.obtain(state, tenant, place));
     }
     return absl::OkStatus();
   }
@@ -63,8 +61,8 @@ class Program::Runner final : public Job {
     return true;
   }
 
-  void Finish(State& state, Seconds /*compute*/) override {
-    for (const auto& commit : program_.commits_) commit(state);
+  void Finish(State& state, Tenant& tenant, Seconds /*compute*/) override {
+    for (const auto& commit : program_.commits_) commit(state, tenant);
   }
 
  private:
@@ -75,9 +73,10 @@ class Program::Runner final : public Job {
 Operand Program::Scratch(int64_t bytes) {
   status_.Update(caller_.CheckRoom("the call's tensors", scratch_bytes_ += bytes));
   const int64_t rounded = bytes < kSmallBytes ? std::bit_ceil<uint64_t>(bytes) : bytes;
-  return Operand(places_.emplace_back(bytes, [=](State& state, Place&) -> absl::StatusOr<Page> {
-    return bytes == 0 ? Page() : state.tenant->memory.device.Allocate(rounded);
-  }));
+  return Operand(
+      places_.emplace_back(bytes, [=](State&, Tenant& tenant, Place&) -> absl::StatusOr<Page> {
+        return bytes == 0 ? Page() : tenant.memory.device.Allocate(rounded);
+      }));
 }
 
 Operand Program::Upload(std::span<const std::byte> data) {
@@ -89,10 +88,11 @@ Operand Program::Upload(std::span<const std::byte> data) {
   return to;
 }
 
-Operand Program::In(const v1::Tensor& tensor, const std::string& field) {
-  if (tensor.handle().empty()) return Upload(std::as_bytes(std::span(tensor.data())));
-  const auto obtain = [&tensor, field](State& state, Place& place) -> absl::StatusOr<Page> {
-    WINNOW_ASSIGN_OR_RETURN(place.owner, UseStored(state, tensor.handle(), field));
+Operand Program::In(const InputTensor& tensor, const std::string& field) {
+  if (tensor.handle.empty()) return Upload(std::as_bytes(std::span(tensor.data)));
+  const auto obtain = [tensor, field](State& state, Tenant& tenant,
+                                      Place& place) -> absl::StatusOr<Page> {
+    WINNOW_ASSIGN_OR_RETURN(place.owner, UseStored(state, tenant, tensor.handle, field));
     const auto* about = dynamic_cast<const TensorAbout*>(place.owner->about.get());
     if (about == nullptr) return Invalid("%s has a handle that is not a tensor's", field);
     if (about->dtype == DTypeOf(tensor) && about->bytes == place.bytes)
@@ -101,43 +101,41 @@ Operand Program::In(const v1::Tensor& tensor, const std::string& field) {
                    NameOf(DTypeOf(tensor)), Format(ShapeOf(tensor)),
                    about->bytes / SizeOf(about->dtype), NameOf(about->dtype));
   };
-  return Operand(places_.emplace_back(*wire::ExpectedBytes(tensor, field), obtain));
+  return Operand(places_.emplace_back(*BytesOf(tensor, field), obtain));
 }
 
 Operand Program::Borrow(Found<About> found, int page, int64_t bytes) {
   claims_.push_back(found.handle);
-  const auto obtain = [found = std::move(found), page](State& state,
+  const auto obtain = [found = std::move(found), page](State& state, Tenant& tenant,
                                                        Place& place) -> absl::StatusOr<Page> {
-    WINNOW_ASSIGN_OR_RETURN(place.owner, UseStored(state, found.handle, found.field));
+    WINNOW_ASSIGN_OR_RETURN(place.owner, UseStored(state, tenant, found.handle, found.field));
     if (place.owner->about == found.about) return place.owner->pages[page];
     return absl::AbortedError(found.field + " has changed");
   };
   return Operand(places_.emplace_back(bytes, obtain));
 }
 
-void Program::Return(Operand operand, v1::Tensor& tensor, const std::string& field, DType dtype,
+void Program::Return(Operand operand, Output& output, const std::string& field, DType dtype,
                      const Shape& shape) {
-  if (keep_ != nullptr) {
-    status_.Update(Describe(tensor, field, dtype, shape).status());
-    return Store(std::make_shared<TensorAbout>(dtype, operand.bytes()), {operand},
-                 [&tensor](const Leased& stored) { Report(stored, tensor); });
+  if (keep_) {
+    status_.Update(Describe(output.tensor, field, dtype, shape).status());
+    return Store(std::make_shared<TensorAbout>(dtype, operand.bytes()), {operand}, output.receipt);
   }
   status_.Update(caller_.CheckRoom(field, operand.bytes()));
   if (!status_.ok()) return;
-  status_ = Allocate(tensor, field, dtype, shape, caller_.options().max_request_bytes);
-  downloads_.emplace_back(
-      InPieces(operand.bytes(), &Launch::output_room,
-               [operand, to = Elements(tensor).data()](Launch& launch, int64_t at, int64_t bytes) {
-                 return CopyParams{Address{operand} + at, launch.Output({to + at, bytes}), bytes};
-               }));
+  status_ = Allocate(output.tensor, field, dtype, shape, caller_.options().max_request_bytes);
+  downloads_.emplace_back(InPieces(
+      operand.bytes(), &Launch::output_room,
+      [operand, to = Elements(output.tensor).data()](Launch& launch, int64_t at, int64_t bytes) {
+        return CopyParams{Address{operand} + at, launch.Output({to + at, bytes}), bytes};
+      }));
 }
 
-Operand Program::Out(v1::Tensor& tensor, const std::string& field, DType dtype,
-                     const Shape& shape) {
-  const absl::StatusOr<int64_t> bytes = Describe(tensor, field, dtype, shape);
+Operand Program::Out(Output& output, const std::string& field, DType dtype, const Shape& shape) {
+  const absl::StatusOr<int64_t> bytes = Describe(output.tensor, field, dtype, shape);
   status_.Update(bytes.status());
   const Operand operand = Scratch(bytes.value_or(0));
-  Return(operand, tensor, field, dtype, shape);
+  Return(operand, output, field, dtype, shape);
   return operand;
 }
 
@@ -175,29 +173,27 @@ void Program::Fill(Stored& stored, std::shared_ptr<const About> about,
 }
 
 void Program::Store(std::shared_ptr<const About> about, std::vector<Operand> pages,
-                    std::function<void(const Leased&)> report) {
-  const v1::Keep& keep = *keep_;
-  const absl::StatusOr<Seconds> lease =
-      ChooseLease(keep.has_lease_seconds(), keep.lease_seconds(), caller_.options());
+                    Receipt& receipt) {
+  const absl::StatusOr<Seconds> lease = ChooseLease(keep_->lease_seconds, caller_.options());
   status_.Update(lease.status());
-  status_.Update(CheckKey(keep.idempotency_key()));
-  commits_.emplace_back([&keep, lease, index = stores_++, about = std::move(about),
-                         pages = std::move(pages), report = std::move(report)](State& state) {
-    report(*state.tenant->handles.AddOnce<Stored>(
-        keep.idempotency_key(), index, state.options.now(), [&] {
-          auto stored = std::make_shared<Stored>(state.tenant->stored);
-          stored->lease = *lease;
-          Fill(*stored, about, pages);
-          return stored;
-        }));
+  status_.Update(CheckKey(keep_->idempotency_key));
+  commits_.emplace_back([&receipt, key = keep_->idempotency_key, lease, index = stores_++,
+                         about = std::move(about),
+                         pages = std::move(pages)](State& state, Tenant& tenant) {
+    const auto stored = tenant.handles.AddOnce<Stored>(key, index, state.options.now(), [&] {
+      auto made = std::make_shared<Stored>(tenant.stored);
+      made->lease = *lease;
+      Fill(*made, about, pages);
+      return made;
+    });
+    receipt = {stored->handle, stored->lease};
   });
 }
 
 void Program::Replace(Operand owned, std::shared_ptr<const About> about,
                       std::vector<Operand> pages) {
-  commits_.emplace_back([owned, about = std::move(about), pages = std::move(pages)](State&) {
-    Fill(*owned.place_->owner, about, pages);
-  });
+  commits_.emplace_back([owned, about = std::move(about), pages = std::move(pages)](
+                            State&, Tenant&) { Fill(*owned.place_->owner, about, pages); });
 }
 
 absl::Status Program::Run() {

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "server/engine/operators/caller.h"
-#include "winnow/v1/stored.pb.h"
 
 namespace winnow::ops {
 
@@ -16,7 +15,7 @@ namespace winnow::ops {
 class Program {
   struct Place {
     int64_t bytes;
-    std::function<absl::StatusOr<Page>(State&, Place&)> obtain;
+    std::function<absl::StatusOr<Page>(State&, Tenant&, Place&)> obtain;
     Page page;
     std::shared_ptr<Stored> owner;
   };
@@ -47,13 +46,13 @@ class Program {
   }
 
   // With `keep`, results stay on the server.
-  explicit Program(Caller& caller, const v1::Keep* keep = nullptr) : caller_(caller), keep_(keep) {}
+  explicit Program(Caller& caller, std::optional<Keep> keep = {}) : caller_(caller), keep_(keep) {}
   Program(const Program&) = delete;
   Program& operator=(const Program&) = delete;
 
   Operand Scratch(int64_t bytes);
   // The data of these two must last until Run() returns. The tensor has passed CheckOperand().
-  Operand In(const v1::Tensor& tensor, const std::string& field);
+  Operand In(const InputTensor& tensor, const std::string& field);
   template <typename T>
   Operand In(const std::vector<T>& data) {
     return Upload(std::as_bytes(std::span(data)));
@@ -64,19 +63,18 @@ class Program {
     return Borrow({found.handle, found.field, found.lease, found.about}, page, bytes);
   }
 
-  // Makes an operand a tensor of the reply, once all steps have run.
-  void Return(Operand operand, v1::Tensor& tensor, const std::string& field, DType dtype,
+  // Makes an operand one of the call's results, once all steps have run.
+  void Return(Operand operand, Output& output, const std::string& field, DType dtype,
               const Shape& shape);
   // The same for a new operand.
-  Operand Out(v1::Tensor& tensor, const std::string& field, DType dtype, const Shape& shape);
+  Operand Out(Output& output, const std::string& field, DType dtype, const Shape& shape);
 
   // Adds a step of some units. `make` gives the operation for a part of them.
   void Add(int64_t units, Cost cost, std::function<Operation(Part)> make);
   void Zero(Operand operand);
 
-  // At the end, makes the operands the pages of a new object, and tells `report`. Needs `keep`.
-  void Store(std::shared_ptr<const About> about, std::vector<Operand> pages,
-             std::function<void(const Leased&)> report);
+  // At the end, makes the operands the pages of a new object, and fills in `receipt`. Needs `keep`.
+  void Store(std::shared_ptr<const About> about, std::vector<Operand> pages, Receipt& receipt);
   // Or of the one that `owned` belongs to.
   void Replace(Operand owned, std::shared_ptr<const About> about, std::vector<Operand> pages);
 
@@ -93,7 +91,7 @@ class Program {
                    const std::vector<Operand>& pages);
 
   Caller& caller_;
-  const v1::Keep* keep_;
+  std::optional<Keep> keep_;
   absl::Status status_;
   int64_t scratch_bytes_ = 0;
   int stores_ = 0;
@@ -101,18 +99,9 @@ class Program {
   std::vector<std::string> claims_;
   std::vector<Step> steps_;
   std::vector<Step> downloads_;
-  std::vector<std::function<void(State&)>> commits_;
+  std::vector<std::function<void(State&, Tenant&)>> commits_;
 };
 
 using Operand = Program::Operand;
-
-const v1::Keep* KeepOf(const auto& request) {
-  return request.has_keep() ? &request.keep() : nullptr;
-}
-
-void Report(const auto& stored, auto& reply) {
-  reply.set_handle(stored.handle);
-  reply.set_lease_seconds(stored.lease.count());
-}
 
 }  // namespace winnow::ops

@@ -7,7 +7,7 @@ namespace {
 
 // Where each segment's results will start, and then their number.
 absl::StatusOr<std::vector<int>> ResultOffsets(Caller& caller, const Indices& offsets,
-                                               const v1::Tensor& k) {
+                                               const InputTensor& k) {
   const int64_t segments = offsets.size() - 1;
   WINNOW_RETURN_IF_ERROR(CheckOperand(k, "k"));
   const bool shared = Product(ShapeOf(k)) == 1;
@@ -29,68 +29,67 @@ absl::StatusOr<std::vector<int>> ResultOffsets(Caller& caller, const Indices& of
 
 }  // namespace
 
-absl::Status BlockMeans(Caller& caller, const v1::BlockMeansRequest& request,
-                        v1::BlockMeansResponse& response) {
-  const v1::Tensor& keys = request.keys();
-  const Shape blocks = ShapeOf(request.block_table());
+absl::Status BlockMeans(Caller& caller, const InputTensor& keys, const InputTensor& block_table,
+                        Output& result) {
+  const Shape blocks = ShapeOf(block_table);
   WINNOW_RETURN_IF_ERROR(CheckFloats(keys, "keys"));
   WINNOW_RETURN_IF_ERROR(
       CheckShape(keys, "keys", {kAny, kAny, kAny, kAny}, "[pages, block_size, heads, dim]"));
-  WINNOW_RETURN_IF_ERROR(CheckRange("the block size of keys", keys.shape(1), 1, kMaxCount));
+  WINNOW_RETURN_IF_ERROR(CheckRange("the block size of keys", keys.shape[1], 1, kMaxCount));
   WINNOW_ASSIGN_OR_RETURN(const Indices indices,
-                          caller.ReadIndices(request.block_table(), "block_table", blocks, "any"));
-  WINNOW_ASSIGN_OR_RETURN(const auto pages, Narrow(indices, "block_table", keys.shape(0) - 1));
+                          caller.ReadIndices(block_table, "block_table", blocks, "any"));
+  WINNOW_ASSIGN_OR_RETURN(const auto pages, Narrow(indices, "block_table", keys.shape[0] - 1));
 
   const DType dtype = DTypeOf(keys);
-  const int64_t width = keys.shape(2) * keys.shape(3);
+  const int64_t width = keys.shape[2] * keys.shape[3];
   const int64_t row_bytes = width * SizeOf(dtype);
-  Program program(caller, KeepOf(request));
+  Program program(caller, caller.keep());
   const Operand data = program.In(keys, "keys");
   const Operand table = program.In(pages);
-  const Operand means = program.Out(*response.mutable_means(), "means", dtype,
-                                    With(blocks, {keys.shape(2), keys.shape(3)}));
-  program.Add(width == 0 ? 0 : std::ssize(pages), Program::Each(keys.shape(1) * row_bytes),
+  const Operand means =
+      program.Out(result, "means", dtype, With(blocks, {keys.shape[2], keys.shape[3]}));
+  program.Add(width == 0 ? 0 : std::ssize(pages), Program::Each(keys.shape[1] * row_bytes),
               [&](Part part) {
                 return BlockMeansParams{dtype,
                                         data,
                                         static_cast<const int*>(table) + part.begin,
                                         Address{means} + part.begin * row_bytes,
                                         part.size(),
-                                        keys.shape(1),
+                                        keys.shape[1],
                                         width};
               });
   return program.Run();
 }
 
-absl::Status TopK(Caller& caller, const v1::TopKRequest& request, v1::TopKResponse& response) {
-  const v1::Tensor& scores = request.scores();
+absl::Status TopK(Caller& caller, const InputTensor& scores, const InputTensor& segment_offsets,
+                  const InputTensor& k, bool sorted, Output& best_values, Output& best_indices,
+                  Output& best_offsets) {
   WINNOW_RETURN_IF_ERROR(CheckFloats(scores, "scores"));
   WINNOW_RETURN_IF_ERROR(CheckShape(scores, "scores", {kAny}, "[n]"));
-  WINNOW_ASSIGN_OR_RETURN(const Indices given, caller.ReadIndices(request.offsets(), "offsets",
-                                                                  {kAny}, "[segments + 1]"));
-  WINNOW_ASSIGN_OR_RETURN(const auto offsets, Narrow(given, "offsets", scores.shape(0)));
+  WINNOW_ASSIGN_OR_RETURN(const Indices given,
+                          caller.ReadIndices(segment_offsets, "offsets", {kAny}, "[segments + 1]"));
+  WINNOW_ASSIGN_OR_RETURN(const auto offsets, Narrow(given, "offsets", scores.shape[0]));
   WINNOW_RETURN_IF_ERROR(CheckRange("the length of offsets", std::ssize(offsets), 1, kMaxCount));
-  WINNOW_ASSIGN_OR_RETURN(const auto results, ResultOffsets(caller, given, request.k()));
+  WINNOW_ASSIGN_OR_RETURN(const auto results, ResultOffsets(caller, given, k));
 
   TopKParams whole = {.dtype = DTypeOf(scores),
                       .segments = static_cast<int>(offsets.size() - 1),
                       .results = results.back(),
                       .count = offsets.back(),
-                      .sorted = !request.unsorted()};
+                      .sorted = sorted};
   for (int i = 0; i < whole.segments; ++i) {
     whole.longest = std::max(whole.longest, offsets[i + 1] - offsets[i]);
   }
 
-  Program program(caller, KeepOf(request));
+  Program program(caller, caller.keep());
   const Operand data = program.In(scores, "scores");
   const Operand starts = program.In(offsets);
   const Operand result_starts = program.In(results);
   const Operand scratch = program.Scratch(whole.scratch_bytes());
   const Shape shape = {whole.results};
-  const Operand values = program.Out(*response.mutable_values(), "values", whole.dtype, shape);
-  const Operand indices = program.Out(*response.mutable_indices(), "indices", DType::kInt32, shape);
-  program.Return(result_starts, *response.mutable_offsets(), "offsets", DType::kInt32,
-                 {std::ssize(results)});
+  const Operand values = program.Out(best_values, "values", whole.dtype, shape);
+  const Operand indices = program.Out(best_indices, "indices", DType::kInt32, shape);
+  program.Return(result_starts, best_offsets, "offsets", DType::kInt32, {std::ssize(results)});
 
   // Selection takes several passes, and a segment a whole block of threads.
   const auto cost = [&](int64_t segments) { return 16.0 * offsets[segments] + 16384.0 * segments; };

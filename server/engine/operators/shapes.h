@@ -28,8 +28,8 @@ inline Shape WithoutLast(const Shape& shape, int count = 1) {
 }
 
 // Any shape of the tensor's rank, if that is at least `rank`.
-inline Shape AtLeast(int rank, const v1::Tensor& tensor) {
-  Shape shape(std::max(rank, tensor.shape_size()), kAny);
+inline Shape AtLeast(int rank, const InputTensor& tensor) {
+  Shape shape(std::max(rank, tensor.rank()), kAny);
   return shape;
 }
 
@@ -40,7 +40,7 @@ struct Matrices {
   int64_t rows;
   int dim;
 
-  static absl::StatusOr<Matrices> Of(const v1::Tensor& tensor, const std::string& field,
+  static absl::StatusOr<Matrices> Of(const InputTensor& tensor, const std::string& field,
                                      absl::string_view meaning) {
     WINNOW_RETURN_IF_ERROR(CheckFloats(tensor, field));
     WINNOW_RETURN_IF_ERROR(CheckShape(tensor, field, AtLeast(2, tensor), meaning));

@@ -6,7 +6,7 @@ namespace winnow::ops {
 namespace {
 
 // Its `part` is all the rows.
-absl::StatusOr<SoftmaxRows> RowsOf(const v1::Tensor& tensor, const std::string& field, bool causal,
+absl::StatusOr<SoftmaxRows> RowsOf(const InputTensor& tensor, const std::string& field, bool causal,
                                    bool log) {
   WINNOW_RETURN_IF_ERROR(CheckFloats(tensor, field));
   WINNOW_RETURN_IF_ERROR(CheckShape(tensor, field, AtLeast(causal ? 2 : 1, tensor),
@@ -32,44 +32,43 @@ void AddRows(Program& program, SoftmaxRows rows, DType dtype, int passes, const 
 
 }  // namespace
 
-absl::Status Softmax(Caller& caller, const v1::SoftmaxRequest& request,
-                     v1::SoftmaxResponse& response) {
-  WINNOW_ASSIGN_OR_RETURN(const SoftmaxRows all,
-                          RowsOf(request.x(), "x", request.causal(), request.log()));
-  const DType dtype = DTypeOf(request.x());
-  const Shape shape = ShapeOf(request.x());
-  const v1::Tensor& mask = request.mask();
-  Program program(caller, KeepOf(request));
+absl::Status Softmax(Caller& caller, const InputTensor& logits,
+                     const std::optional<InputTensor>& mask, bool causal, bool log,
+                     Output& result) {
+  WINNOW_ASSIGN_OR_RETURN(const SoftmaxRows all, RowsOf(logits, "x", causal, log));
+  const DType dtype = DTypeOf(logits);
+  const Shape shape = ShapeOf(logits);
+  const InputTensor added = mask.value_or(InputTensor());
+  Program program(caller, caller.keep());
   Operand bias;
-  if (request.has_mask()) {
-    WINNOW_RETURN_IF_ERROR(CheckFloats(mask, "mask"));
-    const int rank = std::clamp(mask.shape_size(), 1, request.x().shape_size());
+  if (mask) {
+    WINNOW_RETURN_IF_ERROR(CheckFloats(added, "mask"));
+    const int rank = std::clamp(added.rank(), 1, logits.rank());
     WINNOW_RETURN_IF_ERROR(
-        CheckShape(mask, "mask", {shape.end() - rank, shape.end()}, "the end of x's"));
-    bias = program.In(mask, "mask");
+        CheckShape(added, "mask", absl::MakeConstSpan(shape).last(rank), "the end of x's"));
+    bias = program.In(added, "mask");
   }
-  const int64_t bias_rows = Product(WithoutLast(ShapeOf(mask)));
-  const Operand x = program.In(request.x(), "x");
-  const Operand y = program.Out(*response.mutable_y(), "y", dtype, shape);
+  const int64_t bias_rows = Product(WithoutLast(ShapeOf(added)));
+  const Operand x = program.In(logits, "x");
+  const Operand y = program.Out(result, "y", dtype, shape);
   AddRows(program, all, dtype, 2, [&](SoftmaxRows rows) {
-    return SoftmaxParams{rows, {x, dtype}, {y, dtype}, {bias, DTypeOf(mask)}, bias_rows};
+    return SoftmaxParams{rows, {x, dtype}, {y, dtype}, {bias, DTypeOf(added)}, bias_rows};
   });
   return program.Run();
 }
 
-absl::Status SoftmaxBackward(Caller& caller, const v1::SoftmaxBackwardRequest& request,
-                             v1::SoftmaxBackwardResponse& response) {
-  WINNOW_ASSIGN_OR_RETURN(const SoftmaxRows all,
-                          RowsOf(request.y(), "y", request.causal(), request.log()));
-  const DType dtype = DTypeOf(request.y());
-  const Shape shape = ShapeOf(request.y());
-  WINNOW_RETURN_IF_ERROR(CheckOperand(request.grad(), "grad", dtype, shape, "y's"));
-  Program program(caller, KeepOf(request));
-  const Operand y = program.In(request.y(), "y");
-  const Operand grad = program.In(request.grad(), "grad");
-  const Operand result = program.Out(*response.mutable_grad_x(), "grad_x", dtype, shape);
+absl::Status SoftmaxBackward(Caller& caller, const InputTensor& softmax, const InputTensor& grad,
+                             bool causal, bool log, Output& grad_x) {
+  WINNOW_ASSIGN_OR_RETURN(const SoftmaxRows all, RowsOf(softmax, "y", causal, log));
+  const DType dtype = DTypeOf(softmax);
+  const Shape shape = ShapeOf(softmax);
+  WINNOW_RETURN_IF_ERROR(CheckOperand(grad, "grad", dtype, shape, "y's"));
+  Program program(caller, caller.keep());
+  const Operand y = program.In(softmax, "y");
+  const Operand slopes = program.In(grad, "grad");
+  const Operand result = program.Out(grad_x, "grad_x", dtype, shape);
   AddRows(program, all, dtype, 3,
-          [&](SoftmaxRows rows) { return SoftmaxBackwardParams{rows, dtype, y, grad, result}; });
+          [&](SoftmaxRows rows) { return SoftmaxBackwardParams{rows, dtype, y, slopes, result}; });
   return program.Run();
 }
 

@@ -11,31 +11,31 @@ class Attention {
  public:
   explicit Attention(Program& program) : program_(program) {}
 
-  absl::Status Take(Caller& caller, const v1::SparseAttentionInputs& in) {
-    WINNOW_RETURN_IF_ERROR(CheckFloats(in.q(), "q"));
-    WINNOW_RETURN_IF_ERROR(CheckShape(in.q(), "q", Shape(4, kAny), "[batch, heads, queries, dim]"));
-    WINNOW_RETURN_IF_ERROR(CheckRange("the last dimension of q", in.q().shape(3), 1, kMaxDim));
-    WINNOW_ASSIGN_OR_RETURN(queries, Matrices::Of(in.q(), "q", ""));
+  absl::Status Take(Caller& caller, const AttentionInputs& in) {
+    WINNOW_RETURN_IF_ERROR(CheckFloats(in.q, "q"));
+    WINNOW_RETURN_IF_ERROR(CheckShape(in.q, "q", Shape(4, kAny), "[batch, heads, queries, dim]"));
+    WINNOW_RETURN_IF_ERROR(CheckRange("the last dimension of q", in.q.shape[3], 1, kMaxDim));
+    WINNOW_ASSIGN_OR_RETURN(queries, Matrices::Of(in.q, "q", ""));
     const auto& [dtype, leading, rows, dim] = queries;
     WINNOW_RETURN_IF_ERROR(
-        CheckOperand(in.k(), "k", dtype, With(leading, {kAny, dim}), "[batch, heads, keys, dim]"));
-    const int64_t keys = in.k().shape(2);
-    WINNOW_RETURN_IF_ERROR(CheckOperand(in.v(), "v", dtype, With(leading, {keys, kAny}),
+        CheckOperand(in.k, "k", dtype, With(leading, {kAny, dim}), "[batch, heads, keys, dim]"));
+    const int64_t keys = in.k.shape[2];
+    WINNOW_RETURN_IF_ERROR(CheckOperand(in.v, "v", dtype, With(leading, {keys, kAny}),
                                         "[batch, heads, keys, value_dim]"));
-    WINNOW_ASSIGN_OR_RETURN(values, Matrices::Of(in.v(), "v", ""));
+    WINNOW_ASSIGN_OR_RETURN(values, Matrices::Of(in.v, "v", ""));
     WINNOW_ASSIGN_OR_RETURN(pairs,
-                            Pairs::Of(caller, program_, in.pattern(), With(leading, {rows}), keys));
-    if (in.has_key_padding_mask()) {
-      WINNOW_ASSIGN_OR_RETURN(padding_, TakeMask(caller, in.key_padding_mask(), "key_padding_mask",
+                            Pairs::Of(caller, program_, in.pattern, With(leading, {rows}), keys));
+    if (in.key_padding_mask) {
+      WINNOW_ASSIGN_OR_RETURN(padding_, TakeMask(caller, *in.key_padding_mask, "key_padding_mask",
                                                  {leading[0], keys}, "[batch, keys]"));
     }
-    if (in.has_attn_mask()) {
+    if (in.attn_mask) {
       WINNOW_ASSIGN_OR_RETURN(
-          mask_, TakeMask(caller, in.attn_mask(), "attn_mask", {rows, keys}, "[queries, keys]"));
+          mask_, TakeMask(caller, *in.attn_mask, "attn_mask", {rows, keys}, "[queries, keys]"));
     }
-    q = program_.In(in.q(), "q");
-    k = program_.In(in.k(), "k");
-    v = program_.In(in.v(), "v");
+    q = program_.In(in.q, "q");
+    k = program_.In(in.k, "k");
+    v = program_.In(in.v, "v");
     return absl::OkStatus();
   }
 
@@ -86,8 +86,9 @@ class Attention {
   Operand v;
 
  private:
-  absl::StatusOr<Operand> TakeMask(Caller& caller, const v1::Tensor& mask, const std::string& field,
-                                   const Shape& shape, absl::string_view meaning) {
+  absl::StatusOr<Operand> TakeMask(Caller& caller, const InputTensor& mask,
+                                   const std::string& field, const Shape& shape,
+                                   absl::string_view meaning) {
     WINNOW_RETURN_IF_ERROR(CheckOperand(mask, field));
     WINNOW_RETURN_IF_ERROR(CheckShape(mask, field, shape, meaning));
     if (DTypeOf(mask) == DType::kUInt8) return program_.In(mask, field);
@@ -118,57 +119,55 @@ class Attention {
 
 }  // namespace
 
-absl::Status SparseAttention(Caller& caller, const v1::SparseAttentionRequest& request,
-                             v1::SparseAttentionResponse& response) {
-  Program program(caller, KeepOf(request));
+absl::Status SparseAttention(Caller& caller, const AttentionInputs& inputs, Output& result,
+                             Output* scores, Output* probabilities) {
+  Program program(caller, caller.keep());
   Attention in(program);
-  WINNOW_RETURN_IF_ERROR(in.Take(caller, request.inputs()));
+  WINNOW_RETURN_IF_ERROR(in.Take(caller, inputs));
   const Pairs& pairs = *in.pairs;
   const DType dtype = in.queries.dtype;
-  const Operand output =
-      program.Out(*response.mutable_output(), "output", dtype, in.output_shape());
-  if (request.return_scores()) {
-    pairs.Dots(in.queries, in.q, in.k, pairs.Out(*response.mutable_scores(), "scores", dtype));
+  const Operand output = program.Out(result, "output", dtype, in.output_shape());
+  if (scores != nullptr) {
+    pairs.Dots(in.queries, in.q, in.k, pairs.Out(*scores, "scores", dtype));
   }
-  if (!request.return_probabilities() &&
+  if (probabilities == nullptr &&
       SparseAttentionParams::Suits(dtype, in.queries.dim, in.values.dim)) {
     if (output.bytes() > 0) in.AddFused(output);
     return program.Run();
   }
 
   const PerEntry weights = in.AddProducts();
-  if (request.return_probabilities()) {
-    in.AddSoftmax(weights, pairs.Out(*response.mutable_probabilities(), "probabilities", dtype));
+  if (probabilities != nullptr) {
+    in.AddSoftmax(weights, pairs.Out(*probabilities, "probabilities", dtype));
   }
   in.AddSoftmax(weights, weights);
   pairs.SumKeys(in.values, weights, in.v, output);
   return program.Run();
 }
 
-absl::Status SparseAttentionBackward(Caller& caller,
-                                     const v1::SparseAttentionBackwardRequest& request,
-                                     v1::SparseAttentionBackwardResponse& response) {
-  Program program(caller, KeepOf(request));
+absl::Status SparseAttentionBackward(Caller& caller, const AttentionInputs& inputs,
+                                     const InputTensor& grad, Output& grad_q, Output& grad_k,
+                                     Output& grad_v) {
+  Program program(caller, caller.keep());
   Attention in(program);
-  WINNOW_RETURN_IF_ERROR(in.Take(caller, request.inputs()));
+  WINNOW_RETURN_IF_ERROR(in.Take(caller, inputs));
   Pairs& pairs = *in.pairs;
   const DType dtype = in.queries.dtype;
-  WINNOW_RETURN_IF_ERROR(CheckOperand(request.grad(), "grad", dtype, in.output_shape(),
-                                      "[batch, heads, queries, value_dim]"));
-  const Operand grad = program.In(request.grad(), "grad");
-  const auto out = [&](v1::Tensor* tensor, const std::string& field, const v1::Tensor& like) {
-    return program.Out(*tensor, field, dtype, ShapeOf(like));
+  WINNOW_RETURN_IF_ERROR(
+      CheckOperand(grad, "grad", dtype, in.output_shape(), "[batch, heads, queries, value_dim]"));
+  const Operand grad_output = program.In(grad, "grad");
+  const auto out = [&](Output& result, const std::string& field, const InputTensor& like) {
+    return program.Out(result, field, dtype, ShapeOf(like));
   };
 
   const PerEntry weights = in.AddProducts();
   const PerEntry slopes = pairs.Scratch(dtype);
   in.AddSoftmax(weights, weights);
-  pairs.Dots(in.values, grad, in.v, slopes);
+  pairs.Dots(in.values, grad_output, in.v, slopes);
   in.AddSoftmaxBackward(weights, slopes);
-  const v1::SparseAttentionInputs& like = request.inputs();
-  pairs.SumKeys(in.queries, slopes, in.k, out(response.mutable_grad_q(), "grad_q", like.q()));
-  pairs.SumQueries(in.queries, slopes, in.q, out(response.mutable_grad_k(), "grad_k", like.k()));
-  pairs.SumQueries(in.values, weights, grad, out(response.mutable_grad_v(), "grad_v", like.v()));
+  pairs.SumKeys(in.queries, slopes, in.k, out(grad_q, "grad_q", inputs.q));
+  pairs.SumQueries(in.queries, slopes, in.q, out(grad_k, "grad_k", inputs.k));
+  pairs.SumQueries(in.values, weights, grad_output, out(grad_v, "grad_v", inputs.v));
   return program.Run();
 }
 

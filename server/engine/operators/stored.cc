@@ -4,40 +4,35 @@
 
 namespace winnow::ops {
 
-absl::Status StoreTensor(Caller& caller, const v1::StoreTensorRequest& request,
-                         v1::StoreTensorResponse& response) {
-  const v1::Tensor& tensor = request.tensor();
+absl::Status StoreTensor(Caller& caller, const InputTensor& tensor, Output& stored) {
   WINNOW_RETURN_IF_ERROR(CheckOperand(tensor, "tensor"));
-  Program program(caller, &request.keep());
-  program.Return(program.In(tensor, "tensor"), *response.mutable_tensor(), "tensor",
-                 DTypeOf(tensor), ShapeOf(tensor));
+  Program program(caller, caller.keep().value_or(Keep()));
+  program.Return(program.In(tensor, "tensor"), stored, "tensor", DTypeOf(tensor), ShapeOf(tensor));
   return program.Run();
 }
 
-absl::Status ReadTensor(Caller& caller, const v1::ReadTensorRequest& request,
-                        v1::ReadTensorResponse& response) {
-  if (request.tensor().handle().empty()) return Invalid("tensor has no handle, and must have one");
-  WINNOW_RETURN_IF_ERROR(CheckOperand(request.tensor(), "tensor"));
-  return caller.Fetch(request.tensor(), "tensor", *response.mutable_tensor());
+absl::Status ReadTensor(Caller& caller, const InputTensor& tensor, Output& contents) {
+  if (tensor.handle.empty()) return Invalid("tensor has no handle, and must have one");
+  WINNOW_RETURN_IF_ERROR(CheckOperand(tensor, "tensor"));
+  return caller.Fetch(tensor, "tensor", contents);
 }
 
-absl::Status StorePattern(Caller& caller, const v1::StorePatternRequest& request,
-                          v1::StorePatternResponse& response) {
-  const v1::Pattern& pattern = request.pattern();
-  const Shape queries =
-      pattern.has_topk() ? WithoutLast(AtLeast(2, pattern.topk())) : AtLeast(1, pattern.offsets());
-  WINNOW_ASSIGN_OR_RETURN(Layout parsed, ParsePattern(caller, pattern, queries, request.keys()));
+absl::Status StorePattern(Caller& caller, const InputPattern& pattern, int64_t keys,
+                          Receipt& receipt) {
+  const Shape queries = pattern.topk ? WithoutLast(AtLeast(2, *pattern.topk))
+                                     : AtLeast(1, pattern.offsets.value_or(InputTensor()));
+  WINNOW_ASSIGN_OR_RETURN(Layout parsed, ParsePattern(caller, pattern, queries, keys));
   parsed.IndexKeys();
   const auto layout = std::make_shared<Layout>(std::move(parsed));
 
   // Once it is stored, the host needs only the rows, to cut slices by.
   const std::vector<int> query_slots = std::exchange(layout->by_query.slots, {});
   const std::vector<int> key_slots = std::exchange(layout->by_key.slots, {});
-  Program program(caller, &request.keep());
+  Program program(caller, caller.keep().value_or(Keep()));
   program.Store(layout,
                 {program.In(layout->by_query.rows), program.In(query_slots),
                  program.In(layout->by_key.rows), program.In(key_slots)},
-                [&](const Leased& stored) { Report(stored, response); });
+                receipt);
   return program.Run();
 }
 

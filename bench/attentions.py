@@ -1,0 +1,155 @@
+"""The kinds of attention that a whole decoder is timed with. Each layer has a cache of its own,
+full of random keys and values, to which every token is appended."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import winnow
+from decoder import LAYERS
+from layer import PAGE, allocate, shuffled_table
+from peers import flashinfer
+from winnow import paged
+from workload import GQA, SPARE_TOKENS, normal
+
+
+class Attention(ABC):
+    """For a batch of sequences that begin with `context` tokens."""
+
+    def __init__(self, batch: int, context: int) -> None:
+        self.batch, self.context = batch, context
+        # They count the token that is being decoded, and end at different places in a page.
+        self.lengths = context + torch.arange(batch, dtype=torch.int32, device="cuda") * 7
+
+    def before_replay(self) -> None:  # noqa: B027
+        """What the host must do for each token. It is not timed."""
+
+    def begin_token(self) -> None:
+        """From here on, all is in the graph."""
+        self.lengths += 1
+
+    @abstractmethod
+    def __call__(self, layer: int, q: Tensor, kv: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def read(self, layer: int) -> Tensor:
+        """What the last sequence's latest token could see: [2, tokens, kv_heads, dim]."""
+
+    def blocks(self, layer: int, q: Tensor) -> Tensor | None:
+        """Those that it read, if not all."""
+        return None
+
+
+class NoAttention(Attention):
+    def __call__(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        return q
+
+    def read(self, layer: int) -> Tensor:
+        raise LookupError("there is no cache")
+
+
+class Cudnn(Attention):
+    """PyTorch gives it no tensor of lengths. So its cache is contiguous and stays `context` long,
+    with each new token in the last slot, which only favours it."""
+
+    def __init__(self, batch: int, context: int, group_as_queries: bool) -> None:
+        super().__init__(batch, context)
+        self._caches = [normal(2, batch, GQA.kv, context, GQA.dim) for _ in range(LAYERS)]
+        self._q_shape = (batch, GQA.kv if group_as_queries else GQA.q, -1, GQA.dim)
+
+    def __call__(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        cache = self._caches[layer]
+        cache[:, :, :, -1] = kv.transpose(0, 1)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            k, v = cache
+            return scaled_dot_product_attention(q.view(self._q_shape), k, v, enable_gqa=True)
+
+    def read(self, layer: int) -> Tensor:
+        return self._caches[layer][:, -1].transpose(1, 2)
+
+
+class FlashInfer(Attention):
+    def __init__(self, batch: int, context: int) -> None:
+        super().__init__(batch, context)
+        self._table = shuffled_table([context + SPARE_TOKENS] * batch)
+        count = self._table.numel()
+        self._caches = [normal(count, 2, GQA.kv, PAGE, GQA.dim) for _ in range(LAYERS)]
+        self._wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            torch.zeros(2**28, dtype=torch.uint8, device="cuda"),
+            "HND",
+            use_cuda_graph=True,
+            use_tensor_cores=True,
+            paged_kv_indptr_buffer=self._table.new_zeros(batch + 1),
+            paged_kv_indices_buffer=self._table.new_zeros(count),
+            paged_kv_last_page_len_buffer=self._table.new_zeros(batch),
+        )
+
+    def before_replay(self) -> None:
+        positions = self.lengths.cpu()
+        counts = positions // PAGE + 1
+        starts = torch.cat([counts.new_zeros(1), counts.cumsum(0)]).int()
+        pages = torch.cat([row[:n] for row, n in zip(self._table, counts.tolist(), strict=True)])
+        shape = GQA.q, GQA.kv, GQA.dim, PAGE
+        self._wrapper.plan(starts, pages, positions % PAGE + 1, *shape, q_data_type=torch.bfloat16)
+
+    def begin_token(self) -> None:
+        positions = self.lengths.long()
+        self._pages = self._table.gather(1, positions[:, None] // PAGE)[:, 0].long()
+        self._slots = positions % PAGE
+        super().begin_token()
+
+    def __call__(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        self._caches[layer][self._pages, :, :, self._slots] = kv
+        output: Tensor = self._wrapper.run(q, self._caches[layer])
+        return output
+
+    def read(self, layer: int) -> Tensor:
+        pages = self._caches[layer][self._table[-1]]
+        return pages.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, : self.lengths[-1]]
+
+
+class Winnow(Attention):
+    def __init__(self, batch: int, context: int, selection: winnow.Selection) -> None:
+        super().__init__(batch, context)
+        capacity = math.ceil((context + SPARE_TOKENS) / PAGE) * PAGE
+        self._selection, self._table = selection, shuffled_table([capacity] * batch)
+        self._starts = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
+        self._layers = [allocate(self._table, GQA) for _ in range(LAYERS)]
+        whole = torch.full_like(self.lengths, capacity), self._starts * capacity
+        prompts = paged.plan(self._layers[0], self._table, *whole, q_heads=GQA.q)
+        for pages in self._layers:
+            paged.append(prompts, pages, *normal(2, batch * capacity, GQA.kv, GQA.dim))
+
+    def begin_token(self) -> None:
+        super().begin_token()
+        self._plan = paged.plan(
+            self._layers[0],
+            self._table,
+            self.lengths,
+            self._starts,
+            q_heads=GQA.q,
+            selection=self._selection,
+            max_query_tokens=1,
+        )
+
+    def __call__(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        output: Tensor = paged.step(self._plan, self._layers[layer], q, *kv.unbind(1), layer=layer)
+        return output
+
+    def read(self, layer: int) -> Tensor:
+        pages, numbers = self._layers[layer], self._table[-1]
+        both = torch.stack([pages.keys[numbers], pages.values[numbers]])
+        return both.transpose(2, 3).flatten(1, 2)[:, : self.lengths[-1]]
+
+    def blocks(self, layer: int, q: Tensor) -> Tensor | None:
+        if self._selection.dense:
+            return None
+        _, blocks = paged.attend(
+            self._plan, self._layers[layer], q, layer=layer, return_blocks=True
+        )
+        last: Tensor = blocks[-1]
+        return last

@@ -1,0 +1,91 @@
+"""Times a decoder's token with each kind of attention. docs/performance.md has the method."""
+
+import gc
+import statistics
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+import typer
+from torch import Tensor
+
+import peers
+import report
+import winnow
+from attentions import Attention, Cudnn, FlashInfer, NoAttention, Winnow
+from decoder import LAYERS, VOCABULARY, Decoder
+from report import Row
+from workload import BUDGET, GQA, K, attention_over, check, describe_shape
+
+# As many as a page holds, so that every sequence enters a new page and completes a sketch.
+TOKENS_PER_ROUND = 64
+ROUNDS = 3
+
+
+def token_seconds(decoder: Decoder, attention: Attention) -> float:
+    """The mean over a round, in the median round. The whole token is one CUDA graph."""
+    tokens = torch.randint(VOCABULARY, (attention.batch,), device="cuda")
+    last_layer: list[Tensor] = []
+
+    def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        last_layer[:] = q, kv, attention(layer, q, kv)
+        return last_layer[-1]
+
+    def token() -> None:
+        attention.begin_token()
+        tokens.copy_(decoder.next_tokens(tokens, attention.lengths - 1, attend))
+
+    def replay() -> float:
+        attention.before_replay()
+        return peers.graph_seconds(graph)
+
+    attention.before_replay()
+    graph = peers.capture(token)
+    rounds = [statistics.mean(replay() for _ in range(TOKENS_PER_ROUND)) for _ in range(ROUNDS)]
+
+    if not isinstance(attention, NoAttention):
+        (q, kv, output), name = last_layer, type(attention).__name__
+        k, v = cached = attention.read(LAYERS - 1)
+        check(f"{name}'s append", cached[:, -1], kv[-1].float())
+        expected = attention_over(k, v, q[-1], GQA.scale, attention.blocks(LAYERS - 1, q))
+        check(name, output[-1].reshape(expected.shape), expected)
+    return statistics.median(rounds)
+
+
+@torch.no_grad()
+def measure(decoder: Decoder, make: Callable[[], Attention]) -> float:
+    seconds = token_seconds(decoder, make())
+    gc.collect()
+    torch.cuda.empty_cache()
+    return seconds
+
+
+def model() -> Iterator[Row]:
+    """A whole model's token"""
+    time = partial(measure, Decoder())
+    for batch, context in [(1, 128 * K), (4, 128 * K), (16, 32 * K)]:
+        shape = batch, context
+        dense = {
+            "FlashInfer": peers.flashinfer and time(partial(FlashInfer, *shape)),
+            "cuDNN": min(time(partial(Cudnn, *shape, grouped)) for grouped in (False, True)),
+        }
+        ours = time(partial(Winnow, *shape, winnow.Selection(budget=BUDGET)))
+        yield {
+            "batch × context": describe_shape(*shape),
+            "no attention": time(partial(NoAttention, *shape)),
+            **dense,
+            "Winnow, dense": time(partial(Winnow, *shape, winnow.DENSE)),
+            "Winnow": ours,
+            "speed-up": peers.fastest(*dense.values()) / ours,
+        }
+
+
+def main(output: report.Output = Path("benchmarks")) -> None:
+    """Time a decoder of Llama 3.1 8B's shape. It needs 100 GB on the GPU."""
+    report.choose(None, [])
+    report.run({"model": model}, output / "model", unit="ms")
+
+
+if __name__ == "__main__":
+    typer.run(main)

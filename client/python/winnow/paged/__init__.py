@@ -1,0 +1,21 @@
+"""Sparse and dense attention over paged keys and values, in this process, on a GPU or the CPU.
+
+The caller owns all state: the memory, the page numbers and the stream. Every call can be captured
+in a CUDA graph, and traced by `torch.compile`. docs/library.md is the manual.
+"""
+
+from winnow.paged.calls import append, attend, step
+from winnow.paged.pages import Pages, allocate, copy, sketch_bytes
+from winnow.paged.planning import Plan, plan
+
+__all__ = [
+    "Pages",
+    "Plan",
+    "allocate",
+    "append",
+    "attend",
+    "copy",
+    "plan",
+    "sketch_bytes",
+    "step",
+]

@@ -1,0 +1,73 @@
+// One task of attention, and where its results go. planner.h defines the terms.
+#pragma once
+
+#include "kernels/paged_batch.h"
+
+namespace winnow {
+
+struct AttentionTask {
+  QueryRun run;
+  int first_column;  // Counted from the run's first.
+  int columns;
+  int split;
+  Range seen_by_any;  // Positions.
+  Range seen_by_all;
+  // Positions too if it reads everything. Otherwise the tokens of the list, one after another.
+  Range slots;
+
+  // A run's tasks begin with its last tile, which is the longest. The short ones then fill the gaps
+  // at the end.
+  static constexpr AttentionTask Of(const PagedBatch& batch, const QueryRun& run, int index) {
+    const Tiling& tiling = batch.tiling;
+    const int group = tiling.group;
+    const int most_columns = tiling.kernels[run.width].tile_columns;
+    index -= run.before.tasks[run.width];
+    const int tile = run.Tiles(tiling) - 1 - index / run.splits;
+
+    Range columns = Range{0, run.tokens * group}.within(tile, most_columns);
+    if (run.listed()) {
+      const int per_token = tiling.TilesPerToken(run.width);
+      const int first = tile / per_token * group;
+      const Range heads = Range{0, group}.within(tile % per_token, most_columns);
+      columns = {first + heads.begin, first + heads.end};
+    }
+    const Range tokens = columns.pieces(group);
+    const Range seen = run.SeenByAny(tokens);
+    const Geometry& g = batch.geometry();
+    const Range all = run.listed() ? Range{0, run.ListSize(g, tokens.begin) << run.ListShift(g)}
+                                   : Range{seen.begin / kSlotAlignment * kSlotAlignment, seen.end};
+
+    const int split = index % run.splits;
+    const int length = RoundUp(CeilDiv(all.size(), run.splits), kSlotAlignment);
+    const int begin = all.begin + split * length;
+    const Range slots = {begin, std::max(begin, std::min(begin + length, all.end))};
+    return {run, columns.begin, columns.size(), split, seen, run.SeenByAll(tokens), slots};
+  }
+};
+
+// One query head of one token.
+struct Column {
+  const Operands& operands;
+  int nth;  // The token, within its run.
+  int row;
+  int q_head;
+  int q_heads;
+
+  // `column` counts from the run's first.
+  static constexpr Column Of(const PagedBatch& batch, const QueryRun& run, int column,
+                             int kv_head) {
+    const int group = batch.tiling.group;
+    return {batch.OperandsOf(run), column / group, run.first_row + column / group,
+            kv_head * group + column % group, batch.q_heads()};
+  }
+
+  constexpr Address q() const { return operands.q.at(row, q_head); }
+  constexpr Address output() const { return operands.output.at(row, q_head); }
+  constexpr float* lse() const { return operands.lse + int64_t{row} * q_heads + q_head; }
+  constexpr float sink_logit() const {
+    return operands.sink_logits == nullptr ? -std::numeric_limits<float>::infinity()
+                                           : operands.sink_logits[q_head];
+  }
+};
+
+}  // namespace winnow

@@ -1,0 +1,49 @@
+// One call of the kernels: a batch, and what the host knows of it.
+#pragma once
+
+#include <span>
+
+#include "kernels/scored_query.h"
+
+namespace winnow {
+
+// Which kernels are launched, and on what grids, follows from this alone. The library knows only
+// shapes, so its bounds are loose, and thread blocks that find no work leave at once.
+struct Bounds {
+  Work work;             // At least the plan's. With no pieces or no rows, that half is skipped.
+  int most_written = 0;  // Tokens that one sequence appends.
+  int most_blocks = 0;   // In the view of a scored token.
+  int most_spans = 0;    // Of a scored run.
+  int usual_scored = 1;  // Tokens in a scored run. This one is only a hint.
+  bool shared = false;   // Whether any descriptor may be so.
+  bool weighed = false;
+  bool fetched = false;
+
+  constexpr int64_t PartialsBytes(const Geometry& g) const {
+    return int64_t{work.partials} * g.kv_heads * PagedBatch::PartialFloats(g) * int{sizeof(float)};
+  }
+  constexpr int64_t ScoredTokenBytes(const Geometry& g, int group) const {
+    return ScoringScratch::TokenBytes(g.kv_heads, group, most_blocks);
+  }
+};
+
+struct PagedCall {
+  PagedBatch batch;
+  Bounds bounds;
+  std::span<std::byte> scratch;  // For scoring. It holds at least one token.
+
+  // Calls `body(const ScoringScratch&)` for each round of scoring.
+  template <typename Body>
+  void ForEachRound(const Body& body) const {
+    if (bounds.work.scored == 0) return;
+    constexpr int64_t kMostTokens = 1 << 15;  // A grid has a dimension of tokens.
+    const int64_t bytes = bounds.ScoredTokenBytes(batch.geometry(), batch.tiling.group);
+    const int tokens = std::min(std::ssize(scratch) / bytes, kMostTokens);
+    const Range all = {0, bounds.work.scored};
+    for (int round = 0; round * tokens < all.end; ++round) {
+      body(ScoringScratch{scratch.data(), bytes, bounds.most_blocks, all.within(round, tokens)});
+    }
+  }
+};
+
+}  // namespace winnow

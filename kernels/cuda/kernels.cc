@@ -1,0 +1,158 @@
+// Which kernels a call launches, and in what order.
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
+#include "kernels/cuda/launch.h"
+#include "kernels/device_kernels.h"
+#include "winnow/status_macros.h"
+
+namespace winnow {
+namespace cuda {
+namespace {
+
+// A unit is scored only once it has left the recent tokens. So after writes of up to this many
+// tokens, no query of the same call needs the units that they complete.
+constexpr int MostWrittenUnscored(const Geometry& g) { return g.sketched() ? 16 : 1; }
+
+// The current device belongs to the caller's thread, and is left as it was found.
+template <typename Body>
+absl::Status OnDevice(int ordinal, const Body& body) {
+  int current = ordinal;
+  cudaGetDevice(&current);
+  if (current == ordinal || cudaSetDevice(ordinal) == cudaSuccess) body();
+  if (current != ordinal) cudaSetDevice(current);
+  const cudaError_t error = cudaGetLastError();
+  if (error == cudaSuccess || error == cudaErrorNotReady) return absl::OkStatus();
+  return absl::InternalError(
+      absl::StrCat("cuda:", ordinal, " failed: ", cudaGetErrorString(error)));
+}
+
+bool IsCapturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  cudaStreamIsCapturing(stream, &status);
+  return status != cudaStreamCaptureStatusNone;
+}
+
+class Gpu final : public DeviceKernels {
+ public:
+  explicit Gpu(int ordinal) : ordinal_(ordinal), limits_(LimitsOf(ordinal)) {}
+
+  Tiling ChooseTiling(const Geometry& geometry, int group, int most_tokens) const override {
+    return cuda::ChooseTiling(geometry, group, most_tokens, limits_);
+  }
+  absl::Status Plan(const EngineBatch& batch, void* stream) const override {
+    return OnDevice(ordinal_, [&] { cuda::Plan(batch, On(stream)); });
+  }
+  absl::Status Run(const PagedCall& call, void* stream, Haste haste) const override {
+    return OnDevice(ordinal_, [&] {
+      Stream on = On(stream);
+      KernelList list(on.handle);
+      // A list delays the first kernel by a few microseconds, and cannot be captured.
+      if (haste == Haste::kThread && !IsCapturing(on.handle)) on.list = &list;
+      Launch(call, on);
+      list.Launch();
+    });
+  }
+  absl::Status Copy(const PageCopies& copies, void* stream) const override {
+    return OnDevice(ordinal_, [&] { CopyPages(copies, On(stream)); });
+  }
+
+ private:
+  Stream On(void* stream) const { return {static_cast<cudaStream_t>(stream), overlap_}; }
+
+  void Launch(const PagedCall& call, Stream stream) const {
+    const PagedBatch& batch = call.batch;
+    const Work& work = call.bounds.work;
+    const Geometry& g = batch.geometry();
+    // Kernels read the plan and q at once, so the first of a call overlaps nothing.
+    bool first = true;
+    const auto next = [&] { return std::exchange(first, false) ? stream.serial() : stream; };
+    // Each of these two is done once, at the first place that asks for it.
+    int pieces = work.pieces;
+    const auto begin = [&](const Round& round) {
+      if (pieces == 0 && round.scratch.tokens.size() == 0) return;
+      Begin(round, std::exchange(pieces, 0), next());
+    };
+    int units = work.units;
+    const auto represent = [&](Stream on) {
+      if (units > 0) (g.sketched() ? Sketch : Summarize)(batch, std::exchange(units, 0), on);
+    };
+
+    if (work.rows == 0 || (work.scored > 0 && call.bounds.most_written > MostWrittenUnscored(g))) {
+      begin({batch});
+      represent(stream.serial());
+      if (work.rows == 0) return;
+    }
+    call.ForEachRound([&](const ScoringScratch& scratch) {
+      const Round round = {batch, scratch};
+      begin(round);
+      Select(round, call.bounds, stream);
+    });
+    begin({batch});
+    if (call.bounds.fetched) FetchBlocks(batch, next());
+    for (const Width width : {kNarrow, kWide}) {
+      if (work.tasks[width] == 0) continue;
+      AttentionShape shape =
+          ChooseAttentionShape(g, batch.tiling.kernels[width].tile_columns, limits_);
+      if (work.scored == 0) shape = ForExactTasks(shape);
+      (width == kWide ? AttendWide : AttendNarrow)(batch, shape, work.tasks[width], next());
+    }
+    // It runs beside attention. A launch that only scores has none.
+    represent(work.tasks[kNarrow] + work.tasks[kWide] > 0 ? stream : stream.serial());
+    Finish(batch, work.merged, next());
+  }
+
+  void Select(const Round& round, const Bounds& bounds, Stream stream) const {
+    const Geometry& g = round.batch.geometry();
+    const Tiling& tiling = round.batch.tiling;
+    const int tokens = round.scratch.tokens.size();
+    const int64_t spans = std::min(bounds.work.spans, int64_t{tokens} * bounds.most_spans);
+    const int64_t tasks = std::max<int64_t>(1, spans * g.kv_heads);
+    if (g.sketched()) {
+      const int quartets =
+          std::min(bounds.usual_scored, tiling.bundle_tokens) * CeilDiv(tiling.group, 4);
+      ScoreSketches(round, ChooseScoreShape(g, tasks, quartets, limits_), stream);
+    } else {
+      ScoreSummaries(round, ChooseSummaryBlocks(tasks, limits_), stream);
+    }
+    if (g.representation != Representation::kMean) MeasureFixed(round, stream);
+    const int terms = bounds.shared ? round.batch.q_heads() : tiling.group;
+    SelectBlocks(round, ChooseSelectShape(tokens * g.kv_heads, bounds.most_blocks, terms, limits_),
+                 stream);
+    if (bounds.weighed) Weigh(round, stream);
+  }
+
+  int ordinal_;
+  DeviceLimits limits_;
+  bool overlap_ = CanOverlapKernels();
+};
+
+absl::Status CheckGpu(int ordinal) {
+  cudaDeviceProp properties{};
+  if (cudaGetDeviceProperties(&properties, ordinal) != cudaSuccess) {
+    return absl::InternalError(
+        absl::StrCat("cannot open cuda:", ordinal, ": ", cudaGetErrorString(cudaGetLastError())));
+  }
+  if (properties.major >= 8) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(properties.name, " has compute capability ",
+                                                    properties.major, ".", properties.minor,
+                                                    ", and Winnow needs 8.0 or later"));
+}
+
+}  // namespace
+}  // namespace cuda
+
+absl::StatusOr<const DeviceKernels*> CudaKernels(int ordinal) {
+  static absl::Mutex mutex(absl::kConstInit);
+  static auto* const kOpened = new std::map<int, cuda::Gpu>;
+  absl::MutexLock lock(&mutex);
+  if (!kOpened->contains(ordinal)) {
+    WINNOW_RETURN_IF_ERROR(cuda::CheckGpu(ordinal));
+    WINNOW_RETURN_IF_ERROR(
+        cuda::OnDevice(ordinal, [&] { kOpened->try_emplace(ordinal, ordinal); }));
+  }
+  return &kOpened->at(ordinal);
+}
+
+}  // namespace winnow

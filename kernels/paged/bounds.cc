@@ -1,0 +1,87 @@
+// How much work and memory a call can need, from its shapes alone.
+#include "kernels/paged/impl.h"
+
+namespace winnow::paged {
+namespace {
+
+// Scoring takes as many rounds as it must to stay within this, unless one token needs more.
+constexpr int64_t kScoringBytes = 512 << 20;
+// Longer runs are taken for prompts, which are seldom scored.
+constexpr int kMostSpeculativeTokens = 16;
+
+// A window's first block may be cut.
+int BlocksFor(const EngineBatch& batch, int tokens) {
+  return CeilDiv(tokens, batch.planner.geometry.block_size) + (batch.window > 0 ? 1 : 0);
+}
+
+}  // namespace
+
+int Plan::Impl::longest_view() const {
+  const int capacity = batch.most_pages * batch.planner.geometry.page_tokens;
+  return batch.window > 0 ? std::min(batch.window, capacity) : capacity;
+}
+
+int Plan::Impl::most_blocks() const { return BlocksFor(batch, longest_view()); }
+
+int Plan::Impl::most_selected() const {
+  return BlocksFor(batch, batch.selector.BudgetFor(longest_view()));
+}
+
+Bounds Plan::Impl::BoundsFor(int rows) const {
+  const auto& [g, tiling] = batch.planner;
+  const int run_tokens = std::min(rows, batch.most_tokens);
+  Bounds bounds = {.work = {.rows = rows}, .most_written = run_tokens};
+  Work& work = bounds.work;
+  if (rows == 0 || batch.sequences == 0) return bounds;
+  work.pieces = std::min(rows, rows / g.piece_tokens() + 2 * batch.sequences);
+  work.units = std::min(rows, rows / g.unit_tokens() + batch.sequences);
+
+  if (selects()) {
+    const int average = std::min(run_tokens, CeilDiv(rows, batch.sequences));
+    const int reach = longest_view() + (batch.window > 0 ? run_tokens : 0);
+    bounds.most_blocks = most_blocks();
+    bounds.most_spans = CeilDiv(reach, kSpanTokens) + (batch.window > 0 ? 1 : 0);
+    bounds.usual_scored = average > kMostSpeculativeTokens ? 1 : average;
+    bounds.shared = batch.selector.shared;
+    bounds.weighed = batch.selector.mass > 0;
+    work.scored = rows;
+    work.spans =
+        int64_t{std::min(rows, rows / tiling.bundle_tokens + batch.sequences)} * bounds.most_spans;
+  }
+
+  // Every width from that of one token to that of the longest run may occur.
+  const int columns = rows * tiling.group;
+  const int slots = g.block_size * (has_prompts ? most_blocks() : most_selected());
+  const Width of_one = tiling.WidthFor(tiling.group);
+  for (const Width width : {kNarrow, kWide}) {
+    if (width < of_one || width > tiling.WidthFor(int64_t{run_tokens} * tiling.group)) continue;
+    const auto [tile_columns, target] = tiling.kernels[width];
+    int64_t tiles = rows * tiling.TilesPerToken(width);
+    if (!selects() || width != of_one) {
+      tiles = std::min<int64_t>(tiles, columns / tile_columns + batch.sequences);
+    }
+    const int64_t splits = std::max(1, std::min(target, slots / tiling.least_slots));
+    work.tasks[width] = static_cast<int>(std::min(tiles * splits, tiles + target));
+    if (splits == 1) continue;
+    work.merged = std::min(columns, work.merged + target / 2 * tile_columns);
+    work.partials += static_cast<int>(std::min<int64_t>(columns * splits, target * tile_columns));
+  }
+  return bounds;
+}
+
+WorkspaceLayout::WorkspaceLayout(const Plan& plan, const Bounds& bounds, bool with_blocks)
+    : list_width(with_blocks ? static_cast<int>(plan.MostBlocks()) : plan.impl().most_selected()) {
+  const auto& [g, tiling] = plan.impl().batch.planner;
+  const auto after = [](int64_t start, int64_t bytes) { return RoundUp(start + bytes, 256); };
+  const int64_t list_bytes = int64_t{bounds.work.scored} * g.kv_heads * list_width * 4;
+  const int64_t token_bytes = bounds.ScoredTokenBytes(g, tiling.group);
+  const int64_t round_tokens = std::max<int64_t>(1, kScoringBytes / token_bytes);
+
+  lse = after(partials, bounds.PartialsBytes(g));
+  list_indices = after(lse, int64_t{bounds.work.rows} * g.kv_heads * tiling.group * 4);
+  list_pages = after(list_indices, with_blocks ? 0 : list_bytes);
+  scoring = after(list_pages, list_bytes);
+  end = scoring + std::min<int64_t>(bounds.work.scored, round_tokens) * token_bytes;
+}
+
+}  // namespace winnow::paged

@@ -1,0 +1,170 @@
+// Sparse and dense attention over paged keys and values, in the caller's process, on a GPU or the
+// CPU. docs/library.md is the manual.
+//
+// The caller owns all state: the memory, the page numbers and the stream. On a GPU, every call only
+// enqueues work on `stream`, a cudaStream_t, and can be captured in a graph. On the CPU it returns
+// when the work is done.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/statusor.h"
+#include "winnow/dtype.h"
+#include "winnow/representation.h"
+#include "winnow/selection.h"
+
+namespace winnow::paged {
+
+// A device is this, or a GPU's ordinal.
+inline constexpr int kCpu = -1;
+
+// A view of the caller's memory. Keys, values, queries, outputs and sketches may have any strides
+// that keep each row contiguous and aligned to 16 bytes. Other arrays are row-major.
+struct Array {
+  using Sizes = absl::InlinedVector<int64_t, 4>;
+
+  void* data = nullptr;
+  DType dtype = DType::kUInt8;
+  int device = kCpu;
+  Sizes shape;
+  Sizes strides;  // In elements. Empty means row-major.
+};
+
+// What a page holds.
+struct PageSpec {
+  int64_t kv_heads = 0;
+  int64_t head_dim = 0;
+  DType dtype = DType::kBFloat16;
+  std::optional<int64_t> value_dim;  // The default is head_dim.
+  // MLA: the value is the key's first value_dim channels, so there is no v.
+  bool value_in_key = false;
+  // Store keys and values as 8-bit floats. They still arrive in `dtype`.
+  bool fp8 = false;
+  std::optional<int64_t> page_tokens;  // A multiple of 64 and of block_size. The least by default.
+  std::optional<int64_t> block_size;   // Tokens that are selected together. The default is 16.
+  Representation representation = Representation::kSketch;
+};
+
+// Pages in an engine's own layout.
+struct PageArrays {
+  Array keys;      // [pages, kv_heads, page_tokens, head_dim]
+  Array values;    // [pages, kv_heads, page_tokens, value_dim]. For MLA, the start of `keys`.
+  Array sketches;  // uint8 [pages, kv_heads, Pages::SketchBytes()]
+  // With FP8, keys and values are uint8. These are float32 [pages, kv_heads, page_tokens, 2], or 1
+  // for MLA, and `dtype` is that of q, k and v.
+  std::optional<Array> fp8_scales;
+  std::optional<DType> dtype;
+  std::optional<int64_t> block_size;
+  Representation representation = Representation::kSketch;
+};
+
+// One layer's pages. It does not own their memory, which need not be cleared.
+class Pages {
+ public:
+  // The memory that Allocate() needs.
+  static absl::StatusOr<int64_t> Bytes(const PageSpec& spec, int64_t count);
+  // Lays pages out in `memory`, which is uint8.
+  static absl::StatusOr<Pages> Allocate(const PageSpec& spec, int64_t count, const Array& memory);
+
+  // Of one head of one page.
+  static absl::StatusOr<int64_t> SketchBytes(const PageSpec& spec);
+  static absl::StatusOr<Pages> View(const PageArrays& arrays);
+
+  struct Impl;
+  const Impl& impl() const { return *impl_; }
+
+ private:
+  explicit Pages(const Impl& impl);
+
+  std::shared_ptr<const Impl> impl_;
+};
+
+// All that the host knows of a batch.
+struct PlanOptions {
+  int64_t sequences = 0;
+  int64_t most_pages = 0;  // The table's width.
+  int64_t q_heads = 0;
+  Selection selection;
+  std::optional<int64_t> window;  // A query sees only this many tokens, its own included.
+  // No sequence has more new tokens. Knowing that saves launching kernels for long runs.
+  std::optional<int64_t> max_query_tokens;
+  bool has_prompts = false;
+  int64_t first_head = 0;  // The number of this rank's first KV head in the whole model.
+};
+
+// And what only the device needs to know.
+struct Batch {
+  Array table;         // int32 [sequences, most_pages]: each sequence's page numbers.
+  Array lengths;       // int32 [sequences], counting the new tokens. 0 is padding.
+  Array query_starts;  // int32 [sequences + 1]: each sequence's first row in q, k and v.
+  // If `has_prompts`, uint8 [sequences]: not 0 for those whose tokens get exact attention.
+  std::optional<Array> prompts;
+};
+
+// One forward pass's work, for any pages of the shape and the device that it was made for.
+class Plan {
+ public:
+  // A plan's memory is `kFixedBytes + sequences * (kSequenceBytes + 4 * most_pages)`.
+  static const int64_t kFixedBytes;
+  static const int64_t kSequenceBytes;
+  static int64_t Bytes(const PlanOptions& options);
+
+  // `memory` is uint8. The plan is of no use until that has been filled, with the same options.
+  static absl::StatusOr<Plan> Create(const Pages& pages, const PlanOptions& options,
+                                     const Array& memory);
+  // It keeps nothing of the batch's arrays.
+  absl::Status Fill(const Batch& batch, void* stream = nullptr) const;
+
+  // The width of Queries::blocks.
+  int64_t MostBlocks() const;
+  // What a call with this many query tokens needs while it runs.
+  int64_t WorkspaceBytes(int64_t tokens, bool with_blocks = false) const;
+
+  struct Impl;
+  const Impl& impl() const { return *impl_; }
+
+ private:
+  explicit Plan(const Impl& impl);
+
+  std::shared_ptr<const Impl> impl_;
+};
+
+// The new tokens.
+struct NewTokens {
+  Array k;                 // [tokens, kv_heads, head_dim]
+  std::optional<Array> v;  // [tokens, kv_heads, value_dim]. None for MLA.
+};
+
+// Their queries, and where the results go.
+struct Queries {
+  Array q;          // [tokens, q_heads, head_dim]
+  Array out;        // [tokens, q_heads, value_dim]
+  Array workspace;  // uint8. Calls on one stream can share it.
+
+  int64_t layer = 0;            // Its number in the model.
+  std::optional<double> scale;  // The default is 1 / sqrt(head_dim), and MLA has none.
+  std::optional<double> soft_cap;
+  std::optional<Array> sink_logits;  // float32 [q_heads]
+  std::optional<Array> lse;          // float32 [tokens, q_heads]
+  // int32 [tokens, kv_heads, Plan::MostBlocks()]: those read, ascending, padded with -1.
+  std::optional<Array> blocks;
+};
+
+// Appends, then attends.
+absl::Status Step(const Plan& plan, const Pages& pages, const NewTokens& tokens,
+                  const Queries& queries, void* stream = nullptr);
+// The two halves of a step.
+absl::Status Append(const Plan& plan, const Pages& pages, const NewTokens& tokens,
+                    void* stream = nullptr);
+absl::Status Attend(const Plan& plan, const Pages& pages, const Queries& queries,
+                    void* stream = nullptr);
+
+// Copies whole pages, given as int32 [n] each. No target may be named twice, or be another pair's
+// source. A pair with a number that is out of range is left out.
+absl::Status Copy(const Pages& pages, const Array& source, const Array& target,
+                  void* stream = nullptr);
+
+}  // namespace winnow::paged

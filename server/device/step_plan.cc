@@ -1,0 +1,68 @@
+#include "server/device/step_plan.h"
+
+#include <algorithm>
+
+namespace winnow {
+namespace {
+
+int MostTokens(std::span<const StagedTokens> list) {
+  int most = 0;
+  for (const StagedTokens& staged : list) most = std::max(most, staged.descriptor.tokens);
+  return most;
+}
+
+void Include(const Geometry& g, const QueryRun& run, Bounds& bounds) {
+  if (run.tokens == 0) return;
+  bounds.fetched |= run.fetched;
+  if (!run.scored()) return;
+  const int blocks = run.SeenByAny({0, run.tokens}).pieces(g.block_size).size();
+  const int in_window = run.window > 0 ? CeilDiv(run.window, g.block_size) + 1 : blocks;
+  bounds.most_blocks = std::max(bounds.most_blocks, std::min(blocks, in_window));
+  bounds.most_spans = std::max(bounds.most_spans, run.Spans(g).size());
+  bounds.usual_scored = std::max(bounds.usual_scored, run.tokens);
+  bounds.shared |= run.selector.shared;
+  bounds.weighed |= run.weighed;
+}
+
+}  // namespace
+
+const Descriptor* StepPlan::Link(std::span<const StagedTokens> list) {
+  descriptors_.clear();
+  for (const auto& [descriptor, operands] : list) {
+    descriptors_.emplace_back(descriptor).operands = Add(std::span(&operands, 1)).data();
+  }
+  return descriptors_.data();
+}
+
+PagedCall StepPlan::Plan(const StepParams& params) {
+  used_ = 0;
+  if (params.writes.empty() && params.queries.empty()) return {.batch = {.pool = params.pool}};
+  const Geometry& g = params.pool.geometry;
+  const int group = std::max(1, params.q_heads / g.kv_heads);
+  const Planner planner = {g, kernels_->ChooseTiling(g, group, MostTokens(params.queries))};
+  const auto write_count = static_cast<int>(params.writes.size());
+  const auto query_count = static_cast<int>(params.queries.size());
+
+  auto* writes = Take<PlannedWrite>(write_count);
+  auto* runs = Take<QueryRun>(2 * query_count);
+  Bounds bounds = {
+      .work = planner.PlanQueries(SerialScan(), Link(params.queries), query_count, runs),
+      .most_written = MostTokens(params.writes)};
+  bounds.work =
+      bounds.work + planner.PlanWrites(SerialScan(), Link(params.writes), write_count, writes);
+  for (const QueryRun& run : std::span(runs, 2 * query_count)) Include(g, run, bounds);
+
+  return {.batch = {.pool = params.pool,
+                    .tiling = planner.tiling,
+                    .rows = bounds.work.rows,
+                    .tables = params.tables,
+                    .writes = OnDevice(writes),
+                    .write_count = write_count,
+                    .runs = OnDevice(runs),
+                    .run_count = 2 * query_count,
+                    .planned = Add<Work>({&bounds.work, 1}).data()},
+          .bounds = bounds,
+          .scratch = params.scoring_scratch};
+}
+
+}  // namespace winnow

@@ -1,0 +1,158 @@
+// A Querier's part of a launch: the descriptors of its tokens, and their operands.
+#include <numeric>
+
+#include "server/engine/querier.h"
+
+namespace winnow {
+
+bool Querier::Stage(Launch& launch) {
+  const int64_t count = Admit(launch);
+  if (count == 0) return Seek(next_) == nullptr;
+  const Geometry& g = geometry();
+  const int heads = plan_.q_heads;
+  const int64_t first = Seek(next_)->first_row + next_.token;
+
+  // The tensors cross in one piece each.
+  Operands all = plan_.logits;
+  const int64_t q_bytes = plan_.q_bytes();
+  all.q = Rows::Packed(launch.Input(plan_.q + first * q_bytes, count * q_bytes, call_->region),
+                       heads, g.key_bytes());
+  if (const std::optional<InputTensor>& sinks = plan_.options->sink_logits) {
+    all.sink_logits =
+        reinterpret_cast<float*>(launch.Input(sinks->data.data(), std::ssize(sinks->data)));
+  }
+  if (result_ != nullptr) {
+    const int64_t bytes = plan_.output_bytes();
+    all.output =
+        Rows::Packed(launch.Output({output_ + first * bytes, count * bytes}, call_->region), heads,
+                     g.value_bytes());
+    all.lse = launch.Output(&Elements<float>(result_->lse)[first * heads], count * heads);
+  }
+
+  for (int done = 0; done < count;) {
+    const Batch::Item& item = *Seek(next_);
+    StagedTokens tokens = {TakeTokens(count - done), all};
+    tokens.operands.q.data = all.q.at(done, 0);
+    if (result_ == nullptr) {
+      StageScores(first + done, tokens, launch);
+    } else {
+      tokens.operands.output.data = all.output.at(done, 0);
+      tokens.operands.lse += int64_t{done} * heads;
+      StageReads(*item.layer, item.tokens == 1, first + done, tokens, launch);
+    }
+    launch.AddQueries(tokens);
+    done += tokens.descriptor.tokens;
+  }
+  return Seek(next_) == nullptr;
+}
+
+Descriptor Querier::TakeTokens(int64_t most) {
+  const Batch& batch = *plan_.batch;
+  const Batch::Item& item = batch.items[next_.item];
+  Descriptor descriptor = item.layer->Describe(batch.layout(), batch.cache->memory);
+  descriptor.position = plan_.Position(item, next_.token);
+  descriptor.causal = plan_.options->causal;
+  descriptor.selector = plan_.selectors[next_.item];
+
+  // Their lists must be of one width, or not needed. Each row of scores has a shape of its own.
+  const auto list_width = [&] {
+    const Pick pick = PickAt(next_);
+    return IsScored(pick) ? pick.count : 0;
+  };
+  const int width = list_width();
+  const auto follows = [&] {
+    const int expected = descriptor.position + (descriptor.causal ? descriptor.tokens : 0);
+    return plan_.Position(item, next_.token) == expected && list_width() == width;
+  };
+  do {
+    ++descriptor.tokens;
+    ++next_.token;
+  } while (scores_ == nullptr && descriptor.tokens < most && next_.token < item.tokens &&
+           follows());
+  return descriptor;
+}
+
+void Querier::StageScores(int64_t row, StagedTokens& tokens, Launch& launch) {
+  const int64_t kv_heads = geometry().kv_heads;
+  const Pick pick = tokens.descriptor.selector.PickFor(geometry(), tokens.descriptor.View(0));
+  const int64_t stride = scores_->scores.shape[2];
+  float* to = Elements<float>(scores_->scores).data() + row * kv_heads * stride + pick.blocks.begin;
+  tokens.descriptor.reads = Reads::kNothing;
+  tokens.operands.scores = launch.Output(to, pick.blocks.size(), kv_heads, stride);
+  Elements<int>(scores_->counts)[row] = pick.count;
+  launch.KeepForScoring(ScoringBytes(pick));
+}
+
+int* Querier::ReportedBlocks(int64_t row) const {
+  if (!result_->blocks) return nullptr;
+  Tensor& blocks = *result_->blocks;
+  return Elements<int>(blocks).data() + row * blocks.shape[1] * blocks.shape[2];
+}
+
+void Querier::StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& tokens,
+                         Launch& launch) {
+  const Geometry& g = geometry();
+  const Descriptor& descriptor = tokens.descriptor;
+  for (int nth = 0; nth < descriptor.tokens; ++nth) {
+    dense_bytes_ += int64_t{g.kv_heads} * descriptor.View(nth).size() * g.token_bytes();
+  }
+  if (plan_.named) {
+    bytes_read_ += plan_.named->Stage(layer, row, tokens, launch);
+    if (on_host()) bytes_in_place_ = bytes_read_;
+    return;
+  }
+
+  // Several tokens of one item would compete for the hot blocks, and a long dense query flush them.
+  const Pick first = descriptor.selector.PickFor(g, descriptor.View(0));
+  const int slots = layer.hot().slots();
+  const bool hot =
+      slots > 0 && alone && first.count > 0 && (!first.exact() || first.count <= slots);
+  const int64_t stride = result_->blocks ? result_->blocks->shape[2] : 0;
+  for (int nth = 0; nth < descriptor.tokens; ++nth) {
+    const Pick pick = descriptor.selector.PickFor(g, descriptor.View(nth));
+    bytes_read_ += BytesRead(pick);
+    if (on_host() && !hot) bytes_in_place_ += KvBytes(pick);
+    if (!pick.exact()) launch.KeepForScoring(ScoringBytes(pick));
+    for (int head = 0; pick.exact() && stride > 0 && head < g.kv_heads; ++head) {
+      int* reported = ReportedBlocks(row + nth) + head * stride;
+      std::iota(reported, reported + pick.count, pick.blocks.begin);
+    }
+  }
+  if (first.exact() && !hot) return;
+
+  const int64_t lists = int64_t{descriptor.tokens} * g.kv_heads;
+  const auto scratch = [&] {
+    return reinterpret_cast<int*>(launch.Scratch(lists * first.count * kWord));
+  };
+  const bool reported = !first.exact() && stride > 0;
+  tokens.operands.lists = {
+      reported ? launch.Output(ReportedBlocks(row), first.count, lists, stride) : scratch(),
+      scratch(), first.count};
+  if (hot) StageFetch(layer, row, tokens, launch);
+  if (!first.exact()) StageWeighing(row, tokens, launch);
+}
+
+void Querier::StageFetch(Layer& layer, int64_t row, StagedTokens& tokens, Launch& launch) {
+  const int kv_heads = geometry().kv_heads;
+  tokens.descriptor.fetched = true;
+  tokens.operands.hot = layer.hot().Use(geometry(), layer.length());
+  tokens.operands.hot.misses = launch.Output(&misses_[row * kv_heads], kv_heads);
+  hot_lookups_ += int64_t{kv_heads} * tokens.operands.lists.width;
+  hot_rows_.push_back(row);
+}
+
+void Querier::StageWeighing(int64_t row, StagedTokens& tokens, Launch& launch) {
+  const int kv_heads = geometry().kv_heads;
+  const int64_t count = tokens.descriptor.tokens;
+  if (tokens.descriptor.selector.mass > 0) {
+    tokens.descriptor.weighed = true;
+    tokens.operands.dropped = launch.Output(&dropped_[row * kv_heads], count * kv_heads);
+  }
+  if (result_->mass) {
+    tokens.descriptor.weighed = true;
+    tokens.operands.skipped =
+        launch.Output(&Elements<float>(*result_->mass)[row * plan_.q_heads], count * plan_.q_heads);
+  }
+}
+
+}  // namespace winnow

@@ -1,0 +1,99 @@
+// CacheService's methods about caches.
+#include "server/engine/caches.h"
+
+#include "server/messages/fields.h"
+#include "server/messages/method.h"
+#include "winnow/status_macros.h"
+#include "winnow/wire.h"
+
+namespace winnow::messages {
+namespace {
+
+static_assert(static_cast<int>(Representation::kSketch) == v1::REPRESENTATION_SKETCH &&
+              static_cast<int>(Representation::kMinMax) == v1::Representation_MAX);
+
+LayoutRequest Decode(const v1::CacheSpec& in) {
+  return {.layers = in.layers(),
+          .kv_heads = in.kv_heads(),
+          .head_dim = in.head_dim(),
+          .value_dim = If(in.has_value_dim(), in.value_dim()),
+          .dtype = in.dtype(),
+          .block_size = If(in.has_block_size(), in.block_size()),
+          .representation = in.representation(),
+          .value_in_key = in.value_in_key(),
+          .window = If(in.has_window(), in.window()),
+          .rollback = If(in.has_rollback(), in.rollback()),
+          .fp8 = in.fp8(),
+          .host = in.host(),
+          .hot_tokens = If(in.has_hot_tokens(), in.hot_tokens())};
+}
+
+v1::CacheSpec ToSpec(const Layout& layout) {
+  const Geometry& g = layout.geometry;
+  v1::CacheSpec spec;
+  spec.set_layers(layout.layers);
+  spec.set_kv_heads(g.kv_heads);
+  spec.set_head_dim(g.head_dim);
+  spec.set_value_dim(g.value_dim);
+  spec.set_dtype(static_cast<v1::DType>(g.dtype));
+  spec.set_block_size(g.block_size);
+  spec.set_representation(static_cast<v1::Representation>(g.representation));
+  spec.set_value_in_key(g.value_in_key);
+  spec.set_fp8(g.fp8);
+  spec.set_host(layout.hot_blocks > 0);
+  if (spec.host()) spec.set_hot_tokens(int64_t{layout.hot_blocks} * g.block_size);
+  if (layout.window > 0) {
+    spec.set_window(layout.window);
+    spec.set_rollback(layout.rollback);
+  }
+  return spec;
+}
+
+std::string SpecDifference(const Layout& before, const Layout& after) {
+  return wire::Difference(ToSpec(before), ToSpec(after));
+}
+
+void Encode(const CacheState& cache, v1::Cache& out) {
+  out.set_name(cache.name);
+  *out.mutable_spec() = ToSpec(cache.layout);
+  out.set_sequences(cache.sequences);
+  out.set_bytes_per_token(BytesPerToken(cache.layout));
+  out.set_host_bytes_per_token(HostBytesPerToken(cache.layout));
+}
+
+absl::Status CreateCache(State& state, Tenant& tenant, const v1::CreateCacheRequest& request,
+                         v1::CreateCacheResponse& response) {
+  WINNOW_ASSIGN_OR_RETURN(
+      const auto cache,
+      winnow::CreateCache(state, tenant, request.name(), Decode(request.spec()), SpecDifference));
+  Encode(*cache, *response.mutable_cache());
+  return absl::OkStatus();
+}
+
+absl::Status DescribeCache(State& /*state*/, Tenant& tenant,
+                           const v1::DescribeCacheRequest& request,
+                           v1::DescribeCacheResponse& response) {
+  WINNOW_ASSIGN_OR_RETURN(const auto cache, tenant.FindCache(request.name()));
+  Encode(*cache, *response.mutable_cache());
+  return absl::OkStatus();
+}
+
+absl::Status ListCaches(State& /*state*/, Tenant& tenant, const v1::ListCachesRequest& /*request*/,
+                        v1::ListCachesResponse& response) {
+  for (const auto& [name, cache] : tenant.caches) Encode(*cache, *response.add_caches());
+  return absl::OkStatus();
+}
+
+absl::Status DeleteCache(State& /*state*/, Tenant& tenant, const v1::DeleteCacheRequest& request,
+                         v1::DeleteCacheResponse& /*response*/) {
+  return winnow::DeleteCache(tenant, request.name(), request.force());
+}
+
+}  // namespace
+
+std::vector<Method> CacheMethods() {
+  return {Immediate(CreateCache), Immediate(DescribeCache), Immediate(ListCaches),
+          Immediate(DeleteCache)};
+}
+
+}  // namespace winnow::messages
