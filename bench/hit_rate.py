@@ -1,4 +1,4 @@
-"""Measures how often a real model's selected blocks are hot. It runs on either back end."""
+"""Measures how often a real model's selected tokens are hot. It runs on either back end."""
 
 import re
 import urllib.request
@@ -25,6 +25,7 @@ def main(
     model: str = DEFAULT_MODEL,
     context: int = 8192,
     budget: int = 512,
+    method: str = "sample",
     hot_tokens: int = 1024,
     steps: int = 128,
 ) -> None:
@@ -38,7 +39,7 @@ def main(
         winnow.connect(server.address) as client,
         attach(network, client, host=True, hot_tokens=hot_tokens) as attached,
     ):
-        attached.selection = winnow.Selection(budget=budget)
+        attached.selection = winnow.Selection(budget=budget, method=method)
         history = {CACHE_ARGUMENT: network(ids[:, :-steps], logits_to_keep=1)[CACHE_ARGUMENT]}
         counts = []
         for half in ids[0, -steps:].chunk(2):
@@ -46,7 +47,7 @@ def main(
                 network(token.view(1, 1), **history)
             counts.append(_counts(server))
     hits, misses = counts[1] - counts[0]
-    print(f"{hits / (hits + misses):.1%} of {hits + misses:,.0f} blocks were hot")
+    print(f"{hits / (hits + misses):.1%} of {hits + misses:,.0f} tokens were hot")
 
 
 if __name__ == "__main__":

@@ -33,7 +33,12 @@ def allocate(table: Tensor, heads: Heads, **spec: Any) -> paged.Pages:
         "value_dim": heads.value_dim,
     }
     return paged.allocate(
-        int(table.max()) + 1, device="cuda", value_in_key=heads.latent, **shape, **spec
+        int(table.max()) + 1,
+        device="cuda",
+        channel_scales=None,
+        value_in_key=heads.latent,
+        **shape,
+        **spec,
     )
 
 

@@ -78,7 +78,7 @@ def speed(client: winnow.Client) -> Iterator[Row]:
         return 1 - statistics.mean(result.bytes_fetched for result in results) / wanted
 
     def drift(angle: float) -> list[winnow.Result]:
-        """Steps whose queries turn by this angle each, once the hot blocks have settled."""
+        """Steps whose queries turn by this angle each, once the hot tokens have settled."""
         q, results = torch.randn(BATCH, 32, 128), []
         for _ in range(2 * STEPS):
             q = math.cos(angle) * q + math.sin(angle) * torch.randn_like(q)
@@ -86,7 +86,7 @@ def speed(client: winnow.Client) -> Iterator[Row]:
         return results[STEPS:]
 
     def cold() -> winnow.Result:
-        """A fork has no hot blocks."""
+        """A fork has no hot tokens."""
         forks = cache.fork(sequences)
         result = _step(cache, forks, torch.randn(BATCH, 32, 128))
         cache.release(forks)
@@ -99,7 +99,7 @@ def speed(client: winnow.Client) -> Iterator[Row]:
     for case, results in {
         "The same query": drift(0),
         "A drifting query": drift(high),
-        "No hot blocks": [cold() for _ in range(STEPS)],
+        "No hot tokens": [cold() for _ in range(STEPS)],
     }.items():
         seconds = statistics.mean(result.compute_seconds for result in results)
         seconds += peers.timing_overhead()

@@ -44,7 +44,9 @@ absl::Status Decode() {
   const paged::PageSpec spec = {.kv_heads = kKvHeads, .head_dim = kDim, .dtype = DType::kFloat32};
   WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, paged::Pages::Bytes(spec, kPages));
   const Owned<std::byte> memory(DType::kUInt8, {bytes});
-  WINNOW_ASSIGN_OR_RETURN(const auto pages, paged::Pages::Allocate(spec, kPages, memory.array));
+  WINNOW_ASSIGN_OR_RETURN(
+      const auto pages,
+      paged::Pages::Allocate(spec, kPages, memory.array, /*channel_scales=*/std::nullopt));
   Owned<int> table(DType::kInt32, {1, kPages});
   std::iota(table.values.begin(), table.values.end(), 0);
 
@@ -64,8 +66,9 @@ absl::Status Decode() {
       plan, pages, {Activations(kPrompt, kKvHeads).array, Activations(kPrompt, kKvHeads).array}));
 
   const Owned<float> out(DType::kFloat32, {1, kQHeads, kDim});
-  const Owned<int> blocks(DType::kInt32, {1, kKvHeads, plan.MostBlocks()});
-  const Owned<std::byte> workspace(DType::kUInt8, {plan.WorkspaceBytes(1, /*with_blocks=*/true)});
+  const Owned<int> blocks(DType::kInt32, {1, kKvHeads, plan.ListWidth(paged::Listing::kBlocks)});
+  const Owned<std::byte> workspace(DType::kUInt8,
+                                   {plan.WorkspaceBytes(1, paged::Listing::kBlocks)});
   for (int token = 0; token < 8; ++token) {
     const Owned<float> q = Activations(1, kQHeads);
     const Owned<float> k = Activations(1, kKvHeads);

@@ -15,9 +15,16 @@ def activations(tokens: int, heads: int) -> torch.Tensor:
     return torch.randn(tokens, heads, DIM, dtype=torch.bfloat16)
 
 
+# Once per model, from a pass over random tokens.
+scales = [
+    paged.channel_scales(activations(1024, Q_HEADS), activations(1024, KV_HEADS))
+    for _ in range(LAYERS)
+]
+
 # The engine owns the pages, and decides which sequence has which.
 layers = [
-    paged.allocate(2 * PAGES_PER_SEQUENCE, kv_heads=KV_HEADS, head_dim=DIM) for _ in range(LAYERS)
+    paged.allocate(2 * PAGES_PER_SEQUENCE, kv_heads=KV_HEADS, head_dim=DIM, channel_scales=own)
+    for own in scales
 ]
 table = torch.randperm(2 * PAGES_PER_SEQUENCE).view(2, -1)
 

@@ -12,12 +12,13 @@ namespace winnow {
 struct Bounds {
   Work work;             // At least the plan's. With no pieces or no rows, that half is skipped.
   int most_written = 0;  // Tokens that one sequence appends.
-  int most_blocks = 0;   // In the view of a scored token.
+  int most_blocks = 0;   // In the view of a token that scores blocks. 0 if there is none.
+  int most_stripes = 0;  // Of a token that samples. Likewise.
+  int most_sets = 0;     // Of the hot tokens of a fetched one. Likewise.
   int most_spans = 0;    // Of a scored run.
   int usual_scored = 1;  // Tokens in a scored run. This one is only a hint.
   bool shared = false;   // Whether any descriptor may be so.
   bool weighed = false;
-  bool fetched = false;
 
   constexpr int64_t PartialsBytes(const Geometry& g) const {
     return int64_t{work.partials} * g.kv_heads * PagedBatch::PartialFloats(g) * int{sizeof(float)};

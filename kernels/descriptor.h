@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/hot.h"
+#include "kernels/sampling.h"
 #include "kernels/selector.h"
 
 namespace winnow {
@@ -26,13 +27,31 @@ struct Rows {
 // [tokens, kv_heads, width].
 struct ReadLists {
   int* indices = nullptr;  // -1 is padding.
-  int* pages = nullptr;    // The page that holds each, or ~slot for one of the hot blocks.
+  int* pages = nullptr;    // The page that holds each, or ~slot for one that is hot.
   int width = 0;
 
   constexpr ReadLists of(int row, int kv_heads, int kv_head) const {
     const int64_t first = (int64_t{row} * kv_heads + kv_head) * width;
     return {indices + first, pages + first, width};
   }
+};
+
+// Keys are sketched times these, and queries meet the sketches over them.
+struct ChannelScales {
+  const float* values = nullptr;  // [kv_heads, head_dim], or null for all ones.
+
+  constexpr ChannelScales of(const Geometry& g, int64_t kv_head) const {
+    return {values == nullptr ? nullptr : values + kv_head * g.head_dim};
+  }
+  // Of the first head.
+  constexpr float operator[](int channel) const { return values == nullptr ? 1 : values[channel]; }
+};
+
+// What tokens that sample need beside their lists.
+struct Draws {
+  float* weights = nullptr;  // As the lists.
+  HeadBar* bars = nullptr;   // [tokens, kv_heads, stripes, group]
+  int stripes = 0;
 };
 
 // A call's tensors and options. They have a *row* for each token. No Operands needs them all.
@@ -45,24 +64,39 @@ struct Operands {
   const float* sink_logits = nullptr;  // [q_heads], or null.
   float scale = 0;
   float soft_cap = 0;  // 0 for none.
+  ChannelScales channel_scales;
+  // These two fix the lots: the layer's number in the model, and that of KV head 0.
+  int layer = 0;
+  int first_head = 0;
 
   ReadLists lists;
-  // The caller wants `lists.indices` whole: padded, and also for tokens that read everything.
-  bool reports_blocks = false;
+  Draws draws;
+  // The caller wants the lists' indices and any weights whole: padded, and also for tokens that
+  // read everything.
+  bool reports_lists = false;
 
-  float* scores = nullptr;   // For Reads::kNothing, with one token: [kv_heads, blocks in view].
-  float* skipped = nullptr;  // If weighed, [tokens, q_heads] or null: the log of the mass not read.
-  int* dropped = nullptr;  // If weighed, [tokens, kv_heads] or null: the blocks that `mass` saved.
-  HotBlocks hot;           // If fetched. No two descriptors of a launch have the same.
+  float* scores = nullptr;  // For Reads::kNothing, with one token: [kv_heads, entries in view].
+  // If blocks are weighed, these two may be set.
+  float* skipped = nullptr;  // [tokens, q_heads]: the log of the mass not read.
+  int* dropped = nullptr;    // [tokens, kv_heads]: the blocks that `mass` saved.
+  HotTokens hot;             // If fetched. No two descriptors of a launch have the same.
+
+  // A token of a list's entry, given that entry's page.
+  WINNOW_ANYWHERE StoredToken Listed(const PagePool& pool, int kv_head, int page,
+                                     int position) const {
+    if (page >= 0) return pool.InPage(page, kv_head, position);
+    const Geometry& g = pool.geometry;
+    return hot.OfHead(g, kv_head).at(g, ~page, 0, position & ((1 << hot.shift) - 1));
+  }
 };
 
 // What a descriptor's query tokens attend over.
 enum class Reads : uint8_t {
   kAll,
-  kSelected,     // The blocks that the selector picks.
+  kSelected,     // What the selector picks.
   kNamedBlocks,  // Those that are in the lists already.
   kNamedTokens,
-  kNothing,  // Their blocks are only scored.
+  kNothing,  // They only report their scores or priorities.
   kPadding,  // Their output is zero.
   kInvalid,  // Their output is NaN.
 };
@@ -81,8 +115,9 @@ struct Descriptor {
   int named = 0;  // How many blocks or tokens each list names.
   Reads reads = Reads::kSelected;
   bool causal = true;    // If not, all tokens stand at the same position.
-  bool weighed = false;  // The mass that selection skips is estimated. See weigh.h.
-  bool fetched = false;  // It has one token, which reads through its hot blocks.
+  bool weighed = false;  // The mass that selection skips is estimated.
+  bool fetched = false;  // It has one token, which reads through its hot tokens.
+  bool stored = false;   // For a write: the pages have its tokens, which only need representing.
 
   constexpr Range positions() const { return {position, position + tokens}; }
 
@@ -100,6 +135,7 @@ struct Descriptor {
   }
 
   constexpr bool scored() const { return reads == Reads::kSelected || reads == Reads::kNothing; }
+  constexpr bool sampled() const { return scored() && selector.samples; }
   constexpr bool attends() const { return reads < Reads::kNothing; }
   constexpr bool listed() const { return attends() && (reads != Reads::kAll || fetched); }
 
@@ -109,7 +145,8 @@ struct Descriptor {
     return attends() ? selector.PickFor(g, View(nth)).count : 0;
   }
   constexpr int ListShift(const Geometry& g) const {
-    return reads == Reads::kNamedTokens ? 0 : g.block_shift();
+    if (reads == Reads::kNamedBlocks) return g.block_shift();
+    return reads == Reads::kNamedTokens ? 0 : selector.EntryShift(g);
   }
 };
 

@@ -53,7 +53,8 @@ inline constexpr int kMaxQueryHeads = 1024;
 inline constexpr int kMaxTokens = 1 << 26;
 
 // Keys that are sketched together, around one mean.
-inline constexpr int kGroupTokens = 64;
+inline constexpr int kGroupShift = 6;
+inline constexpr int kGroupTokens = 1 << kGroupShift;
 // Tokens that are scored together. They lie in many pages.
 inline constexpr int kSpanTokens = 1024;
 
@@ -78,6 +79,9 @@ struct SketchLayout {
   constexpr int steps_offset() const { return mean_offset() + 32 * words; }
   WINNOW_ANYWHERE Steps steps(const std::byte* sketch) const {
     return *reinterpret_cast<const Steps*>(sketch + steps_offset());
+  }
+  WINNOW_ANYWHERE float magnitude(const std::byte* sketch, int key) const {
+    return steps(sketch).magnitude * static_cast<float>(sketch[magnitudes_offset() + key]);
   }
 
   constexpr int used_bytes() const { return steps_offset() + int{sizeof(Steps)}; }
@@ -125,8 +129,7 @@ struct Geometry {
   constexpr bool sketched() const { return representation == Representation::kSketch; }
   constexpr SketchLayout sketch() const { return {CeilDiv(head_dim, 32)}; }
   constexpr int unit_tokens() const { return sketched() ? kGroupTokens : block_size; }
-  constexpr int unit_shift() const { return sketched() ? 6 : block_shift(); }
-  static_assert(kGroupTokens == 1 << 6);
+  constexpr int unit_shift() const { return sketched() ? kGroupShift : block_shift(); }
   constexpr int page_units() const { return page_tokens / unit_tokens(); }
   constexpr Range UnitsCompletedBy(Range positions) const {
     return {positions.begin / unit_tokens(), positions.end / unit_tokens()};

@@ -1,5 +1,5 @@
 // What attention and selection leave unwritten in a row: the output of a token that attends over
-// nothing, and the rest of the blocks that are reported.
+// nothing, and the rest of the lists that are reported.
 #pragma once
 
 #include <limits>
@@ -36,13 +36,16 @@ WINNOW_ANYWHERE void FillLeftovers(const PagedBatch& batch, int index, int first
     }
   }
 
-  if (!operands.reports_blocks) return;
-  const int count = run.ListSize(g, nth);
-  const int first_block = run.View(nth).begin >> g.block_shift();
+  if (!operands.reports_lists) return;
+  // Lists of tokens come with weights, and those of blocks without.
+  float* weights = operands.draws.weights;
+  const Range all = run.View(nth).pieces(weights != nullptr ? 1 : g.block_size);
+  const int count = run.reads == Reads::kAll ? all.size() : 0;
   for (int head = 0; head < g.kv_heads; ++head) {
     const ReadLists list = batch.ListOf(run, nth, head);
-    for (int i = (run.listed() ? count : 0) + first; i < list.width; i += step) {
-      list.indices[i] = i < count ? first_block + i : -1;
+    for (int i = (run.listed() ? run.ListSize(g, nth) : 0) + first; i < list.width; i += step) {
+      list.indices[i] = i < count ? all.begin + i : -1;
+      if (weights != nullptr) weights[list.indices - operands.lists.indices + i] = i < count;
     }
   }
 }

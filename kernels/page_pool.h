@@ -32,6 +32,18 @@ struct StoredRow {
 struct StoredToken {
   StoredRow key;
   StoredRow value;
+
+  // Its rows in chunks of 16 bytes: those of the key, and then any of the value.
+  static constexpr int Chunks(const Geometry& g) { return g.stored_bytes(g.token_channels()) / 16; }
+  constexpr Address chunk(const Geometry& g, int nth) const {
+    const int past_key = 16 * nth - g.stored_bytes(g.head_dim);
+    return past_key < 0 ? key.data + int64_t{16} * nth : value.data + past_key;
+  }
+  // With FP8 only.
+  constexpr void CopyScalesTo(const StoredToken& other) const {
+    *other.key.scale = *key.scale;
+    *other.value.scale = *value.scale;
+  }
 };
 
 // These arrays have a row per token.

@@ -43,6 +43,13 @@ struct PagedBatch {
     return OperandsOf(d).lists.of(d.first_row + nth, geometry().kv_heads, kv_head);
   }
 
+  // Those of that list, or null if all are 1.
+  constexpr const float* WeightsOf(const Descriptor& d, int nth, int kv_head) const {
+    if (!d.sampled()) return nullptr;
+    const Operands& own = OperandsOf(d);
+    return own.draws.weights + (ListOf(d, nth, kv_head).indices - own.lists.indices);
+  }
+
   // A partial result is a weighted mean of values, then the log of its mass, then padding.
   static constexpr int PartialFloats(const Geometry& g) { return g.value_dim + 4; }
   // Those of one column follow each other, split by split.

@@ -43,7 +43,7 @@ struct Tiling {
 // Amounts of work. All but the first two are per KV head.
 struct Work {
   int rows = 0;    // Query tokens.
-  int scored = 0;  // Those of them whose blocks are scored.
+  int scored = 0;  // Those of them that score blocks or sample.
   int pieces = 0;  // To append, and the units that they complete.
   int units = 0;
   int merged = 0;  // Columns that are split, and their partial results.
@@ -73,6 +73,10 @@ struct PlannedWrite : Descriptor {
     const int first = position / g.piece_tokens();
     return positions().within(first + piece - pieces_before, g.piece_tokens());
   }
+  // Likewise, which of its sequence's units one of them is.
+  constexpr int Unit(const Geometry& g, int unit) const {
+    return position / g.unit_tokens() + unit - units_before;
+  }
 };
 
 // Query tokens that all read in the same way. A descriptor becomes two such *runs*: the tokens
@@ -95,7 +99,9 @@ struct QueryRun : Descriptor {
   constexpr Range Candidates(const Geometry& g) const {
     return selector.Candidates(g, SeenByAny({0, tokens}));
   }
-  constexpr Range Spans(const Geometry& g) const { return g.SpansOf(Candidates(g)); }
+  constexpr Range Spans(const Geometry& g) const {
+    return selector.samples ? Range{} : g.SpansOf(Candidates(g));
+  }
 };
 
 struct Planner {
@@ -110,7 +116,8 @@ struct Planner {
     const auto measure = [&](int i) {
       const Descriptor& write = descriptors[i];
       if (!write.attends() || write.tokens == 0) return Work{};
-      return Work{.pieces = write.positions().pieces(geometry.piece_tokens()).size(),
+      const Range pieces = write.positions().pieces(geometry.piece_tokens());
+      return Work{.pieces = write.stored ? 0 : pieces.size(),
                   .units = geometry.UnitsCompletedBy(write.positions()).size()};
     };
     return scan(count, measure, [&](int i, const Work& before) {

@@ -1,4 +1,5 @@
-// A query token whose blocks are scored, and the scratch memory in which that is done.
+// A query token whose blocks are scored, and the scratch memory in which that is done. A token that
+// samples has no blocks, and uses only the notes.
 #pragma once
 
 #include "kernels/paged_batch.h"
@@ -33,6 +34,7 @@ struct ScoredQuery {
   Rows q;  // This token's alone.
   PageTables tables;
   const float* sink_logits;
+  ChannelScales channel_scales;
   float scale;
   float soft_cap;
   Range view;
@@ -62,17 +64,18 @@ struct ScoredQuery {
     const Operands& operands = batch.OperandsOf(run);
     const int nth = index - run.before.scored;
     const int64_t row = run.first_row + nth;
-    const Pick pick = run.selector.PickFor(g, run.View(nth));
+    const Pick pick = run.sampled() ? Pick{} : run.selector.PickFor(g, run.View(nth));
     // Masses and scores end the token's memory.
     const int64_t row_floats = ScoringScratch::Padded(scratch.most_blocks);
     float* scores = reinterpret_cast<float*>(scratch.notes(index + 1)) - g.kv_heads * row_floats;
     return {.q = {operands.q.at(static_cast<int>(row), 0), 0, operands.q.head_stride},
             .tables = batch.TablesOf(run),
             .sink_logits = operands.sink_logits,
+            .channel_scales = operands.channel_scales,
             .scale = operands.scale,
             .soft_cap = operands.soft_cap,
             .view = run.View(nth),
-            .blocks = pick.blocks,
+            .blocks = pick.entries,
             .candidates = pick.candidates,
             .shared = run.selector.shared,
             .masses = scores - batch.q_heads() * row_floats,
@@ -81,7 +84,7 @@ struct ScoredQuery {
             .notes = scratch.notes(index),
             .lists = batch.ListOf(run, nth, 0),
             .count = run.attends() ? pick.count : 0,
-            .weighed = run.weighed,
+            .weighed = run.weighed && !run.sampled(),
             .enough = run.selector.mass,
             .skipped = operands.skipped ? operands.skipped + row * batch.q_heads() : nullptr,
             .dropped = operands.dropped ? operands.dropped + row * g.kv_heads : nullptr};

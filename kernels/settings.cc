@@ -21,6 +21,24 @@ absl::Status CheckChannels(absl::string_view field, int64_t channels, int64_t mo
   return CheckMultiple(field, channels, fp8 ? 16 : 8, most, fp8 ? " with fp8" : "");
 }
 
+// Why this selection cannot be sampled, or null.
+const char* NeedsBlocks(const Selection& selection, const Geometry& geometry) {
+  if (!geometry.sketched()) return "a representation other than sketch";
+  if (selection.shared) return "selection.shared";
+  return selection.mass ? "selection.mass" : nullptr;
+}
+
+absl::StatusOr<bool> Samples(const Selection& selection, const Geometry& geometry, Report report) {
+  const char* obstacle = NeedsBlocks(selection, geometry);
+  const bool asked = selection.method == Selection::Method::kSample;
+  if (!selection.method && !obstacle) return report == Report::kTokens;
+  if (asked && obstacle)
+    return Invalid("selection.method is sample, and %s needs blocks", obstacle);
+  if (asked || !selection.method || selection.method == Selection::Method::kBlocks) return asked;
+  return Invalid("selection.method is %d, and must be sample or blocks",
+                 static_cast<int>(*selection.method));
+}
+
 }  // namespace
 
 absl::StatusOr<Geometry> MakeGeometry(const paged::PageSpec& spec) {
@@ -54,15 +72,17 @@ absl::StatusOr<Geometry> MakeGeometry(const paged::PageSpec& spec) {
                   .page_tokens = static_cast<int>(page_tokens)};
 }
 
-absl::StatusOr<Selector> MakeSelector(const Selection& selection, const Geometry& geometry) {
+absl::StatusOr<Selector> MakeSelector(const Selection& selection, const Geometry& geometry,
+                                      Report report) {
   if (selection.budget.has_value() + selection.ratio.has_value() + selection.dense > 1) {
     return Invalid("a selection may have only one of budget, ratio and dense");
   }
   if (selection.dense) {
-    if (selection.sinks || selection.recent || selection.shared || selection.mass) {
-      return Invalid("a dense selection takes no sinks, recent, shared or mass");
+    if (selection.sinks || selection.recent || selection.shared || selection.mass ||
+        selection.method) {
+      return Invalid("a dense selection takes no sinks, recent, shared, mass or method");
     }
-    return Selector{};
+    return Selector{.samples = report == Report::kTokens};
   }
 
   const int64_t sinks = selection.sinks.value_or(kDefaultSinks);
@@ -75,6 +95,8 @@ absl::StatusOr<Selector> MakeSelector(const Selection& selection, const Geometry
                        .recent = std::max(1, static_cast<int>(recent)),
                        .mass = static_cast<float>(selection.mass.value_or(0)),
                        .shared = selection.shared};
+  WINNOW_ASSIGN_OR_RETURN(selector.samples, Samples(selection, geometry, report));
+  WINNOW_RETURN_IF_ERROR(CheckReport(selector, report));
   if (selection.mass) {
     if (!(selector.mass > 0 && selector.mass < 1)) {
       return Invalid("selection.mass is %g, and must be above 0 and below 1", *selection.mass);
@@ -98,6 +120,21 @@ absl::StatusOr<Selector> MakeSelector(const Selection& selection, const Geometry
   selector.budget = static_cast<int>(std::min<int64_t>(budget, kMaxTokens));
   selector.ratio = selection.ratio.value_or(0);
   return selector;
+}
+
+absl::Status CheckReport(const Selector& selector, Report report) {
+  if (report == Report::kBlocks && selector.samples) {
+    return Invalid("the selection's method is sample, and return_blocks needs blocks");
+  }
+  if (report == Report::kTokens && !selector.samples) {
+    return Invalid("the selection's method is blocks, and return_tokens needs sample");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckTakesChannelScales(const Geometry& geometry) {
+  return geometry.sketched() ? absl::OkStatus()
+                             : Invalid("channel_scales needs the sketch representation");
 }
 
 absl::Status SetLogits(std::optional<double> scale, std::optional<double> soft_cap,

@@ -10,7 +10,16 @@
 namespace winnow {
 
 absl::StatusOr<Geometry> MakeGeometry(const paged::PageSpec& spec);
-absl::StatusOr<Selector> MakeSelector(const Selection& selection, const Geometry& geometry);
+
+// What a call reports beside its output, which one method or the other cannot.
+enum class Report : uint8_t { kNothing, kScores, kBlocks, kTokens };
+
+absl::StatusOr<Selector> MakeSelector(const Selection& selection, const Geometry& geometry,
+                                      Report report = Report::kNothing);
+// For a selector that was made before its report was known.
+absl::Status CheckReport(const Selector& selector, Report report);
+
+absl::Status CheckTakesChannelScales(const Geometry& geometry);
 
 // Sets the operands' scale and soft cap.
 absl::Status SetLogits(std::optional<double> scale, std::optional<double> soft_cap,

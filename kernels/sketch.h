@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 
 #include "kernels/geometry.h"
 
@@ -15,6 +16,17 @@ inline constexpr int kQueryLimit = 7;
 inline constexpr int kQueryPlanes = 4;
 
 inline constexpr int kMaxSignWords = CeilDiv(kMaxHeadDim, 32);
+
+// An estimated logit has noise of variance kNoise * scale² |q|² c², for a key of magnitude c.
+inline constexpr float kNoise = 1 - 2 * std::numbers::inv_pi_v<float>;
+
+// MurmurHash3's finalizer, of x plus a constant that keeps 0 from staying 0.
+constexpr uint32_t Scramble(uint32_t x) {
+  x += 0x57494E4EU;
+  x = (x ^ (x >> 16)) * 0x85EBCA6BU;
+  x = (x ^ (x >> 13)) * 0xC2B2AE35U;
+  return x ^ (x >> 16);
+}
 
 // The multiple of `step` nearest to `value`, or 0 if that is not a number within `limit`.
 constexpr int Quantize(float value, float step, int limit) {
@@ -38,13 +50,8 @@ struct Rotation {
   }
   constexpr int first_channel(int pass) const { return pass == 0 ? 0 : dim - width(); }
 
-  // Whether a pass flips its i-th channel: the low bit of MurmurHash3's finalizer.
-  static constexpr bool Flips(int pass, int i) {
-    uint32_t x = 0x57494E4EU + 1024 * pass + i;
-    x = (x ^ (x >> 16)) * 0x85EBCA6BU;
-    x = (x ^ (x >> 13)) * 0xC2B2AE35U;
-    return ((x ^ (x >> 16)) & 1) != 0;
-  }
+  // Whether a pass flips its i-th channel.
+  static constexpr bool Flips(int pass, int i) { return (Scramble(1024 * pass + i) & 1) != 0; }
 };
 
 }  // namespace winnow

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <cmath>
-#include <numbers>
 
 #include "kernels/page_pool.h"
+#include "kernels/sketch.h"
 
 namespace winnow {
 
@@ -37,7 +37,7 @@ WINNOW_ANYWHERE inline float MeanSquareMagnitude(const PagePool& pool, PageTable
 // that gained most, and real attention shows about half of that in the rest. Where v is large a sum
 // is its largest term, which gains only in proportion to the deviation.
 WINNOW_ANYWHERE inline float Inflation(float spread) {
-  const float variance = (1 - 2 * std::numbers::inv_pi_v<float>)*spread;
+  const float variance = kNoise * spread;
   return variance <= 16 ? variance / 4 : std::sqrt(variance);
 }
 

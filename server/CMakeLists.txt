@@ -16,6 +16,7 @@ add_library(engine STATIC
   cache/account.cc cache/arena.cc cache/layer.cc cache/page_table.cc cache/spares.cc
   engine/admin.cc engine/attention.cc engine/auditor.cc engine/audits.cc engine/batch.cc engine/caches.cc
   engine/check.cc engine/draft.cc engine/engine.cc engine/handles.cc engine/launch.cc
+  engine/layer_scales.cc engine/scale_learner.cc
   engine/line.cc engine/named_reads.cc engine/options.cc engine/pipeline.cc engine/querier.cc
   engine/querier_reply.cc engine/querier_stage.cc engine/query_plan.cc engine/reads.cc
   engine/region.cc engine/scheduler.cc engine/sequences.cc engine/state.cc engine/writer.cc

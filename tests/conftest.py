@@ -15,7 +15,7 @@ pytest.register_assert_rewrite("harness", "operator_harness", "paged_engine", "s
 
 import stubs  # noqa: E402
 import winnow  # noqa: E402
-from harness import Rig  # noqa: E402
+from harness import METHODS, Rig  # noqa: E402
 
 ROOT = Path(__file__).parent.parent
 os.environ["PATH"] += os.pathsep + str(ROOT / "build" / "bin")
@@ -102,6 +102,11 @@ def client(server, shared_memory):
         status = connected.status()
         assert (status.pages_in_use, status.free_bytes) == (0, status.total_bytes)
         assert status.host_free_bytes == status.host_total_bytes
+
+
+@pytest.fixture(params=METHODS)
+def method(request):
+    return request.param
 
 
 @pytest.fixture

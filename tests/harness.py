@@ -1,6 +1,7 @@
 """Drives a cache with seeded data, and holds each stage of its answers against the oracle."""
 
 import contextlib
+import dataclasses
 import itertools
 import re
 import socket
@@ -15,11 +16,15 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 import oracle
+import sampling_oracle
 import winnow
 
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
 DTYPES = list(TOLERANCE)
 REPRESENTATIONS = ["sketch", "mean", "min_max"]
+METHODS = ["sample", "blocks"]
+# In the log of a share, a score or a weight.
+LOG_TOLERANCE = {"rtol": 1e-4, "atol": 2e-3}
 EXAMPLE_OUTPUT = "20008 tokens; the last step read 7% of the cache\n"
 LIBRARY_EXAMPLE_OUTPUT = "20008 tokens; the last step read 64 blocks of 16\n"
 
@@ -31,6 +36,14 @@ def assert_close(actual, expected, tolerance):
     actual = oracle.wide(actual)
     assert actual.shape == expected.shape
     assert np.linalg.norm(actual - expected) <= tolerance * np.linalg.norm(expected)
+
+
+def assert_best(scores, taken):
+    """No score that was left out is better than one that was taken, beyond their tolerance."""
+    assert (np.diff(taken) > 0).all()
+    worst = scores[taken].min()
+    slack = 2 * (LOG_TOLERANCE["atol"] + LOG_TOLERANCE["rtol"] * abs(worst))
+    assert np.delete(scores, taken).max(initial=-np.inf) <= worst + slack
 
 
 def eventually(condition):
@@ -81,15 +94,19 @@ def read_metrics(server):
 
 
 class Rig:
-    """A new cache, and a copy of all that its sequences hold in layer 0."""
+    """A new cache, and a copy of all that its sequences hold in layer 0.
 
-    def __init__(self, client, *, group=2, **spec):
+    Its own steps select by `method`.
+    """
+
+    def __init__(self, client, *, group=2, method="blocks", **spec):
         spec = {"layers": 1, "kv_heads": 2, "head_dim": 64, "dtype": "float32"} | spec
-        self.client = client
+        self.client, self.method = client, method
         self.cache = client.cache(f"rig-{next(_names)}", **spec)
         self.spec = self.cache.spec
         self.q_heads = group * self.spec.kv_heads
-        self.random = np.random.default_rng(zlib.crc32(repr(sorted(spec.items())).encode()))
+        shape = [item for item in spec.items() if item[0] != "channel_scales"]
+        self.random = np.random.default_rng(zlib.crc32(repr(sorted(shape)).encode()))
         self.held = {}
 
     def normal(self, *shape, spread=1.0):
@@ -128,73 +145,136 @@ class Rig:
         """Steps with random tokens, checks the result and returns it."""
         lengths = lengths or [1] * len(sequences)
         q, (k, v) = self.q(sum(lengths)), self.kv(sum(lengths))
-        result = self.cache.step(
-            sequences, 0, q, k, v, lengths=lengths, return_blocks=True, **options
-        )
+        result = self.cache.step(sequences, 0, q, k, v, lengths=lengths, **self.listing(options))
         self._note(sequences, k, v, lengths)
         self.check(result, sequences, q, lengths, **options)
         return result
 
     def attend(self, sequences, q, lengths=None, **options):
         lengths = lengths or [1] * len(sequences)
-        result = self.cache.attend(sequences, 0, q, lengths=lengths, return_blocks=True, **options)
+        result = self.cache.attend(sequences, 0, q, lengths=lengths, **self.listing(options))
         self.check(result, sequences, q, lengths, **options)
         return result
+
+    def by_method(self, selection):
+        if isinstance(selection, list):
+            return list(map(self.by_method, selection))
+        selection = selection or winnow.Selection()
+        return selection if selection.dense else dataclasses.replace(selection, method=self.method)
+
+    def listing(self, options):
+        """These options, for a call that selects by the rig's method and says what it read."""
+        report = "return_tokens" if self.method == "sample" else "return_blocks"
+        return options | {"selection": self.by_method(options.get("selection")), report: True}
 
     def check(
         self, result, sequences, q, lengths, selection=None, positions=None, causal=True, **options
     ):
-        """The scores are near the oracle's, the blocks are exactly their top k, and the output is
-        right over those blocks. So no near-tie can fail a test."""
+        """The scores are near the oracle's, the choice follows exactly from them, and the output
+        is right over what was chosen. So no near-tie can fail a test."""
         s = self.spec
         assert result.output.dtype == q.dtype
         assert result.output.shape == (len(q), self.q_heads, s.value_dim)
         selections = selection if isinstance(selection, list) else [selection] * len(sequences)
+        check_row = self.check_sampled if self.method == "sample" else self.check_blocks
         rows = itertools.count()
         for sequence, tokens, chosen in zip(sequences, lengths, selections, strict=True):
             length = len(self.held[sequence][0])
             for token, row in zip(range(tokens), rows, strict=False):
                 context = max(0, length - tokens + token + 1) if causal else length
                 context = context if positions is None else positions[row] + 1
-                plan = oracle.Plan.of(context, s.window, s.block_size, chosen or winnow.Selection())
-                blocks = result.blocks[row, :, : plan.count]
-                assert (result.blocks[row, :, plan.count :] == -1).all()
-                if plan.count == len(plan.blocks):
-                    assert blocks.tolist() == [list(plan.blocks)] * s.kv_heads
-                else:
-                    self.check_choice(blocks, sequence, q[row], plan, chosen, options)
-                tokens_read = blocks[:, :, None] * s.block_size + np.arange(s.block_size)
-                self.check_output(result, row, sequence, q, tokens_read, plan.view, **options)
+                plan = oracle.Plan.of(context, s.window, s.block_size, self.by_method(chosen))
+                check_row(result, row, sequence, q, plan, self.by_method(chosen), options)
 
-    def check_choice(self, blocks, sequence, q, plan, selection, options):
+    def check_blocks(self, result, row, sequence, q, plan, selection, options):
+        blocks, size = result.blocks[row, :, : plan.count], self.spec.block_size
+        assert (result.blocks[row, :, plan.count :] == -1).all()
+        if plan.count == len(plan.blocks):
+            assert blocks.tolist() == [list(plan.blocks)] * self.spec.kv_heads
+        else:
+            k, stored = self.held[sequence][0], sequence.representations()
+            scores, count = self.score(sequence, q[row], plan, selection, options)
+
+            def check(query):
+                expected = oracle.scores(query, k, stored, plan, size, selection.shared)
+                for head, taken in enumerate(blocks):
+                    assert set(plan.always) <= set(taken) <= set(plan.blocks)
+                    assert_best(expected[head], taken)
+                if scores is not None:
+                    np.testing.assert_allclose(scores, expected, **LOG_TOLERANCE)
+
+            self.for_some_rounding(q[row], options, check)
+            if scores is not None:
+                assert count == plan.count
+                assert blocks.tolist() == [sorted(oracle.top_k(one, count)) for one in scores]
+        tokens = blocks[:, :, None] * size + np.arange(size)
+        self.check_output(result, row, sequence, q, tokens, plan.view, **options)
+
+    def check_sampled(self, result, row, sequence, q, plan, selection, options):
+        count = (result.tokens[row, 0] >= 0).sum()
+        tokens, weights = result.tokens[row, :, :count], result.weights[row, :, :count]
+        assert count <= plan.budget
+        assert (result.tokens[row, :, count:] == -1).all()
+        assert not result.weights[row, :, count:].any()
+        if len(plan.view) == plan.budget:
+            assert tokens.tolist() == [list(plan.view)] * self.spec.kv_heads
+            assert (weights == 1).all()
+        else:
+            k, stored = self.held[sequence][0], sequence.representations()
+            priorities, drawn = self.score(sequence, q[row], plan, selection, options)
+
+            def check(query):
+                for head, read in enumerate(tokens):
+                    draw = sampling_oracle.Draw(query, k, stored, plan, head)
+                    assert len(read) == len(draw.tokens(draw.log_priorities))
+                    assert np.isin(draw.fixed, read).all()
+                    for stripe in draw.stripes:
+                        taken = np.flatnonzero(np.isin(stripe, read))
+                        assert len(taken) == min(draw.drawn, len(stripe))
+                        assert_best(draw.log_priorities[stripe], taken)
+                    # A weight has the errors of a total and of a bar.
+                    expected = draw.log_weights(read)
+                    np.testing.assert_allclose(np.log(weights[head]), expected, 1e-4, 4e-3)
+                    if priorities is not None:
+                        own = oracle.wide(priorities[head])
+                        logs = np.log(own, out=own.copy(), where=own > 0)
+                        np.testing.assert_allclose(logs, draw.log_priorities, **LOG_TOLERANCE)
+                        assert drawn == draw.drawn
+                        assert np.array_equal(read, draw.tokens(own))
+
+            self.for_some_rounding(q[row], options, check)
+        self.check_output(result, row, sequence, q, tokens, plan.view, weights=weights, **options)
+
+    def score(self, sequence, q, plan, selection, options):
+        """The scores and the count that the cache reports."""
         logit_options = {name: options.get(name) for name in ["scale", "soft_cap"]}
+        position = plan.view.stop - 1
         (scores,), (count,) = self.cache.score(
-            [sequence],
-            0,
-            q[None],
-            selection=selection,
-            positions=[plan.view.stop - 1],
-            **logit_options,
+            [sequence], 0, q[None], selection=selection, positions=[position], **logit_options
         )
-        expected = oracle.scores(
-            q,
-            self.held[sequence][0],
-            sequence.representations(),
-            plan,
-            self.spec.block_size,
-            self._logits(**logit_options),
-            selection is not None and selection.shared,
-        )
-        if not oracle.rounds_either_way(q):
-            np.testing.assert_allclose(scores, expected, rtol=1e-4, atol=2e-3)
-        assert count == plan.count
-        assert blocks.tolist() == [sorted(oracle.top_k(row, count)) for row in scores]
+        return scores, count
 
-    def check_output(self, result, row, sequence, q, tokens, view, sink_logits=None, **options):
+    def channel_scales(self):
+        scales = self.cache.describe().channel_scales
+        return np.ones((self.spec.kv_heads, 1)) if scales is None else scales[0]
+
+    def for_some_rounding(self, q, options, check):
+        """`check(oracle.Query)` must pass for one of the ways in which q may have been rounded."""
+        logits, failures = self._logits(options.get("scale"), options.get("soft_cap")), []
+        for query in oracle.Query.roundings(q, self.channel_scales(), logits):
+            try:
+                return check(query)
+            except AssertionError as failure:
+                failures.append(failure)
+        raise failures[0]
+
+    def check_output(
+        self, result, row, sequence, q, tokens, view, sink_logits=None, weights=None, **options
+    ):
         """Over those of `tokens[kv_head]` that are in view."""
         visible = [t[(view.start <= t) & (t < view.stop)] for t in tokens]
         output, lse = oracle.attention(
-            q[row], *self.held[sequence], visible, self._logits(**options), sink_logits
+            q[row], *self.held[sequence], visible, self._logits(**options), sink_logits, weights
         )
         assert_close(result.output[row], output, TOLERANCE[self.spec.dtype])
         np.testing.assert_allclose(result.lse[row], lse, rtol=1e-5, atol=1e-4)

@@ -4,6 +4,7 @@ Functions take one query token: q is [q_heads, dim], and k and v are [tokens, kv
 """
 
 import functools
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -40,13 +41,15 @@ class Logits:
         return self.soft_cap * np.tanh(logits / self.soft_cap) if self.soft_cap else logits
 
 
-def attention(q, k, v, tokens, logits, sink_logits=None):
-    """Output and log-sum-exp, over `tokens[kv_head]`."""
+def attention(q, k, v, tokens, logits, sink_logits=None, weights=None):
+    """Output and log-sum-exp, over `tokens[kv_head]` with any `weights[kv_head]`."""
     group = len(q) // k.shape[1]
     output, lse = np.zeros((len(q), v.shape[2])), np.zeros(len(q))
     for kv_head, chosen in enumerate(tokens):
         heads = slice(kv_head * group, (kv_head + 1) * group)
         x = logits(wide(q[heads]) @ wide(k[chosen, kv_head]).T)
+        if weights is not None:
+            x += np.log(wide(weights[kv_head]))
         lse[heads] = log_sum_exp(x, 1)
         if sink_logits is not None:
             lse[heads] = np.logaddexp(lse[heads], wide(sink_logits[heads]))
@@ -64,6 +67,9 @@ class Plan:
     """Which blocks one query token may read, must read, and how many it reads in all."""
 
     view: range
+    budget: int
+    sinks: int
+    recent: int
     blocks: range
     always: list[int]
     count: int
@@ -80,28 +86,28 @@ class Plan:
             least = math.ceil(sinks / block) * block + recent + 2 * block - 1
             budget = max(least, int(selection.ratio * len(view)))
         if selection.dense or len(view) <= budget:
-            return Plan(view, blocks, always, len(blocks))
+            return Plan(view, len(view), sinks, recent, blocks, always, len(blocks))
         last = context - blocks[-1] * block
-        return Plan(view, blocks, always, 1 + (budget - last) // block)
+        return Plan(view, budget, sinks, recent, blocks, always, 1 + (budget - last) // block)
+
+
+def scramble(x):
+    x = (np.asarray(x, np.uint64) + 0x57494E4E) % 2**32
+    x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+    x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+    return x ^ x >> 16
 
 
 @functools.cache
 def rotation(dim):
     """The matrix R."""
-
-    def flips(number):
-        x = 0x57494E4E + number
-        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
-        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
-        return (x ^ x >> 16) & 1
-
     hadamard = np.ones((1, 1))
     while 2 * len(hadamard) <= dim:
         hadamard = np.kron(hadamard, [[1, 1], [1, -1]]) / math.sqrt(2)
     width = len(hadamard)
     matrix = np.eye(dim)
     for number, first in enumerate([0, dim - width]):
-        signs = [1 - 2 * flips(1024 * number + i) for i in range(width)]
+        signs = 1 - 2.0 * (scramble(1024 * number + np.arange(width)) & 1)
         matrix[first : first + width] = (hadamard * signs) @ matrix[first : first + width]
     return matrix
 
@@ -111,67 +117,85 @@ def units(k, size):
     return wide(k[: len(k) // size * size]).reshape(-1, size, *k.shape[1:])
 
 
-def residuals(k, means):
-    """R(k - m), and the magnitudes that go with its signs."""
-    r = (units(k, GROUP) - wide(means)[:, None]) @ rotation(k.shape[2]).T
+def residuals(k, means, scales=1):
+    """R(a ∘ (k - m)), and the magnitudes that go with its signs."""
+    r = (scales * (units(k, GROUP) - wide(means)[:, None])) @ rotation(k.shape[2]).T
     r = r.reshape(-1, *k.shape[1:])
     norm = np.abs(r).sum(-1)
     return r, np.divide((r**2).sum(-1), norm, out=np.zeros_like(norm), where=norm > 0)
 
 
-def in_steps(q):
-    """Each head's step, and Rq in those steps before it is rounded."""
-    rotated = wide(q) @ rotation(q.shape[1]).T
-    step = np.abs(rotated).max(1, keepdims=True) / 7
-    return step, np.divide(rotated, step, out=np.zeros_like(rotated), where=step > 0)
+@dataclass
+class Query:
+    """A query as the representations meet it. Its arrays are [kv_heads, group, dim]."""
+
+    q: np.ndarray
+    scaled: np.ndarray  # q / a
+    rounded: np.ndarray  # R(q / a), in whole steps.
+    logits: Logits
+
+    @staticmethod
+    def roundings(q, scales, logits):
+        """The query, and then what else float32 may make of it, with the fewest changes first.
+
+        About one head in 100 has a channel so near half a step that it may round either way.
+        """
+        q = wide(q).reshape(len(scales), -1, q.shape[1])
+        scaled = q / wide(scales)[:, None]
+        rotated = scaled @ rotation(q.shape[2]).T
+        step = np.abs(rotated).max(2, keepdims=True) / 7
+        steps = np.divide(rotated, step, out=np.zeros_like(rotated), where=step > 0)
+        doubtful = list(map(tuple, np.argwhere(np.abs(steps % 1 - 0.5) < 1e-5)))
+        for count in range(len(doubtful) + 1):
+            for others in itertools.combinations(doubtful, count):
+                codes = np.round(steps)
+                for place in others:
+                    codes[place] = 2 * np.floor(steps[place]) + 1 - codes[place]
+                yield Query(q, scaled, step * codes, logits)
+
+    def exact(self, k, kv_head, tokens):
+        """[group, tokens]: their true logits."""
+        return self.logits(self.q[kv_head] @ wide(k[tokens, kv_head]).T)
+
+    def estimated(self, stored, kv_head):
+        """[group, tokens from `stored.start` on]: their logits by the sketches."""
+        signs = 2.0 * np.unpackbits(stored.signs[:, kv_head], axis=1, bitorder="little") - 1
+        rest = wide(stored.magnitudes[:, kv_head]) * (self.rounded[kv_head] @ signs.T)
+        means = self.q[kv_head] @ wide(stored.means[:, kv_head]).T
+        return self.logits(means.repeat(GROUP, 1) + rest)
+
+    def noise(self, kv_head):
+        """[group, 1]: the variance of an estimated logit, for a key of magnitude 1."""
+        squares = (self.scaled[kv_head] ** 2).sum(1, keepdims=True)
+        return (1 - 2 / math.pi) * self.logits.scale**2 * squares
 
 
-def rounds_either_way(q):
-    """Whether Rq comes so near half a step that float32 may cross it, as 1 query in 100 does."""
-    return (np.abs(in_steps(q)[1] % 1 - 0.5) < 1e-5).any()
-
-
-def rounding_slack(q, stored, logits):
-    """The most that a score can move if Rq's doubtful codes round the other way."""
-    if stored.signs is None:
-        return 0
-    step, steps = in_steps(q)
-    doubtful = (np.abs(steps % 1 - 0.5) < 1e-5).sum(1)
-    # A block's mass can move one way, and the total that it is divided by the other.
-    return 2 * logits.scale * (step[:, 0] * doubtful).max() * stored.magnitudes.max()
-
-
-def estimated_masses(q, stored, kv_head, block, logits):
-    """[heads, blocks]: the log mass of each represented block, for the heads of one group."""
+def estimated_masses(query, stored, kv_head, block):
+    """[group, blocks]: the log mass of each represented block."""
+    q = query.q[kv_head]
     if stored.minima is not None:
         low, high = wide(stored.minima[:, kv_head]), wide(stored.maxima[:, kv_head])
-        return logits(np.maximum(q[:, None] * low, q[:, None] * high).sum(-1))
-    products = q @ wide(stored.means[:, kv_head]).T
+        return query.logits(np.maximum(q[:, None] * low, q[:, None] * high).sum(-1))
     if stored.signs is None:
-        return logits.scale * products
-    step, steps = in_steps(q)
-    rounded = step * np.round(steps)
-    signs = 2.0 * np.unpackbits(stored.signs[:, kv_head], axis=1, bitorder="little") - 1
-    x = logits(
-        products.repeat(GROUP, 1) + wide(stored.magnitudes[:, kv_head]) * (rounded @ signs.T)
-    )
+        return query.logits.scale * q @ wide(stored.means[:, kv_head]).T
+    x = query.estimated(stored, kv_head)
     return log_sum_exp(x[:, : x.shape[1] // block * block].reshape(len(q), -1, block), 2)
 
 
-def scores(q, k, stored, plan, block, logits, shared):
+def scores(query, k, stored, plan, block, shared):
     """[kv_heads, plan.blocks.stop], from the representations that are `stored`."""
     kv_heads = k.shape[1]
     by_mean = stored.signs is None and stored.minima is None
     others = np.setdiff1d(np.array(plan.blocks, dtype=int), plan.always)
     shares = []
-    for kv_head, heads in enumerate(wide(q).reshape(kv_heads, -1, q.shape[1])):
-        masses = estimated_masses(heads, stored, kv_head, block, logits)
+    for kv_head in range(kv_heads):
+        masses = estimated_masses(query, stored, kv_head, block)
         masses = masses[:, others - stored.start // block]
         if not by_mean:
             read = [
                 t for b in plan.always for t in range(b * block, (b + 1) * block) if t in plan.view
             ]
-            exact = logits(heads @ wide(k[read, kv_head]).T)
+            exact = query.exact(k, kv_head, read)
             masses = masses - log_sum_exp(np.hstack([masses, exact]), 1)[:, None]
         shares.append(masses)
 
@@ -183,10 +207,9 @@ def scores(q, k, stored, plan, block, logits, shared):
     return result
 
 
-def weights(q, stored, kv_head, block, logits):
-    """[heads, blocks]: the log mass that a represented block counts for if skipped, and if read."""
-    masses = estimated_masses(wide(q), stored, kv_head, block, logits)
-    squares = units(stored.magnitudes[:, kv_head] ** 2, block).mean(1)
-    variance = (1 - 2 / math.pi) * logits.scale**2 * (wide(q) ** 2).sum(1, keepdims=True) * squares
+def weights(query, stored, kv_head, block):
+    """[group, blocks]: the log mass that a represented block counts for if skipped, and if read."""
+    masses = estimated_masses(query, stored, kv_head, block)
+    variance = query.noise(kv_head) * units(stored.magnitudes[:, kv_head] ** 2, block).mean(1)
     inflation = np.minimum(variance / 4, np.sqrt(variance))
     return masses - inflation, masses - 2 * inflation

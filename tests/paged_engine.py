@@ -10,7 +10,6 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-import oracle
 import winnow
 from harness import Rig
 from winnow import paged
@@ -93,6 +92,8 @@ class PagedSequence:
         fields = dict.fromkeys(["means", "signs", "magnitudes", "minima", "maxima"])
         if pages.representation == "sketch":
             fields |= unpack_sketches(host(units), dim)
+            if pages.channel_scales is not None:
+                fields["means"] /= host(pages.channel_scales)
         elif pages.representation == "mean":
             fields["means"] = host(units.view(pages.dtype))
         else:
@@ -115,7 +116,8 @@ def unpack_sketches(groups, dim):
 
 
 class PagedCache:
-    def __init__(self, device, layers, window=None, **spec):
+    def __init__(self, device, layers, window=None, channel_scales=(None,), **spec):
+        spec["channel_scales"] = channel_scales[0]
         one = paged.allocate(1, **spec)
         count = min(8192, POOL_BYTES // (one.keys.nbytes + one.values.nbytes))
         self.pages = poison(paged.allocate(count, device=device, **spec))
@@ -162,12 +164,15 @@ class PagedCache:
         sparse = list(dict.fromkeys(one for one in chosen if one != winnow.DENSE))
         table, all_lengths, starts = self.batch(sequences, counts)
         tensors = [to_torch(x, self.device) for x in (q, *new)]
-        options |= {"layer": layer, "return_lse": True, "return_blocks": True}
+        sampled = any(one is not None and one.method == "sample" for one in chosen)
+        sampled = options["return_tokens"] = options.get("return_tokens", sampled)
+        options |= {"layer": layer, "return_lse": True, "return_blocks": not sampled}
+        paddings = {"tokens": -1, "weights": np.float32(0)} if sampled else {"blocks": -1}
+        lists = {name: np.full((len(q), self.spec.kv_heads, 0), x) for name, x in paddings.items()}
         options["sink_logits"] = to_torch(sink_logits, self.device)
         merged = SimpleNamespace(
             output=np.full((*q.shape[:2], self.spec.value_dim), np.nan, q.dtype),
             lse=np.full(q.shape[:2], np.nan, np.float32),
-            blocks=np.full((len(q), self.spec.kv_heads, 0), -1),
         )
         for turn, selection in enumerate(sparse or [winnow.DENSE]):
             prompts = [turn == 0 and one == winnow.DENSE for one in chosen]
@@ -185,17 +190,19 @@ class PagedCache:
                 max_query_tokens=max([1, *counts]) if len(q) % 2 else None,
             )
             results = (paged.step if new else paged.attend)(plan, self.pages, *tensors, **options)
-            output, lse, blocks = map(host, results)
+            output, lse, *own = map(host, results)
             rows = members.repeat(counts)
             assert not output[~rows].any()
             assert np.isneginf(lse[~rows]).all()
-            assert (blocks[~rows] == -1).all()
-            more = max(0, blocks.shape[2] - merged.blocks.shape[2])
-            merged.blocks = np.pad(merged.blocks, [(0, 0), (0, 0), (0, more)], constant_values=-1)
             merged.output[rows], merged.lse[rows] = output[rows], lse[rows]
-            merged.blocks[rows, :, : blocks.shape[2]] = blocks[rows]
-        # As wide as the longest list, like a server's.
-        merged.blocks = merged.blocks[:, :, : (merged.blocks >= 0).sum(2).max(initial=0)]
+            for (name, padding), x in zip(paddings.items(), own, strict=True):
+                assert (x[~rows] == padding).all()
+                more = [(0, 0), (0, 0), (0, max(0, x.shape[2] - lists[name].shape[2]))]
+                lists[name] = np.pad(lists[name], more, constant_values=padding)
+                lists[name][rows, :, : x.shape[2]] = x[rows]
+        # As wide as the longest list.
+        width = (next(iter(lists.values())) >= 0).sum(2).max(initial=0)
+        vars(merged).update({name: x[:, :, :width] for name, x in lists.items()})
         return merged
 
 
@@ -203,16 +210,10 @@ class PagedRig(Rig):
     def __init__(self, device, **spec):
         super().__init__(SimpleNamespace(cache=lambda _, **s: PagedCache(device, **s)), **spec)
 
-    def check_choice(self, blocks, sequence, q, plan, selection, options):
-        """The library reports no scores. So by the oracle's, no block that it left out may be
-        better than one that it took, beyond the tolerance for scores."""
-        logits = self._logits(options.get("scale"), options.get("soft_cap"))
-        stored, shared = sequence.representations(), selection is not None and selection.shared
-        k, block = self.held[sequence][0], self.spec.block_size
-        scores = oracle.scores(q, k, stored, plan, block, logits, shared)
-        slack = 2 * (2e-3 + oracle.rounding_slack(q, stored, logits))
-        for row, taken in zip(scores, blocks.tolist(), strict=True):
-            assert taken == sorted(set(taken))
-            assert set(plan.always) <= set(taken) <= set(plan.blocks)
-            worst = row[taken].min()
-            assert np.delete(row, taken).max() <= worst + slack + 2e-4 * abs(worst)
+    def score(self, sequence, q, plan, selection, options):
+        """The library reports none."""
+        return None, None
+
+    def channel_scales(self):
+        scales = self.cache.pages.channel_scales
+        return np.ones((self.spec.kv_heads, 1)) if scales is None else host(scales)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.model
 
 LAYERS = 30
 QUERIES = 128
-SELECTION = winnow.Selection(budget=512)
+SELECTION = winnow.Selection(budget=512, method="blocks")
 
 
 @pytest.fixture(scope="session")
@@ -74,16 +74,19 @@ def test_replay(client, layers):
         assert read / possible >= 0.95
 
 
-def test_the_library_gives_what_the_server_gives(client, layers, device):
+def test_the_library_gives_what_the_server_gives(client, layers, device, method):
     """On a GPU, the plan and all the layers' steps are one CUDA graph."""
     (length, kv_heads, head_dim), q_heads = layers[0][1].shape, layers[0][0].shape[1]
     prompt, spec = (
         length - QUERIES,
         {"kv_heads": kv_heads, "head_dim": head_dim, "dtype": "float32"},
     )
-    cache = client.cache("replay", layers=len(layers), **spec)
+    selection = winnow.Selection(budget=512, method=method)
+    listing = {"return_tokens" if method == "sample" else "return_blocks": True}
+    scales = [paged.channel_scales(torch.tensor(q), torch.tensor(k)) for q, k, _, _ in layers]
+    cache = client.cache("replay", layers=len(layers), channel_scales=scales, **spec)
     sequence = cache.create_sequence()
-    pools = [paged.allocate(length // 64, device=device, **spec) for _ in layers]
+    pools = [paged.allocate(length // 64, device=device, channel_scales=a, **spec) for a in scales]
     table = torch.randperm(length // 64, device=device)[None]
     lengths, starts = torch.tensor([prompt], device=device), torch.tensor([0, 1], device=device)
 
@@ -98,9 +101,9 @@ def test_the_library_gives_what_the_server_gives(client, layers, device):
     inputs = [[torch.tensor(x, device=device) for x in qkv] for qkv in token(1)]
 
     def forward():
-        plan = paged.plan(pools[0], table, lengths, starts, q_heads=q_heads, selection=SELECTION)
+        plan = paged.plan(pools[0], table, lengths, starts, q_heads=q_heads, selection=selection)
         return [
-            paged.step(plan, pools[layer], *qkv, layer=layer, return_lse=True, return_blocks=True)
+            paged.step(plan, pools[layer], *qkv, layer=layer, return_lse=True, **listing)
             for layer, qkv in enumerate(inputs)
         ]
 
@@ -119,8 +122,8 @@ def test_the_library_gives_what_the_server_gives(client, layers, device):
         else:
             results = forward()
         for layer, qkv in enumerate(token(back)):
-            served = cache.step(sequence, layer, *qkv, selection=SELECTION, return_blocks=True)
-            output, lse, blocks = (x.cpu().numpy() for x in results[layer])
-            assert np.array_equal(blocks, served.blocks)
+            served = cache.step(sequence, layer, *qkv, selection=selection, **listing)
+            output, lse, read, *_ = (x.cpu().numpy() for x in results[layer])
+            assert np.array_equal(read, served.tokens if method == "sample" else served.blocks)
             assert np.array_equal(output, served.output)
             assert np.array_equal(lse, served.lse)

@@ -9,8 +9,11 @@ namespace winnow {
 absl::StatusOr<CacheInfo> Cache::Describe() const {
   v1::SessionRequest call;
   call.mutable_describe_cache()->set_name(name_);
-  WINNOW_ASSIGN_OR_RETURN(const auto answers, fleet_->AskAny(call));
-  CacheInfo info = client::Decode(answers.front().reply->describe_cache().cache());
+  call.mutable_describe_cache()->set_return_channel_scales(true);
+  WINNOW_ASSIGN_OR_RETURN(auto answers, fleet_->AskAny(call));
+  v1::DescribeCacheResponse& first = *answers.front().reply->mutable_describe_cache();
+  CacheInfo info = client::Decode(first.cache());
+  info.channel_scales = client::TakeIfSet(*first.mutable_channel_scales());
   for (const client::Answer& other : std::span(answers).subspan(1)) {
     info.sequences += other.reply->describe_cache().cache().sequences();
   }

@@ -43,8 +43,10 @@ absl::StatusOr<Cache> Client::DeclareCache(const std::string& name, const CacheS
 }
 
 absl::StatusOr<Cache> Client::OpenCache(const std::string& name) const {
-  WINNOW_ASSIGN_OR_RETURN(CacheInfo info, Cache(fleet_, {.name = name}).Describe());
-  return Cache(fleet_, std::move(info));
+  v1::SessionRequest call;
+  call.mutable_describe_cache()->set_name(name);
+  WINNOW_ASSIGN_OR_RETURN(const auto answers, fleet_->AskAny(call));
+  return Cache(fleet_, client::Decode(answers.front().reply->describe_cache().cache()));
 }
 
 absl::StatusOr<std::vector<CacheInfo>> Client::ListCaches() const {

@@ -83,6 +83,7 @@ absl::Status Encode(const Selection& selection, v1::Selection& out) {
   if (selection.sinks) out.set_sinks(*selection.sinks);
   if (selection.recent) out.set_recent(*selection.recent);
   if (selection.mass) out.set_mass(*selection.mass);
+  if (selection.method) out.set_method(static_cast<v1::Method>(*selection.method));
   out.set_shared(selection.shared);
   return absl::OkStatus();
 }
@@ -105,6 +106,7 @@ absl::Status Encode(const AttentionOptions& options, v1::AttentionOptions& out) 
   out.set_non_causal(!options.causal);
   out.set_return_blocks(options.return_blocks);
   out.set_return_mass(options.return_mass);
+  out.set_return_tokens(options.return_tokens);
   return absl::OkStatus();
 }
 
@@ -122,6 +124,12 @@ void Encode(const CacheSpec& spec, v1::CacheSpec& out) {
   if (spec.block_size) out.set_block_size(*spec.block_size);
   if (spec.window) out.set_window(*spec.window);
   if (spec.rollback) out.set_rollback(*spec.rollback);
+  if (!spec.channel_scales) return;
+  v1::Tensor& scales = *out.mutable_channel_scales();
+  scales.set_dtype(static_cast<v1::DType>(spec.channel_scales->dtype));
+  scales.mutable_shape()->Assign(spec.channel_scales->shape.begin(),
+                                 spec.channel_scales->shape.end());
+  scales.set_data(spec.channel_scales->bytes);
 }
 
 Tensor Take(v1::Tensor& tensor) {
@@ -143,7 +151,9 @@ AttentionResult Take(v1::AttentionResult& result) {
           .dense_bytes = result.dense_bytes(),
           .compute_seconds = result.compute_seconds(),
           .mass = TakeIfSet(*result.mutable_mass()),
-          .bytes_fetched = result.bytes_fetched()};
+          .bytes_fetched = result.bytes_fetched(),
+          .tokens = TakeIfSet(*result.mutable_tokens()),
+          .weights = TakeIfSet(*result.mutable_weights())};
 }
 
 CacheInfo Decode(const v1::Cache& cache) {
@@ -159,6 +169,8 @@ CacheInfo Decode(const v1::Cache& cache) {
                     .fp8 = in.fp8(),
                     .host = in.host()};
   if (in.host()) spec.hot_tokens = in.hot_tokens();
+  v1::Tensor scales = in.channel_scales();
+  spec.channel_scales = TakeIfSet(scales);
   if (in.has_window()) {
     spec.window = in.window();
     spec.rollback = in.rollback();

@@ -79,6 +79,10 @@ v1::SessionResponse Merge(std::span<const v1::SessionResponse> replies,
   if (of(replies[0]).has_blocks()) {
     *result.mutable_blocks() = join([&](auto& reply) -> auto& { return of(reply).blocks(); }, -1U);
   }
+  if (of(replies[0]).has_tokens()) {
+    *result.mutable_tokens() = join([&](auto& reply) -> auto& { return of(reply).tokens(); }, -1U);
+    *result.mutable_weights() = join([&](auto& reply) -> auto& { return of(reply).weights(); });
+  }
   for (const v1::SessionResponse& reply : replies) {
     result.set_bytes_read(result.bytes_read() + of(reply).bytes_read());
     result.set_dense_bytes(result.dense_bytes() + of(reply).dense_bytes());

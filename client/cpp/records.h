@@ -21,6 +21,7 @@ inline v1::CacheSpec ExportedSpec(const CacheSpec& spec) {
   out.clear_rollback();
   out.clear_host();
   out.clear_hot_tokens();
+  out.clear_channel_scales();
   return out;
 }
 

@@ -3,6 +3,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "exchange.h"
 
@@ -13,7 +14,7 @@ template <typename T>
 using Maybe = std::optional<T>;
 using Tensor = nb::handle;  // Or None.
 using SelectionFields = std::tuple<Maybe<int64_t>, Maybe<double>, Maybe<int64_t>, Maybe<int64_t>,
-                                   bool, bool, Maybe<double>>;
+                                   bool, bool, Maybe<double>, Maybe<int>>;
 
 paged::Array ArrayOf(Tensor tensor, const char* field) { return Exchanged(tensor, field).array(); }
 
@@ -56,24 +57,33 @@ int64_t SketchBytes(int64_t head_dim, int dtype, Maybe<int64_t> page_tokens, int
                                  .representation = static_cast<Representation>(representation)}));
 }
 
-paged::Pages ViewPages(Tensor keys, Tensor values, Tensor sketches, Tensor fp8_scales, int dtype,
-                       Maybe<int64_t> block_size, int representation) {
+std::vector<float> FindChannelScales(Tensor q, Tensor k) {
+  const Exchanged queries = Rows(q, "q");
+  const Exchanged keys = Rows(k, "k");
+  return Unwrap(paged::FindChannelScales(queries.array(), keys.array()));
+}
+
+paged::Pages ViewPages(Tensor keys, Tensor values, Tensor sketches, Tensor fp8_scales,
+                       Tensor channel_scales, int dtype, Maybe<int64_t> block_size,
+                       int representation) {
   return Unwrap(paged::Pages::View(
       {ArrayOf(keys, "keys"), ArrayOf(values, "values"), ArrayOf(sketches, "sketches"),
        ArrayOrNone(fp8_scales, "fp8_scales"), static_cast<DType>(dtype), block_size,
-       static_cast<Representation>(representation)}));
+       static_cast<Representation>(representation)},
+      ArrayOrNone(channel_scales, "channel_scales")));
 }
 
 paged::Plan CreatePlan(const paged::Pages& pages, Tensor memory, int64_t sequences,
                        int64_t most_pages, int64_t q_heads, Maybe<int64_t> window,
                        Maybe<int64_t> max_query_tokens, bool has_prompts, int64_t first_head,
-                       const SelectionFields& selection) {
-  return Unwrap(paged::Plan::Create(
-      pages,
-      {sequences, most_pages, q_heads,
-       std::apply([](auto... fields) { return Selection{fields...}; }, selection), window,
-       max_query_tokens, has_prompts, first_head},
-      ArrayOf(memory, "memory")));
+                       const SelectionFields& fields) {
+  const auto& [budget, ratio, sinks, recent, shared, dense, mass, method] = fields;
+  Selection selection = {budget, ratio, sinks, recent, shared, dense, mass};
+  if (method) selection.method = static_cast<Selection::Method>(*method);
+  return Unwrap(paged::Plan::Create(pages,
+                                    {sequences, most_pages, q_heads, selection, window,
+                                     max_query_tokens, has_prompts, first_head},
+                                    ArrayOf(memory, "memory")));
 }
 
 void FillPlan(const paged::Plan& plan, Tensor table, Tensor lengths, Tensor query_starts,
@@ -94,7 +104,7 @@ void Append(const paged::Plan& plan, const paged::Pages& pages, Tensor k, Tensor
 // With a k, it is a whole step.
 void Attend(const paged::Plan& plan, const paged::Pages& pages, Tensor q, Tensor k, Tensor v,
             Tensor out, int64_t layer, Maybe<double> scale, Maybe<double> soft_cap,
-            Tensor sink_logits, Tensor lse, Tensor blocks) {
+            Tensor sink_logits, Tensor lse, Tensor blocks, Tensor tokens, Tensor weights) {
   const Exchanged q_rows = Rows(q, "q");
   paged::Queries queries = {.q = q_rows.array(),
                             .out = ArrayOf(out, "out"),
@@ -103,9 +113,11 @@ void Attend(const paged::Plan& plan, const paged::Pages& pages, Tensor q, Tensor
                             .soft_cap = soft_cap,
                             .sink_logits = ArrayOrNone(sink_logits, "sink_logits"),
                             .lse = ArrayOrNone(lse, "lse"),
-                            .blocks = ArrayOrNone(blocks, "blocks")};
-  const int64_t tokens = queries.q.shape.empty() ? 0 : queries.q.shape[0];
-  const auto workspace = q_rows.Allocate(plan.WorkspaceBytes(tokens, !blocks.is_none()));
+                            .blocks = ArrayOrNone(blocks, "blocks"),
+                            .tokens = ArrayOrNone(tokens, "tokens"),
+                            .weights = ArrayOrNone(weights, "weights")};
+  const int64_t count = queries.q.shape.empty() ? 0 : queries.q.shape[0];
+  const auto workspace = q_rows.Allocate(plan.WorkspaceBytes(count, queries.listing()));
   queries.workspace = Exchanged::ArrayOf(workspace->tensor);
   void* stream = q_rows.stream();
   if (k.is_none()) return Wait([&] { return paged::Attend(plan, pages, queries, stream); });
@@ -130,10 +142,13 @@ void Define(nb::module_& m, const char* name, Result (*function)(Args...)) {
 
 NB_MODULE(_kernels, m) {
   nb::class_<paged::Pages>(m, "Pages").doc() = "One layer's pages.";
-  nb::class_<paged::Plan>(m, "Plan").def("most_blocks", &paged::Plan::MostBlocks);
+  nb::class_<paged::Plan>(m, "Plan").def("list_width", [](const paged::Plan& plan, bool of_tokens) {
+    return plan.ListWidth(of_tokens ? paged::Listing::kTokens : paged::Listing::kBlocks);
+  });
   m.attr("PLAN_FIXED_BYTES") = paged::Plan::kFixedBytes;
   m.attr("PLAN_SEQUENCE_BYTES") = paged::Plan::kSequenceBytes;
   Define(m, "sketch_bytes", SketchBytes);
+  Define(m, "find_channel_scales", FindChannelScales);
   Define(m, "view_pages", ViewPages);
   Define(m, "create_plan", CreatePlan);
   Define(m, "fill_plan", FillPlan);

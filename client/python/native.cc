@@ -62,6 +62,10 @@ void BindOptions(nb::module_& m) {
       .def(nb::init<int64_t, int64_t, int64_t, DType, Maybe<int64_t>, Maybe<int64_t>,
                     CacheSpec::Representation, bool, Maybe<int64_t>, Maybe<int64_t>, bool, bool,
                     Maybe<int64_t>>())
+      .def("set_channel_scales",
+           [](CacheSpec& spec, const Shape& shape, const nb::bytes& floats) {
+             spec.channel_scales = {DType::kFloat32, shape, {floats.c_str(), floats.size()}};
+           })
       .def_ro("layers", &CacheSpec::layers)
       .def_ro("kv_heads", &CacheSpec::kv_heads)
       .def_ro("head_dim", &CacheSpec::head_dim)
@@ -75,13 +79,16 @@ void BindOptions(nb::module_& m) {
       .def_ro("fp8", &CacheSpec::fp8)
       .def_ro("host", &CacheSpec::host)
       .def_ro("hot_tokens", &CacheSpec::hot_tokens);
+  nb::enum_<Selection::Method>(m, "Method", nb::is_arithmetic())
+      .value("sample", Selection::Method::kSample)
+      .value("blocks", Selection::Method::kBlocks);
   nb::class_<Selection>(m, "Selection")
       .def(nb::init<Maybe<int64_t>, Maybe<double>, Maybe<int64_t>, Maybe<int64_t>, bool, bool,
-                    Maybe<double>>());
+                    Maybe<double>, Maybe<Selection::Method>>());
   nb::class_<AttentionOptions>(m, "AttentionOptions")
-      .def(
-          nb::init<Maybe<Selection>, Maybe<double>, Maybe<double>, Maybe<TensorView>,
-                   std::vector<int64_t>, bool, Maybe<TensorView>, Maybe<TensorView>, bool, bool>());
+      .def(nb::init<Maybe<Selection>, Maybe<double>, Maybe<double>, Maybe<TensorView>,
+                    std::vector<int64_t>, bool, Maybe<TensorView>, Maybe<TensorView>, bool, bool,
+                    bool>());
   nb::class_<Items>(m, "Items")
       .def(nb::init<std::vector<const Sequence*>, std::vector<int64_t>, std::vector<int64_t>,
                     std::vector<Maybe<Selection>>, std::vector<Maybe<int64_t>>>());
@@ -108,7 +115,8 @@ void BindResults(nb::module_& m) {
       .def_ro("spec", &CacheInfo::spec)
       .def_ro("sequences", &CacheInfo::sequences)
       .def_ro("bytes_per_token", &CacheInfo::bytes_per_token)
-      .def_ro("host_bytes_per_token", &CacheInfo::host_bytes_per_token);
+      .def_ro("host_bytes_per_token", &CacheInfo::host_bytes_per_token)
+      .def_ro("channel_scales", &CacheInfo::channel_scales);
   nb::class_<SequenceInfo>(m, "SequenceInfo")
       .def_ro("cache", &SequenceInfo::cache)
       .def_ro("lengths", &SequenceInfo::lengths)
@@ -147,7 +155,9 @@ void BindResults(nb::module_& m) {
       .def_ro("dense_bytes", &AttentionResult::dense_bytes)
       .def_ro("compute_seconds", &AttentionResult::compute_seconds)
       .def_ro("mass", &AttentionResult::mass)
-      .def_ro("bytes_fetched", &AttentionResult::bytes_fetched);
+      .def_ro("bytes_fetched", &AttentionResult::bytes_fetched)
+      .def_ro("tokens", &AttentionResult::tokens)
+      .def_ro("weights", &AttentionResult::weights);
   nb::class_<Scores>(m, "Scores")
       .def_ro("scores", &Scores::scores)
       .def_ro("counts", &Scores::counts);

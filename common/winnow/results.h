@@ -15,13 +15,16 @@ struct AttentionResult {
   int64_t bytes_read = 0;
   int64_t dense_bytes = 0;
   double compute_seconds = 0;
-  std::optional<Tensor> mass;  // float32 [tokens, q_heads]: the estimated share that was read.
-  int64_t bytes_fetched = 0;   // From host memory.
+  std::optional<Tensor> mass;     // float32 [tokens, q_heads]: the estimated share that was read.
+  int64_t bytes_fetched = 0;      // From host memory.
+  std::optional<Tensor> tokens;   // As `blocks`.
+  std::optional<Tensor> weights;  // float32, one for each of those.
 };
 
 struct Scores {
-  Tensor scores;  // float32 [tokens, kv_heads, blocks]
-  Tensor counts;  // int32 [tokens]: how many of the best blocks the budget holds.
+  Tensor scores;  // float32 [tokens, kv_heads, blocks], or with sampling a priority per token.
+  Tensor
+      counts;  // int32 [tokens]: how many of the best blocks, or of each stripe's keys, are read.
 };
 
 struct KeysAndValues {

@@ -19,8 +19,6 @@ void AppendPiece(const PagedBatch& batch, int piece, int head) {
     Stow(token.key, g.dtype, operands.k.at(row, head));
     if (!g.value_in_key) Stow(token.value, g.dtype, operands.v.at(row, head));
   }
-  const Range units = g.UnitsCompletedBy(positions);
-  for (int unit = units.begin; unit < units.end; ++unit) Represent(batch.pool, tables, head, unit);
 }
 
 }  // namespace
@@ -30,10 +28,18 @@ void Append(const PagedBatch& batch) {
   for (const PlannedWrite& write : std::span(batch.writes, batch.sound() ? batch.write_count : 0)) {
     tokens += write.tokens;
   }
-  const int pieces = batch.work().pieces;
-#pragma omp parallel for collapse(2) schedule(dynamic) if (tokens >= kParallelTokens)
-  for (int piece = 0; piece < pieces; ++piece) {
-    for (int head = 0; head < batch.geometry().kv_heads; ++head) AppendPiece(batch, piece, head);
+  const Work work = batch.work();
+  const int kv_heads = batch.geometry().kv_heads;
+#pragma omp parallel if (tokens >= kParallelTokens)
+  {
+#pragma omp for collapse(2) schedule(dynamic)
+    for (int piece = 0; piece < work.pieces; ++piece) {
+      for (int head = 0; head < kv_heads; ++head) AppendPiece(batch, piece, head);
+    }
+#pragma omp for collapse(2) schedule(dynamic)
+    for (int unit = 0; unit < work.units; ++unit) {
+      for (int head = 0; head < kv_heads; ++head) Represent(batch, unit, head);
+    }
   }
 }
 

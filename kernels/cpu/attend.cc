@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <optional>
 
 #include "kernels/attention_task.h"
 #include "kernels/cpu/cpu.h"
@@ -14,6 +15,7 @@ namespace winnow::cpu {
 namespace {
 
 constexpr int kKeys = 32;                      // Widened to float at a time.
+constexpr int kKeysAhead = 16;                 // Prefetched, in a list.
 constexpr int kBands = kTileColumns / kLanes;  // Of kLanes columns, which share those keys.
 
 // Merges a column's partial results, which follow each other, with its sink.
@@ -43,6 +45,7 @@ class Task {
         run_(task.run),
         operands_(batch.OperandsOf(run_)),
         list_(batch.ListOf(run_, task.first_column / batch.tiling.group, kv_head)),
+        weights_(batch.WeightsOf(run_, task.first_column / batch.tiling.group, kv_head)),
         kv_head_(kv_head),
         bands_(band_storage_.data(), CeilDiv(task.columns, kLanes)) {
     for (Band& band : bands_) {
@@ -89,19 +92,35 @@ class Task {
     std::array<Range, kLanes> views;
   };
 
-  // Widens a slot's key and value into `row`, unless no column sees them.
-  bool Load(int slot, int64_t row) {
+  struct Located {
+    int position;
+    StoredToken token;
+  };
+
+  // None if no column sees the slot's key.
+  std::optional<Located> Locate(int slot) const {
     const int shift = run_.ListShift(g_);
     const int entry = slot >> shift;
     const int position =
         run_.listed() ? slot + (list_.indices[entry] - entry) * (1 << shift) : slot;
-    if (!task_.seen_by_any.contains(position)) return false;
+    if (!task_.seen_by_any.contains(position)) return std::nullopt;
     const int page =
         run_.listed() ? list_.pages[entry] : batch_.pool.PageOf(batch_.TablesOf(run_), position);
-    const StoredToken token =
-        page < 0 ? operands_.hot.OfHead(g_, kv_head_).at(g_, ~page, 0, position % g_.block_size)
-                 : batch_.pool.InPage(page, kv_head_, position);
-    positions_[row] = position;
+    return Located{position, operands_.Listed(batch_.pool, kv_head_, page, position)};
+  }
+
+  // Widens a slot's key and value into `row`, if a column sees them.
+  bool Load(int slot, int64_t row) {
+    const int ahead = std::min(slot + kKeysAhead, task_.slots.end - 1);
+    if (const auto later = run_.listed() ? Locate(ahead) : std::nullopt) {
+      Prefetch(later->token.key.data, g_.stored_bytes(g_.head_dim));
+      Prefetch(later->token.value.data, g_.stored_bytes(g_.value_dim));
+    }
+    const std::optional<Located> located = Locate(slot);
+    if (!located) return false;
+    const StoredToken& token = located->token;
+    positions_[row] = located->position;
+    if (weights_ != nullptr) log_weights_[row] = std::log(weights_[slot]);
     Widen(token.key, g_.dtype, &keys_[row * g_.head_dim]);
     Widen(token.value, g_.dtype, &values_[row * g_.value_dim]);
     return true;
@@ -116,6 +135,9 @@ class Task {
     for (int key = 0; key < count; ++key) {
       if (const float cap = operands_.soft_cap; cap > 0) {
         for (float& logit : logits[key]) logit = cap * std::tanh(logit / cap);
+      }
+      if (weights_ != nullptr) {
+        for (float& logit : logits[key]) logit += log_weights_[key];
       }
       if (task_.seen_by_all.contains(positions_[key])) continue;
       masked = true;
@@ -134,10 +156,12 @@ class Task {
   const QueryRun& run_;
   const Operands& operands_;
   ReadLists list_;
+  const float* weights_;
   int kv_head_;
   std::array<Band, kBands> band_storage_;
   std::span<Band> bands_;
   std::array<int, kKeys> positions_;
+  std::array<float, kKeys> log_weights_;
   std::array<float, size_t{kKeys} * kMaxHeadDim> keys_{};
   std::array<float, size_t{kKeys} * kMaxValueDim> values_;
 };

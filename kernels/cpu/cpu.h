@@ -12,15 +12,20 @@ inline constexpr int kTileColumns = 64;
 
 // Stores the batch's writes, and represents the units that they complete.
 void Append(const PagedBatch& batch);
-void Represent(const PagePool& pool, PageTables tables, int kv_head, int unit);
+// One head of the `index`th of those.
+void Represent(const PagedBatch& batch, int index, int kv_head);
 
-// Selection, in order. It fills the queries' scores, and then their read lists.
+// Selection of blocks, in order. It fills the queries' scores, and then their read lists.
 void Score(const PagedBatch& batch, std::span<const ScoredQuery> queries);
 void Select(const PagedBatch& batch, std::span<const ScoredQuery> queries);
 void Weigh(const PagedBatch& batch, std::span<const ScoredQuery> queries);
 
-// Points the read lists at the runs' hot blocks.
-void FetchBlocks(const PagedBatch& batch);
+// Fills the read lists of the tokens that sample.
+void Draw(const PagedBatch& batch);
+// Points the read lists at the runs' hot tokens.
+void FetchHot(const PagedBatch& batch);
+// Gives the drawn keys their weights.
+void SetWeights(const PagedBatch& batch);
 
 void Attend(const PagedBatch& batch);
 

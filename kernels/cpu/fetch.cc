@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <vector>
 
 #include "kernels/cpu/cpu.h"
@@ -8,51 +7,65 @@
 namespace winnow::cpu {
 namespace {
 
-void FetchForHead(const PagedBatch& batch, const QueryRun& run, int head) {
+void CopyToken(const Geometry& g, const StoredToken& from, const StoredToken& to) {
+  for (int i = 0; i < StoredToken::Chunks(g); ++i)
+    std::memcpy(to.chunk(g, i), from.chunk(g, i), 16);
+  if (g.fp8) from.CopyScalesTo(to);
+}
+
+void FetchForSet(const PagedBatch& batch, const QueryRun& run, int head, int set) {
   const Geometry& g = batch.geometry();
-  const HotBlocks& hot = batch.OperandsOf(run).hot;
-  const std::span tags(hot.tags(head), hot.slots);
+  const HotTokens& hot = batch.OperandsOf(run).hot;
+  const std::span tags(hot.tags(head, set), hot.set_slots());
+  const auto slot_of = [&](auto tag) {
+    return set * hot.set_slots() + static_cast<int>(tag - tags.begin());
+  };
   const ReadLists list = batch.ListOf(run, 0, head);
-  const std::span indices(list.indices, run.ListSize(g, 0));
-  if (!run.scored()) std::iota(indices.begin(), indices.end(), run.View(0).begin / g.block_size);
-  for (HotBlocks::Tag& tag : tags) tag = hot.Checked(tag);
+  for (HotTokens::Tag& tag : tags) tag = hot.Checked(tag);
 
   std::vector<int> misses;
-  for (int i = 0; i < std::ssize(indices) && indices[i] >= 0; ++i) {
+  const int size = run.ListSize(g, 0);
+  for (int i = 0; i < size; ++i) {
+    const int entry = run.scored() ? list.indices[i] : (run.View(0).begin >> hot.shift) + i;
+    if (entry < 0 || hot.SetOf(entry) != set) continue;
+    if (!run.scored()) list.indices[i] = entry;
     const auto found =
-        std::ranges::find(tags, static_cast<uint32_t>(indices[i]), &HotBlocks::Tag::block);
+        std::ranges::find(tags, static_cast<uint32_t>(entry), &HotTokens::Tag::entry);
     if (found == tags.end()) {
       misses.push_back(i);
     } else {
       found->last_use = hot.now;
-      list.pages[i] = ~static_cast<int>(found - tags.begin());
+      list.pages[i] = ~slot_of(found);
     }
   }
-  hot.misses[head] = static_cast<int>(misses.size());
+  hot.misses[head * hot.sets() + set] = static_cast<int>(misses.size()) << hot.shift;
 
+  const KvArrays slots = hot.OfHead(g, head);
   for (const int i : misses) {
-    const int first = indices[i] * g.block_size;
+    const int first = list.indices[i] << hot.shift;
     list.pages[i] = batch.pool.PageOf(batch.TablesOf(run), first);
-    const auto oldest = std::ranges::min_element(tags, {}, &HotBlocks::Tag::last_use);
+    const auto oldest = std::ranges::min_element(tags, {}, &HotTokens::Tag::last_use);
     if (oldest->last_use == hot.now) continue;
-    *oldest = {static_cast<uint32_t>(indices[i]), hot.now};
-    const auto slot = static_cast<int>(oldest - tags.begin());
-    const StoredToken source = batch.pool.InPage(list.pages[i], head, first);
-    for (int byte = 0; byte < g.block_bytes(); byte += 16) {
-      std::memcpy(hot.block(g, head, slot) + byte, HotBlocks::Source(g, source, byte), 16);
+    *oldest = {static_cast<uint32_t>(list.indices[i]), hot.now};
+    for (int token = 0; token < 1 << hot.shift; ++token) {
+      CopyToken(g, batch.pool.InPage(list.pages[i], head, first + token),
+                slots.at(g, slot_of(oldest), 0, token));
     }
-    list.pages[i] = ~slot;
+    list.pages[i] = ~slot_of(oldest);
   }
 }
 
 }  // namespace
 
-void FetchBlocks(const PagedBatch& batch) {
+void FetchHot(const PagedBatch& batch) {
 #pragma omp parallel for collapse(2) schedule(dynamic)
   for (int i = 0; i < batch.run_count; ++i) {
     for (int head = 0; head < batch.geometry().kv_heads; ++head) {
       const QueryRun& run = batch.runs[i];
-      if (run.fetched && run.tokens > 0) FetchForHead(batch, run, head);
+      if (!run.fetched || run.tokens == 0) continue;
+      for (int set = 0; set < batch.OperandsOf(run).hot.sets(); ++set) {
+        FetchForSet(batch, run, head, set);
+      }
     }
   }
 }

@@ -8,6 +8,18 @@
 namespace winnow {
 namespace {
 
+void SelectBlocks(const PagedBatch& batch, const ScoringScratch& scratch) {
+  std::vector<ScoredQuery> queries;
+  for (int i = scratch.tokens.begin; i < std::min(scratch.tokens.end, batch.work().scored); ++i) {
+    const QueryRun& run = Find::Run(batch, &Work::scored, i);
+    if (!run.sampled()) queries.push_back(ScoredQuery::Of(batch, run, scratch, i));
+  }
+  if (queries.empty()) return;
+  cpu::Score(batch, queries);
+  cpu::Select(batch, queries);
+  if (std::ranges::any_of(queries, &ScoredQuery::weighed)) cpu::Weigh(batch, queries);
+}
+
 class Cpu final : public DeviceKernels {
  public:
   Tiling ChooseTiling(const Geometry& g, int group, int /*most_tokens*/) const override {
@@ -27,19 +39,13 @@ class Cpu final : public DeviceKernels {
 
   absl::Status Run(const PagedCall& call, void* /*stream*/, Haste /*haste*/) const override {
     const PagedBatch& batch = call.batch;
-    if (call.bounds.work.pieces > 0) cpu::Append(batch);
-    if (call.bounds.work.rows == 0) return absl::OkStatus();
-    call.ForEachRound([&](const ScoringScratch& scratch) {
-      std::vector<ScoredQuery> queries;
-      for (int i = scratch.tokens.begin; i < std::min(scratch.tokens.end, batch.work().scored);
-           ++i) {
-        queries.push_back(ScoredQuery::Of(batch, Find::Run(batch, &Work::scored, i), scratch, i));
-      }
-      cpu::Score(batch, queries);
-      cpu::Select(batch, queries);
-      if (call.bounds.weighed) cpu::Weigh(batch, queries);
-    });
-    if (call.bounds.fetched) cpu::FetchBlocks(batch);
+    const Bounds& bounds = call.bounds;
+    if (bounds.work.pieces + bounds.work.units > 0) cpu::Append(batch);
+    if (bounds.work.rows == 0) return absl::OkStatus();
+    call.ForEachRound([&](const ScoringScratch& scratch) { SelectBlocks(batch, scratch); });
+    if (bounds.most_stripes > 0) cpu::Draw(batch);
+    if (bounds.most_sets > 0) cpu::FetchHot(batch);
+    if (bounds.most_stripes > 0) cpu::SetWeights(batch);
     cpu::Attend(batch);
     return absl::OkStatus();
   }

@@ -11,17 +11,19 @@
 namespace winnow::cpu {
 namespace {
 
-// One head's keys in a unit.
+// One head's keys in a unit, times their channel scales.
 struct Keys {
   const Geometry& g;
   const PagePool& pool;
   PageTables tables;
+  ChannelScales scales;
   int head;
   int unit;
 
   Address representation() const { return pool.Unit(tables, head, unit); }
   void Load(int i, Channels& key) const {
     Widen(pool.Token(tables, head, unit * g.unit_tokens() + i).key, g.dtype, key.data());
+    for (int c = 0; c < g.head_dim; ++c) key[c] *= scales[c];
   }
 
   template <typename Combine>
@@ -102,9 +104,12 @@ void Sketch(const Keys& keys) {
 
 }  // namespace
 
-void Represent(const PagePool& pool, PageTables tables, int kv_head, int unit) {
-  const Keys keys = {pool.geometry, pool, tables, kv_head, unit};
-  pool.geometry.sketched() ? Sketch(keys) : Summarize(keys);
+void Represent(const PagedBatch& batch, int index, int kv_head) {
+  const Geometry& g = batch.geometry();
+  const PlannedWrite& write = Find::Write(batch, &PlannedWrite::units_before, index);
+  const ChannelScales scales = batch.OperandsOf(write).channel_scales.of(g, kv_head);
+  const Keys keys = {g, batch.pool, batch.TablesOf(write), scales, kv_head, write.Unit(g, index)};
+  g.sketched() ? Sketch(keys) : Summarize(keys);
 }
 
 }  // namespace winnow::cpu

@@ -13,6 +13,12 @@ namespace winnow::cpu {
 
 using Channels = std::array<float, kMaxHeadDim>;
 
+// For memory that is about to be read, where the hardware cannot foresee it.
+inline void Prefetch(const std::byte* data, int bytes) {
+  constexpr int kToSecondLevel = 2;
+  for (int byte = 0; byte < bytes; byte += 64) __builtin_prefetch(data + byte, 0, kToSecondLevel);
+}
+
 inline void Widen(StoredRow row, DType dtype, float* to) {
   if (row.scale == nullptr) return Widen(row.data, row.dim, dtype, to);
   static constexpr auto kValues = [] {

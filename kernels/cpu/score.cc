@@ -5,8 +5,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/element.h"
-#include "kernels/cpu/rows.h"
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/estimate.h"
 
 namespace winnow::cpu {
 namespace {
@@ -18,6 +17,7 @@ class QueryHead {
       : g_(batch.geometry()),
         pool_(batch.pool),
         query_(query),
+        logit_{query.scale, query.soft_cap},
         q_head_(q_head),
         kv_head_(q_head / batch.tiling.group),
         masses_(query.masses_of(q_head)) {
@@ -33,16 +33,11 @@ class QueryHead {
     Measure({blocks.begin, candidates.begin});
     Measure({candidates.end, blocks.end});
     const float total = TotalMass(query_, q_head_) =
-        LogSumExp(masses_ + blocks.begin, blocks.size());
+        MassOf(masses_ + blocks.begin, blocks.size()).log();
     for (int block = blocks.begin; block < blocks.end; ++block) masses_[block] -= total;
   }
 
  private:
-  float Logit(float product) const {
-    const float logit = query_.scale * product;
-    return query_.soft_cap > 0 ? query_.soft_cap * std::tanh(logit / query_.soft_cap) : logit;
-  }
-
   // The exact mass of blocks that are read anyway.
   void Measure(Range blocks) {
     std::array<float, kMaxBlockSize> logits;
@@ -52,9 +47,9 @@ class QueryHead {
       for (int token = block * g_.block_size; token < (block + 1) * g_.block_size; ++token) {
         if (!query_.view.contains(token)) continue;
         Widen(pool_.Token(query_.tables, kv_head_, token).key, g_.dtype, key.data());
-        logits[count++] = Logit(Dot(q_.data(), key.data(), g_.head_dim));
+        logits[count++] = logit_(Dot(q_.data(), key.data(), g_.head_dim));
       }
-      masses_[block] = LogSumExp(logits.data(), count);
+      masses_[block] = MassOf(logits.data(), count).log();
     }
   }
 
@@ -66,69 +61,34 @@ class QueryHead {
       masses_[block] =
           g_.representation == Representation::kMean
               ? query_.scale * Dot(q_.data(), summary.data(), g_.head_dim)
-              : Logit(UpperBound(q_.data(), summary.data(), &summary[g_.head_dim], g_.head_dim));
-    }
-  }
-
-  struct Codes {
-    QueryPlanes planes{};
-    float step = 0;
-    int sum = 0;
-  };
-
-  Codes Encode() const {
-    Channels rotated = q_;
-    Rotate(rotated.data(), g_.head_dim);
-    Codes codes;
-    for (const float x : rotated) codes.step = std::max(codes.step, std::abs(x) / kQueryLimit);
-    for (int c = 0; c < g_.head_dim; ++c) {
-      const int code = Quantize(rotated[c], codes.step, kQueryLimit);
-      codes.sum += code;
-      for (int plane = 0; plane < kQueryPlanes; ++plane) {
-        codes.planes[plane][c / 64] |= static_cast<uint64_t>((code >> plane) & 1) << (c % 64);
-      }
-    }
-    return codes;
-  }
-
-  void EstimateGroup(const Codes& codes, int index, float* logits) const {
-    const SketchLayout layout = g_.sketch();
-    const std::byte* sketch = pool_.Unit(query_.tables, kv_head_, index);
-    const SketchLayout::Steps steps = layout.steps(sketch);
-
-    Channels mean;
-    std::copy_n(reinterpret_cast<const int8_t*>(sketch + layout.mean_offset()), g_.head_dim,
-                mean.begin());
-    const float base = steps.mean * Dot(q_.data(), mean.data(), g_.head_dim);
-
-    std::array<int, kGroupTokens> sums;
-    SumCodes(reinterpret_cast<const uint32_t*>(sketch), layout, codes.planes, sums.data());
-    const std::byte* magnitudes = sketch + layout.magnitudes_offset();
-    for (int i = 0; i < kGroupTokens; ++i) {
-      const int product = std::to_integer<int>(magnitudes[i]) * (2 * sums[i] - codes.sum);
-      logits[i] = Logit(base + steps.magnitude * codes.step * static_cast<float>(product));
+              : logit_(UpperBound(q_.data(), summary.data(), &summary[g_.head_dim], g_.head_dim));
     }
   }
 
   void EstimateFromSketches(Range blocks) {
-    const Codes codes = Encode();
+    const SketchQuery head(g_, query_.q_of(q_head_), query_.channel_scales.of(g_, kv_head_),
+                           logit_);
     // A stretch is whole groups and whole blocks at once.
     const int stretch = std::max(kGroupTokens, g_.block_size);
-    std::array<float, kMaxBlockSize> logits;
+    std::array<GroupValues, kMaxBlockSize / kGroupTokens> logits;
     for (int block = blocks.begin; block < blocks.end; ++block) {
       const int token = block * g_.block_size;
       if (block == blocks.begin || token % stretch == 0) {
-        for (int i = 0; i < stretch; i += kGroupTokens) {
-          EstimateGroup(codes, (token / stretch * stretch + i) / kGroupTokens, &logits[i]);
+        for (int i = 0; i < stretch / kGroupTokens; ++i) {
+          const int group = token / stretch * stretch / kGroupTokens + i;
+          EstimateLogits(g_.sketch(), pool_.Unit(query_.tables, kv_head_, group), {&head, 1},
+                         &logits[i]);
         }
       }
-      masses_[block] = LogSumExp(&logits[token % stretch], g_.block_size);
+      masses_[block] =
+          MassOf(reinterpret_cast<const float*>(&logits) + token % stretch, g_.block_size).log();
     }
   }
 
   const Geometry& g_;
   const PagePool& pool_;
   const ScoredQuery& query_;
+  Logits logit_;
   int q_head_;
   int kv_head_;
   float* masses_;
@@ -144,7 +104,7 @@ float Combine(const Geometry& g, const ScoredQuery& query, Range heads, int bloc
     sum += shares[i] = query.masses_of(heads.begin + i)[block];
   }
   return g.representation == Representation::kMean ? sum / static_cast<float>(heads.size())
-                                                   : LogSumExp(shares.data(), heads.size());
+                                                   : MassOf(shares.data(), heads.size()).log();
 }
 
 }  // namespace

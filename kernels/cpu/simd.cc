@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/cpu/element.h"
-
 // Highway compiles the rest of this file once per instruction set.
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/simd.cc"
@@ -66,19 +64,18 @@ float UpperBound(const float* q, const float* low, const float* high, int count)
   return Total(sum);
 }
 
-float LogSumExp(const float* values, int count) {
+Mass MassOf(const float* values, int count) {
   const int whole = count / kWidth * kWidth;
-  Vector top = hn::Set(kFloats, -kInfinity);
+  Vector top = hn::Set(kFloats, -FLT_MAX);
   for (int i = 0; i < whole; i += kWidth) top = hn::Max(top, At(values + i));
   float largest = hn::GetLane(hn::MaxOfLanes(kFloats, top));
   for (int i = whole; i < count; ++i) largest = std::max(largest, values[i]);
-  if (largest == -kInfinity) return largest;
 
   Vector sums = hn::Zero(kFloats);
   for (int i = 0; i < whole; i += kWidth) sums += Decay(At(values + i) - hn::Set(kFloats, largest));
   float sum = Total(sums);
   for (int i = whole; i < count; ++i) sum += std::exp(values[i] - largest);
-  return largest + std::log(sum);
+  return {largest, sum};
 }
 
 template <typename Half>
@@ -154,23 +151,6 @@ void UpdateSoftmax(Lanes* logits, int keys, Softmax& softmax, Lanes* output, int
   }
 }
 
-void SumCodes(const uint32_t* signs, SketchLayout layout, const QueryPlanes& planes, int* sums) {
-  static_assert(kQueryPlanes == 4);
-  std::fill_n(sums, kGroupTokens, 0);
-  for (int word = 0; word < layout.words; word += 2) {
-    const int next = std::min(word + 1, layout.words - 1);  // Past the last, the planes are zero.
-    for (int first = 0; first < kGroupTokens; first += 4) {
-      const uint32_t* low = signs + layout.sign_index(first, word);
-      const uint32_t* high = signs + layout.sign_index(first, next);
-      for (int key = 0; key < 4; ++key) {
-        const uint64_t bits = low[key] | uint64_t{high[key]} << 32;
-        const auto count = [&](int plane) { return std::popcount(bits & planes[plane][word / 2]); };
-        sums[first + key] += count(0) + 2 * count(1) + 4 * count(2) - 8 * count(3);
-      }
-    }
-  }
-}
-
 }  // namespace
 }  // namespace winnow::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -181,11 +161,10 @@ namespace winnow::cpu {
 HWY_EXPORT(Widen);
 HWY_EXPORT(Dot);
 HWY_EXPORT(UpperBound);
-HWY_EXPORT(LogSumExp);
+HWY_EXPORT(MassOf);
 HWY_EXPORT(Rotate);
 HWY_EXPORT(MultiplyAdd);
 HWY_EXPORT(UpdateSoftmax);
-HWY_EXPORT(SumCodes);
 
 void Widen(const std::byte* from, int count, DType dtype, float* to) {
   HWY_DYNAMIC_DISPATCH(Widen)(from, count, dtype, to);
@@ -196,18 +175,13 @@ float Dot(const float* a, const float* b, int count) {
 float UpperBound(const float* q, const float* low, const float* high, int count) {
   return HWY_DYNAMIC_DISPATCH(UpperBound)(q, low, high, count);
 }
-float LogSumExp(const float* values, int count) {
-  return HWY_DYNAMIC_DISPATCH(LogSumExp)(values, count);
-}
+Mass MassOf(const float* logits, int count) { return HWY_DYNAMIC_DISPATCH(MassOf)(logits, count); }
 void Rotate(float* x, int dim) { HWY_DYNAMIC_DISPATCH(Rotate)(x, dim); }
 void MultiplyAdd(const Matrix& a, const Lanes* b, bool skip_zeros, Lanes* sums) {
   HWY_DYNAMIC_DISPATCH(MultiplyAdd)(a, b, skip_zeros, sums);
 }
 void UpdateSoftmax(Lanes* logits, int keys, Softmax& softmax, Lanes* output, int value_dim) {
   HWY_DYNAMIC_DISPATCH(UpdateSoftmax)(logits, keys, softmax, output, value_dim);
-}
-void SumCodes(const uint32_t* signs, SketchLayout layout, const QueryPlanes& planes, int* sums) {
-  HWY_DYNAMIC_DISPATCH(SumCodes)(signs, layout, planes, sums);
 }
 
 }  // namespace winnow::cpu

@@ -3,6 +3,8 @@
 #pragma once
 
 #include <array>
+#include <cfloat>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -15,15 +17,28 @@ namespace winnow::cpu {
 inline constexpr int kLanes = 8;
 using Lanes = std::array<float, kLanes>;
 
-// Counts are multiples of 8 throughout, except in LogSumExp.
+// Counts are multiples of 8 throughout, except in MassOf.
 void Widen(const std::byte* from, int count, DType dtype, float* to);
 float Dot(const float* a, const float* b, int count);
 // Σ max(q * low, q * high)
 float UpperBound(const float* q, const float* low, const float* high, int count);
-// -inf for an empty sum.
-float LogSumExp(const float* values, int count);
 // x = R x
 void Rotate(float* x, int dim);
+
+// A sum of exponentials, as exp(largest) * sum.
+struct Mass {
+  float largest = -FLT_MAX;
+  float sum = 0;
+
+  Mass operator+(Mass other) const {
+    const float top = std::max(largest, other.largest);
+    return {top, sum * std::exp(largest - top) + other.sum * std::exp(other.largest - top)};
+  }
+  // -inf for an empty sum.
+  float log() const { return largest + std::log(sum); }
+};
+
+Mass MassOf(const float* logits, int count);
 
 struct Matrix {
   const float* data;
@@ -44,11 +59,5 @@ struct Softmax {
 
 // Turns logits into weights, and rescales what was accumulated under the previous largest logit.
 void UpdateSoftmax(Lanes* logits, int keys, Softmax& softmax, Lanes* output, int value_dim);
-
-// The bit planes of a rotated query's codes.
-using QueryPlanes = std::array<std::array<uint64_t, CeilDiv(kMaxSignWords, 2)>, kQueryPlanes>;
-
-// For each key of a group, the sum of the query's codes over the channels whose sign bit is set.
-void SumCodes(const uint32_t* signs, SketchLayout layout, const QueryPlanes& planes, int* sums);
 
 }  // namespace winnow::cpu

@@ -23,6 +23,8 @@ class Head {
     const Geometry& g = batch.geometry();
     Channels q;
     Widen(query.q_of(q_head), g.head_dim, g.dtype, q.data());
+    const ChannelScales scales = query.channel_scales.of(g, kv_head_);
+    for (int c = 0; c < g.head_dim; ++c) q[c] /= scales[c];
     loudness_ = query.scale * query.scale * Dot(q.data(), q.data(), g.head_dim);
   }
 

@@ -68,7 +68,9 @@ __device__ void Attend(const PagedBatch& batch, const AttentionShape& shape,
     started = true;
     if (slot >= task.slots.end) break;
     loader.Finish(stage(filling), labels[filling]);
-    attention.Attend(q, stage(filling), labels[filling].tokens, views, task.seen_by_all);
+    attention.Attend(q, stage(filling), labels[filling].tokens,
+                     task.weights == nullptr ? nullptr : labels[filling].weights, views,
+                     task.seen_by_all);
     __syncwarp();
   }
 

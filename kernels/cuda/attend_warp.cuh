@@ -20,9 +20,9 @@ class WarpAttention {
   __device__ WarpAttention(const AttentionShape& shape, const Operands& operands)
       : shape_(shape), scale_(operands.scale), soft_cap_(operands.soft_cap) {}
 
-  // `tokens` are the 16 keys' and `views` the columns'.
-  __device__ void Attend(Columns q, Keys keys, const int* tokens, const Range* views,
-                         Range seen_by_all) {
+  // `tokens` and any `key_weights` are the 16 keys', and `views` the columns'.
+  __device__ void Attend(Columns q, Keys keys, const int* tokens, const float* key_weights,
+                         const Range* views, Range seen_by_all) {
     const int token[2] = {tokens[Lane() / 4], tokens[Lane() / 4 + 8]};
     if (__all_sync(kWholeWarp, token[0] < 0 && token[1] < 0)) return;
 
@@ -32,6 +32,7 @@ class WarpAttention {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       weights[i] = SoftCap(weights[i] * scale_, soft_cap_);
+      if (key_weights != nullptr) weights[i] += Log(key_weights[Lane() / 4 + i / 2 * 8]);
       if (seen_by_all.contains(token[i / 2])) continue;
       contested |= token[i / 2] >= 0;
       if (!views[Column(i)].contains(token[i / 2])) weights[i] = -kInfinity;

@@ -19,9 +19,9 @@ class WarpgroupAttention {
   }
 
   // The keys' weights, as the left side of the second product. `tokens` is null if every column
-  // sees every key.
-  __device__ void Weigh(Tile64 q, Tile64 keys, const int* tokens, const Range* views,
-                        uint4 (&weights)[4]) {
+  // sees every key, and `key_weights` if each key counts once.
+  __device__ void Weigh(Tile64 q, Tile64 keys, const int* tokens, const float* key_weights,
+                        const Range* views, uint4 (&weights)[4]) {
     Fragment logits = {};
     MultiplyRows<T>(q.from(first_column() / 64 * shape_.key_panels()), keys, shape_.key_panels(),
                     logits);
@@ -29,6 +29,12 @@ class WarpgroupAttention {
     float scale = scale_;
     if (soft_cap_ > 0) {
       ForEach([&](int j, int i) { logits[j][i] = SoftCap(logits[j][i] * scale_, soft_cap_); });
+      scale = 1;
+    }
+    if (key_weights != nullptr) {
+      ForEach([&](int j, int i) {
+        logits[j][i] = fmaf(logits[j][i], scale, Log(key_weights[Offset(j) + i % 2]));
+      });
       scale = 1;
     }
     if (tokens != nullptr) {

@@ -83,7 +83,8 @@ __global__ void __launch_bounds__(kThreads, kPanels == 2 ? 2 : 1)
     }
     uint4 weights[4];
     if (active) {
-      attention.Weigh(q, keys, __any_sync(kWholeWarp, masked) ? tokens : nullptr, views, weights);
+      attention.Weigh(q, keys, __any_sync(kWholeWarp, masked) ? tokens : nullptr,
+                      task.weights == nullptr ? nullptr : labels[step % 2].weights, views, weights);
     }
     if (__any_sync(kWholeWarp, contested)) {
       SetAsideNonFinite(attention, values, shape.value_panels(), tokens, views);

@@ -13,7 +13,9 @@ namespace {
 
 // A unit is scored only once it has left the recent tokens. So after writes of up to this many
 // tokens, no query of the same call needs the units that they complete.
-constexpr int MostWrittenUnscored(const Geometry& g) { return g.sketched() ? 16 : 1; }
+constexpr int MostWrittenUnscored(const Geometry& g, const Bounds& bounds) {
+  return g.sketched() && bounds.most_stripes == 0 ? 16 : 1;
+}
 
 // The current device belongs to the caller's thread, and is left as it was found.
 template <typename Body>
@@ -63,7 +65,8 @@ class Gpu final : public DeviceKernels {
 
   void Launch(const PagedCall& call, Stream stream) const {
     const PagedBatch& batch = call.batch;
-    const Work& work = call.bounds.work;
+    const Bounds& bounds = call.bounds;
+    const Work& work = bounds.work;
     const Geometry& g = batch.geometry();
     // Kernels read the plan and q at once, so the first of a call overlaps nothing.
     bool first = true;
@@ -79,7 +82,9 @@ class Gpu final : public DeviceKernels {
       if (units > 0) (g.sketched() ? Sketch : Summarize)(batch, std::exchange(units, 0), on);
     };
 
-    if (work.rows == 0 || (work.scored > 0 && call.bounds.most_written > MostWrittenUnscored(g))) {
+    const bool units_are_scored =
+        work.scored > 0 && bounds.most_written > MostWrittenUnscored(g, bounds);
+    if (work.rows == 0 || units_are_scored) {
       begin({batch});
       represent(stream.serial());
       if (work.rows == 0) return;
@@ -87,10 +92,14 @@ class Gpu final : public DeviceKernels {
     call.ForEachRound([&](const ScoringScratch& scratch) {
       const Round round = {batch, scratch};
       begin(round);
-      Select(round, call.bounds, stream);
+      if (bounds.most_blocks > 0) Select(round, bounds, stream);
+      if (bounds.most_stripes == 0) return;
+      const int lists = scratch.tokens.size() * g.kv_heads;
+      Draw(round, ChooseDrawShape(lists, bounds.most_stripes, limits_), stream);
     });
     begin({batch});
-    if (call.bounds.fetched) FetchBlocks(batch, next());
+    if (bounds.most_sets > 0) FetchHot(batch, bounds.most_sets, next());
+    if (bounds.most_stripes > 0) SetWeights(batch, bounds, stream);
     for (const Width width : {kNarrow, kWide}) {
       if (work.tasks[width] == 0) continue;
       AttentionShape shape =

@@ -12,6 +12,7 @@ template <int kRows>
 struct Labels {
   int tokens[kRows];       // -1 for a row that no column sees, which holds zeros.
   float scales[kRows][2];  // With FP8.
+  float weights[kRows];    // If the task has any.
 };
 
 // A warp's rows of every stage: kWarpRows consecutive slots. A lane looks up one row, and copies an
@@ -51,8 +52,11 @@ class KeyLoader {
     const bool seen = task_.seen_by_any.contains(position);
     const bool hot = page_ < 0;
     const StoredToken token =
-        (hot ? task_.in_hot_blocks : task_.in_pool)
+        (hot ? task_.in_hot_slots : task_.in_pool)
             .at(g, hot ? ~page_ : page_, 0, hot ? in_entry : pool_.RowOf(position));
+    if (task_.weights != nullptr && Lane() < kWarpRows) {
+      CopyWordAsync(&labels.weights[row], task_.weights + slot_, seen);
+    }
     slot_ += stride_;
 
     if (Lane() < kWarpRows) labels.tokens[row] = seen ? position : -1;

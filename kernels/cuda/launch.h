@@ -28,15 +28,19 @@ void Begin(const Round& round, int pieces, Stream stream);
 void Sketch(const PagedBatch& batch, int units, Stream stream);
 void Summarize(const PagedBatch& batch, int units, Stream stream);
 
-// Selection, in order.
+// Selection of blocks, in order.
 void ScoreSketches(const Round& round, const ScoreShape& shape, Stream stream);
 void ScoreSummaries(const Round& round, int blocks, Stream stream);  // In place of ScoreSketches.
 void MeasureFixed(const Round& round, Stream stream);
 void SelectBlocks(const Round& round, const SelectShape& shape, Stream stream);
 void Weigh(const Round& round, Stream stream);
 
-// Points the read lists at the runs' hot blocks.
-void FetchBlocks(const PagedBatch& batch, Stream stream);
+// Fills the read lists of the tokens that sample.
+void Draw(const Round& round, const DrawShape& shape, Stream stream);
+// Points the read lists at the runs' hot tokens, of which each head has up to this many sets.
+void FetchHot(const PagedBatch& batch, int sets, Stream stream);
+// Gives the drawn keys their weights.
+void SetWeights(const PagedBatch& batch, const Bounds& bounds, Stream stream);
 
 // For up to this many tasks per KV head.
 void AttendNarrow(const PagedBatch& batch, const AttentionShape& shape, int tasks, Stream stream);

@@ -84,6 +84,7 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
   const Geometry& g = round.batch.geometry();
   const Notes notes(round, TokenOfBlock(round));
   const ScoredQuery& query = notes.query();
+  if (query.blocks.size() == 0) return PassOnPrevious();
   const int kv_head = static_cast<int>(blockIdx.y);
   const FixedKeys fixed(round.batch.pool, query, kv_head);
   if (Thread() < fixed.size()) {

@@ -76,6 +76,10 @@ __device__ inline void PrepareQuartet(const Round& round, int token, int kv_head
     const float scale = operands.scale;
     float* x = rows + Warp() * g.head_dim;
     WidenRow(operands.q.at(run.first_row + token - run.before.scored, q_head), g, x);
+    if (const ChannelScales scales = operands.channel_scales.of(g, kv_head); scales.values) {
+      for (int c = Lane(); c < g.head_dim; c += 32) x[c] /= scales[c];
+      __syncwarp();
+    }
     Warp() < 4 ? RoundToPlanes(x, g.head_dim, scale, member, quartet)
                : RoundToBytes(x, g.head_dim, scale, member, quartet);
   }

@@ -15,11 +15,12 @@ template <int kSteps>
 __device__ float2 CarefulMasses(const LaneSketches<kSteps>& sketches,
                                 const LaneQuery<kSteps>& query, float base, float slope) {
   LogSum masses[2];
-  sketches.template ForEachKey<1>(query.planes, [&](int half, float set, float magnitude) {
-    const float product = (set * 0x1p100F * 0x1p50F - query.code_sum) *
-                          (magnitude / LaneSketches<kSteps>::kMagnitudeFactor);
-    masses[half].Add(SoftCap(fmaf(slope, product, base), query.soft_cap));
-  });
+  sketches.template ForEachKey<1>(
+      query.planes, [&](int half, int /*nth*/, float set, float magnitude) {
+        const float product = (set * 0x1p100F * 0x1p50F - query.code_sum) *
+                              (magnitude / LaneSketches<kSteps>::kMagnitudeFactor);
+        masses[half].Add(SoftCap(fmaf(slope, product, base), query.soft_cap));
+      });
   return {masses[0].value(), masses[1].value()};
 }
 
@@ -27,16 +28,13 @@ __device__ float2 CarefulMasses(const LaneSketches<kSteps>& sketches,
 // largest. That works unless a logit is some 70 away from it.
 template <int kSteps>
 __device__ float2 Masses(const LaneSketches<kSteps>& sketches, const LaneQuery<kSteps>& query) {
-  // A key's logit is `base + slope * magnitude * (2 * set - code_sum)`.
-  const SketchLayout::Steps steps = sketches.steps();
-  const float base = __fmul_rn(query.byte_step * steps.mean, sketches.MeanProduct(query));
-  const float slope = query.code_step * steps.magnitude;
+  const auto [base, slope] = sketches.LineFor(query);
   // These also undo the factors that `set` and `magnitude` come with.
   const float weight = slope * (kLog2E * 0x1p101F);
   const float bias = slope * (kLog2E * -0x1p-49F) * query.code_sum;
   float sums[2] = {};
   sketches.template ForEachKey<kSteps == 1 ? 4 : 1>(
-      query.planes, [&](int half, float set, float magnitude) {
+      query.planes, [&](int half, int /*nth*/, float set, float magnitude) {
         sums[half] += Exp2(magnitude * fmaf(set, weight, bias));
       });
 

@@ -20,10 +20,15 @@ constexpr int RowsFor(int dim) { return dim > 0 ? kGroupTokens : ThreadsFor(dim)
 
 __device__ float Magnitude(float squares, float norm1) { return norm1 > 0 ? squares / norm1 : 0; }
 
+// What turns a key into its residual: times `scales`, less `mean`. Both are in shared memory.
+struct Center {
+  const float* scales;
+  const float* mean;
+};
+
 // These two store a key's signs, four words apart, and return its magnitude.
 template <int kDim>
-__device__ float SketchByThread(const Geometry& g, StoredRow key, const float* mean,
-                                uint32_t* signs) {
+__device__ float SketchByThread(const Geometry& g, StoredRow key, Center center, uint32_t* signs) {
   float r[kDim];
   WithStoredType(g, [&]<typename Element>(Element) {
 #pragma unroll
@@ -35,8 +40,9 @@ __device__ float SketchByThread(const Geometry& g, StoredRow key, const float* m
   });
 #pragma unroll
   for (int c = 0; c < kDim; c += 4) {
-    const float4 m = *reinterpret_cast<const float4*>(mean + c);
-    r[c] -= m.x, r[c + 1] -= m.y, r[c + 2] -= m.z, r[c + 3] -= m.w;
+    const Chunk<float> a = *reinterpret_cast<const Chunk<float>*>(center.scales + c);
+    const Chunk<float> m = *reinterpret_cast<const Chunk<float>*>(center.mean + c);
+    for (int i = 0; i < 4; ++i) r[c + i] = fmaf(r[c + i], a[i], -m[i]);
   }
   const float gain = RotateInRegisters(r);
   float norm1 = 0;
@@ -55,13 +61,14 @@ __device__ float SketchByThread(const Geometry& g, StoredRow key, const float* m
   return Magnitude(squares, norm1 * gain);
 }
 
-__device__ float SketchByWarp(const Geometry& g, StoredRow key, const float* mean, float* r,
+__device__ float SketchByWarp(const Geometry& g, StoredRow key, Center center, float* r,
                               uint32_t* signs) {
   __syncwarp();
   for (int octet = Lane(); octet < g.head_dim / 8; octet += 32) {
     float k[8];
     WithStoredType(g, [&]<typename Element>(Element) { Octet<Element>::At(key, octet).Widen(k); });
-    for (int c = 0; c < 8; ++c) r[8 * octet + c] = k[c] - mean[8 * octet + c];
+    for (int i = 0, c = 8 * octet; i < 8; ++i, ++c)
+      r[c] = fmaf(k[i], center.scales[c], -center.mean[c]);
   }
   Rotate(r, g.head_dim);
   float norm1 = 0;
@@ -83,6 +90,7 @@ __global__ void __launch_bounds__(ThreadsFor(kDim), kDim > 0 ? 6 : 1)
   constexpr int kThreads = ThreadsFor(kDim);
   constexpr int kWarps = kThreads / 32;
   __shared__ __align__(16) float mean[8 * kThreads];
+  __shared__ __align__(16) float scales[kDim > 0 ? kDim : kMaxHeadDim];
   extern __shared__ __align__(16) std::byte rows[];
   __shared__ float magnitudes[kGroupTokens];
   ReleaseNext();
@@ -101,6 +109,8 @@ __global__ void __launch_bounds__(ThreadsFor(kDim), kDim > 0 ? 6 : 1)
     };
     keys.Fold<Element>(0, [](float a, float b) { return a + b; }, mean, keep);
   });
+  for (int c = Thread(); c < g.head_dim; c += kThreads) mean[c] *= scales[c] = keys.scales()[c];
+  __syncthreads();
   const float mean_step = StepFor(mean, g.head_dim, kMeanLimit) / kGroupTokens;
   __syncthreads();
   for (int c = Thread(); c < 32 * layout.words; c += kThreads) {
@@ -115,11 +125,11 @@ __global__ void __launch_bounds__(ThreadsFor(kDim), kDim > 0 ? 6 : 1)
   };
   if constexpr (kDim > 0) {
     const StoredRow key = {row(Thread()), keys[Thread()].scale, kDim};
-    magnitudes[Thread()] = SketchByThread<kDim>(g, key, mean, signs(Thread()));
+    magnitudes[Thread()] = SketchByThread<kDim>(g, key, {scales, mean}, signs(Thread()));
   } else {
     for (int i = Warp(); i < kGroupTokens; i += kWarps) {
       auto* residual = reinterpret_cast<float*>(row(Warp()));
-      const float magnitude = SketchByWarp(g, keys[i], mean, residual, signs(i));
+      const float magnitude = SketchByWarp(g, keys[i], {scales, mean}, residual, signs(i));
       if (Lane() == 0) magnitudes[i] = magnitude;
     }
   }

@@ -1,4 +1,4 @@
-// The products of a span's sketches, in shared memory, with a quartet of query heads.
+// The products of sketches with a quartet of query heads.
 //
 // Stored bytes and bits go into the tensor cores as they are. Rows r and r + 8 of an mma go through
 // 32 consecutive keys between them. So a lane ends up with all of those keys for head `lane % 4`,
@@ -54,7 +54,16 @@ struct LaneSketches {
     return {span + first_key() / kGroupTokens * layout.bytes(), layout};
   }
 
-  __device__ SketchLayout::Steps steps() const { return layout.steps(sketch); }
+  // A key's logit is `base + slope * magnitude * (2 * set - code_sum)`.
+  struct Line {
+    float base;
+    float slope;
+  };
+  __device__ Line LineFor(const LaneQuery<kSteps>& query) const {
+    const SketchLayout::Steps steps = layout.steps(sketch);
+    return {__fmul_rn(query.byte_step * steps.mean, MeanProduct(query)),
+            query.code_step * steps.magnitude};
+  }
 
   // The group's mean times the query, in their steps. Past its last channel the query is zero.
   __device__ float MeanProduct(const LaneQuery<kSteps>& query) const {
@@ -72,17 +81,20 @@ struct LaneSketches {
     return fmaf(256, static_cast<float>(even[0] + odd[2]), static_cast<float>(even[1] + odd[3]));
   }
 
-  // Calls `body(half, set, magnitude)` for each of the lane's keys, where `half` says
-  // which 16 it is among, and `set` is the sum of the query's codes at its positive signs.
+  // Which key of its group is the lane's nth.
+  __device__ int KeyAt(int nth) const {
+    return static_cast<int>(4 * Four(nth / 8, nth / 4 % 2)) + nth % 4;
+  }
+
+  // Calls `body(half, nth, set, magnitude)` for each of the lane's keys, where `half` says which 16
+  // it is among, and `set` is the sum of the query's codes at its positive signs.
   template <int kUnroll, typename Body>
   __device__ void ForEachKey(const uint2 (&planes)[kSteps], const Body& body) const {
-    // Neighbouring rows take their turns in different orders, and so use different banks.
-    const int swap = Lane() / 4 % 2 * (kSteps > 1 && layout.words % 4 == 2 ? 2 : 1);
 #pragma unroll kUnroll
     for (int turn = 0; turn < 4; ++turn) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const unsigned four = first_key() % kGroupTokens / 4 + 4 * half + (turn ^ swap);
+        const unsigned four = Four(turn, half);
         const uint32_t codes =
             reinterpret_cast<const uint32_t*>(sketch + layout.magnitudes_offset())[four];
         uint4 signs[kSteps];
@@ -96,14 +108,22 @@ struct LaneSketches {
           int low[4] = {};
           int high[4] = {};
           Count(signs, key, planes, low, high);
-          body(half, Combine(low, high), Magnitude(codes, key));
-          body(half, Combine(low + 2, high + 2), Magnitude(codes, key + 1));
+          const int nth = 8 * turn + 4 * half + key;
+          body(half, nth, Combine(low, high), Magnitude(codes, key));
+          body(half, nth + 1, Combine(low + 2, high + 2), Magnitude(codes, key + 1));
         }
       }
     }
   }
 
  private:
+  // Which four keys of its group the lane takes. Neighbouring rows take their turns in different
+  // orders, and so use different banks.
+  __device__ unsigned Four(int turn, int half) const {
+    const int swap = Lane() / 4 % 2 * (kSteps > 1 && layout.words % 4 == 2 ? 2 : 1);
+    return first_key() % kGroupTokens / 4 + 4 * half + (turn ^ swap);
+  }
+
   // For two keys from `key` on, the bits that they have in common with each plane.
   __device__ static void Count(const uint4 (&signs)[kSteps], int key, const uint2 (&planes)[kSteps],
                                int (&low)[4], int (&high)[4]) {

@@ -8,7 +8,7 @@ namespace {
 using Shape = AttentionShape;
 
 // An attention kernel's static shared memory and the driver's own, rounded up.
-constexpr int kReservedSharedBytes = 4 << 10;
+constexpr int kReservedSharedBytes = 5 << 10;
 constexpr int kMostResidentBlocks = 4;
 
 bool Fits(const Shape& shape, const DeviceLimits& limits) {
@@ -91,6 +91,13 @@ ScoreShape ChooseScoreShape(const Geometry& geometry, int64_t tasks, int quartet
 
 int ChooseSummaryBlocks(int64_t tasks, const DeviceLimits& limits) {
   return static_cast<int>(std::min<int64_t>(tasks, 32 * limits.multiprocessors));
+}
+
+DrawShape ChooseDrawShape(int lists, int stripes, const DeviceLimits& limits) {
+  // A multiprocessor has registers for one block of the most warps.
+  const int64_t abreast = CeilDiv(int64_t{lists} * stripes, limits.multiprocessors);
+  const auto warps = std::bit_floor(static_cast<unsigned>(DrawShape::kMaxWarps / abreast));
+  return {stripes, std::max(static_cast<int>(warps), DrawShape::kMinWarps)};
 }
 
 SelectShape ChooseSelectShape(int rows, int longest, int terms, const DeviceLimits& limits) {

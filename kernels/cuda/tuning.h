@@ -101,6 +101,23 @@ ScoreShape ChooseScoreShape(const Geometry& geometry, int64_t tasks, int quartet
 // The same tasks over summaries, of which each block takes as many as it must.
 int ChooseSummaryBlocks(int64_t tasks, const DeviceLimits& limits);
 
+// A block draws from one stripe. Each of its warps ranks a chunk of keys at a time.
+struct DrawShape {
+  static constexpr int kMinWarps = 4;
+  static constexpr int kMaxWarps = 16;
+  static constexpr int kChunkKeys = 4 * kGroupTokens;
+  // The ranks that may wait for a selection, before the warps add theirs.
+  static constexpr int kMostPiled = 1024;
+
+  int stripes;  // The most that a token has.
+  int warps;
+
+  constexpr int shared_bytes() const { return (kMostPiled + warps * kChunkKeys) * 8; }
+};
+
+// For this many KV heads of tokens.
+DrawShape ChooseDrawShape(int lists, int stripes, const DeviceLimits& limits);
+
 // A row of scores is cut into slices, with a block for each.
 struct SelectShape {
   static constexpr int kMaxThreads = 1024;

@@ -16,12 +16,14 @@ class UnitKeys {
     const auto index = static_cast<int>(blockIdx.x / g_.kv_heads);
     const auto head = static_cast<int>(blockIdx.x % g_.kv_heads);
     const PlannedWrite& write = WarpFind::Write(batch, &PlannedWrite::units_before, index);
-    const int unit = write.position / g_.unit_tokens() + index - write.units_before;
+    const int unit = write.Unit(g_, index);
     first_ = batch.pool.Token(batch.TablesOf(write), head, unit * g_.unit_tokens()).key;
     representation_ = batch.pool.Unit(batch.TablesOf(write), head, unit);
+    scales_ = batch.OperandsOf(write).channel_scales.of(g_, head);
   }
 
   __device__ Address representation() const { return representation_; }
+  __device__ ChannelScales scales() const { return scales_; }
   __device__ StoredRow operator[](int i) const {
     return {
         first_.data + int64_t{i} * kv_.keys.row_stride,
@@ -76,6 +78,7 @@ class UnitKeys {
   const KvArrays& kv_;
   StoredRow first_;
   Address representation_;
+  ChannelScales scales_;
 };
 
 }  // namespace winnow::cuda

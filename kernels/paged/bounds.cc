@@ -9,11 +9,6 @@ constexpr int64_t kScoringBytes = 512 << 20;
 // Longer runs are taken for prompts, which are seldom scored.
 constexpr int kMostSpeculativeTokens = 16;
 
-// A window's first block may be cut.
-int BlocksFor(const EngineBatch& batch, int tokens) {
-  return CeilDiv(tokens, batch.planner.geometry.block_size) + (batch.window > 0 ? 1 : 0);
-}
-
 }  // namespace
 
 int Plan::Impl::longest_view() const {
@@ -21,10 +16,9 @@ int Plan::Impl::longest_view() const {
   return batch.window > 0 ? std::min(batch.window, capacity) : capacity;
 }
 
-int Plan::Impl::most_blocks() const { return BlocksFor(batch, longest_view()); }
-
-int Plan::Impl::most_selected() const {
-  return BlocksFor(batch, batch.selector.BudgetFor(longest_view()));
+// A window's first block may be cut.
+int Plan::Impl::BlocksFor(int tokens) const {
+  return CeilDiv(tokens, batch.planner.geometry.block_size) + (batch.window > 0 ? 1 : 0);
 }
 
 Bounds Plan::Impl::BoundsFor(int rows) const {
@@ -36,10 +30,13 @@ Bounds Plan::Impl::BoundsFor(int rows) const {
   work.pieces = std::min(rows, rows / g.piece_tokens() + 2 * batch.sequences);
   work.units = std::min(rows, rows / g.unit_tokens() + batch.sequences);
 
-  if (selects()) {
+  if (selects() && batch.selector.samples) {
+    bounds.most_stripes = batch.selector.StripesFor(g, {0, longest_view()}).count;
+    work.scored = rows;
+  } else if (selects()) {
     const int average = std::min(run_tokens, CeilDiv(rows, batch.sequences));
     const int reach = longest_view() + (batch.window > 0 ? run_tokens : 0);
-    bounds.most_blocks = most_blocks();
+    bounds.most_blocks = BlocksFor(longest_view());
     bounds.most_spans = CeilDiv(reach, kSpanTokens) + (batch.window > 0 ? 1 : 0);
     bounds.usual_scored = average > kMostSpeculativeTokens ? 1 : average;
     bounds.shared = batch.selector.shared;
@@ -51,7 +48,7 @@ Bounds Plan::Impl::BoundsFor(int rows) const {
 
   // Every width from that of one token to that of the longest run may occur.
   const int columns = rows * tiling.group;
-  const int slots = g.block_size * (has_prompts ? most_blocks() : most_selected());
+  const int slots = g.block_size * BlocksFor(most_read());
   const Width of_one = tiling.WidthFor(tiling.group);
   for (const Width width : {kNarrow, kWide}) {
     if (width < of_one || width > tiling.WidthFor(int64_t{run_tokens} * tiling.group)) continue;
@@ -69,18 +66,23 @@ Bounds Plan::Impl::BoundsFor(int rows) const {
   return bounds;
 }
 
-WorkspaceLayout::WorkspaceLayout(const Plan& plan, const Bounds& bounds, bool with_blocks)
-    : list_width(with_blocks ? static_cast<int>(plan.MostBlocks()) : plan.impl().most_selected()) {
+WorkspaceLayout::WorkspaceLayout(const Plan& plan, const Bounds& bounds, Listing listing)
+    : list_width(static_cast<int>(plan.ListWidth(listing))) {
   const auto& [g, tiling] = plan.impl().batch.planner;
   const auto after = [](int64_t start, int64_t bytes) { return RoundUp(start + bytes, 256); };
-  const int64_t list_bytes = int64_t{bounds.work.scored} * g.kv_heads * list_width * 4;
+  const int64_t lists = int64_t{bounds.work.scored} * g.kv_heads;
+  const int64_t list_bytes = lists * list_width * 4;
+  // A caller who wants the lists has brought memory for them.
+  const int64_t unreported_bytes = listing == Listing::kNone ? list_bytes : 0;
   const int64_t token_bytes = bounds.ScoredTokenBytes(g, tiling.group);
   const int64_t round_tokens = std::max<int64_t>(1, kScoringBytes / token_bytes);
 
   lse = after(partials, bounds.PartialsBytes(g));
   list_indices = after(lse, int64_t{bounds.work.rows} * g.kv_heads * tiling.group * 4);
-  list_pages = after(list_indices, with_blocks ? 0 : list_bytes);
-  scoring = after(list_pages, list_bytes);
+  list_pages = after(list_indices, unreported_bytes);
+  weights = after(list_pages, list_bytes);
+  bars = after(weights, bounds.most_stripes > 0 ? unreported_bytes : 0);
+  scoring = after(bars, lists * bounds.most_stripes * tiling.group * int{sizeof(HeadBar)});
   end = scoring + std::min<int64_t>(bounds.work.scored, round_tokens) * token_bytes;
 }
 

@@ -11,19 +11,24 @@ struct Pages::Impl {
   int count;
   int device;
   const DeviceKernels* kernels;
+  ChannelScales channel_scales;
 };
 
 struct Plan::Impl {
   Pages::Impl pages;  // Those that it was made with. Only their shape and device matter.
   EngineBatch batch;  // Without the tensors.
   bool has_prompts;
+  bool dense;
+  int first_head;
 
   // The most tokens that one query can see, and whether that is more than it may read.
   int longest_view() const;
   bool selects() const { return longest_view() > batch.selector.exact_tokens(); }
-  // The most blocks that a query can see, and the most that a selection reads.
-  int most_blocks() const;
-  int most_selected() const;
+  // The most tokens that a selection reads, and the most that any query does.
+  int most_selected() const { return batch.selector.BudgetFor(longest_view()); }
+  int most_read() const { return has_prompts ? longest_view() : most_selected(); }
+  // The most blocks that so many tokens of one view lie in.
+  int BlocksFor(int tokens) const;
 
   // For a call with this many rows.
   Bounds BoundsFor(int rows) const;
@@ -31,13 +36,15 @@ struct Plan::Impl {
 
 // Where the parts of a call's workspace begin, in bytes.
 struct WorkspaceLayout {
-  WorkspaceLayout(const Plan& plan, const Bounds& bounds, bool with_blocks);
+  WorkspaceLayout(const Plan& plan, const Bounds& bounds, Listing listing);
 
   int list_width;
   int64_t partials = 0;
   int64_t lse;
   int64_t list_indices;
   int64_t list_pages;
+  int64_t weights;
+  int64_t bars;
   int64_t scoring;
   int64_t end;
 };

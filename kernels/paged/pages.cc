@@ -10,8 +10,19 @@ absl::Status CheckCount(int64_t count) {
   return CheckRange("the number of pages", count, 1, std::numeric_limits<int>::max());
 }
 
-absl::StatusOr<Pages::Impl> OnDevice(const PagePool& pool, int64_t count, int device) {
+absl::StatusOr<Pages::Impl> OnDevice(const PagePool& pool, int64_t count, int device,
+                                     const std::optional<Array>& channel_scales) {
   Pages::Impl pages = {pool, static_cast<int>(count), device, &CpuKernels()};
+  if (channel_scales) {
+    const Geometry& g = pool.geometry;
+    WINNOW_RETURN_IF_ERROR(CheckTakesChannelScales(g));
+    WINNOW_RETURN_IF_ERROR(CheckRowMajor(*channel_scales, {"channel_scales",
+                                                           device,
+                                                           DType::kFloat32,
+                                                           {g.kv_heads, g.head_dim},
+                                                           "[kv_heads, head_dim]"}));
+    pages.channel_scales = {static_cast<const float*>(channel_scales->data)};
+  }
   if (device != kCpu) {
     WINNOW_ASSIGN_OR_RETURN(pages.kernels, CudaKernels(device));
   }
@@ -63,7 +74,8 @@ absl::StatusOr<int64_t> Pages::Bytes(const PageSpec& spec, int64_t count) {
   return count * bytes;
 }
 
-absl::StatusOr<Pages> Pages::Allocate(const PageSpec& spec, int64_t count, const Array& memory) {
+absl::StatusOr<Pages> Pages::Allocate(const PageSpec& spec, int64_t count, const Array& memory,
+                                      const std::optional<Array>& channel_scales) {
   WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, Bytes(spec, count));
   WINNOW_ASSIGN_OR_RETURN(Address base, MemoryOf(memory, "memory", memory.device, bytes));
   const Geometry g = *MakeGeometry(spec);
@@ -71,7 +83,7 @@ absl::StatusOr<Pages> Pages::Allocate(const PageSpec& spec, int64_t count, const
   const PagePool pool =
       PagePool::Packed(g, {base, g.kv_page_bytes()},
                        {base + count * g.kv_page_bytes(), g.representation_page_bytes()});
-  WINNOW_ASSIGN_OR_RETURN(const Impl impl, OnDevice(pool, count, memory.device));
+  WINNOW_ASSIGN_OR_RETURN(const Impl impl, OnDevice(pool, count, memory.device, channel_scales));
   return Pages(impl);
 }
 
@@ -80,7 +92,8 @@ absl::StatusOr<int64_t> Pages::SketchBytes(const PageSpec& spec) {
   return g.representation_page_bytes() / g.kv_heads;
 }
 
-absl::StatusOr<Pages> Pages::View(const PageArrays& arrays) {
+absl::StatusOr<Pages> Pages::View(const PageArrays& arrays,
+                                  const std::optional<Array>& channel_scales) {
   WINNOW_ASSIGN_OR_RETURN(const PageSpec spec, SpecOf(arrays));
   WINNOW_ASSIGN_OR_RETURN(const Geometry g, MakeGeometry(spec));
   const int device = arrays.keys.device;
@@ -113,7 +126,7 @@ absl::StatusOr<Pages> Pages::View(const PageArrays& arrays) {
                                      16));
   pool.representations = {static_cast<Address>(arrays.sketches.data), strides[0], strides[1],
                           g.unit_bytes()};
-  WINNOW_ASSIGN_OR_RETURN(const Impl impl, OnDevice(pool, count, device));
+  WINNOW_ASSIGN_OR_RETURN(const Impl impl, OnDevice(pool, count, device, channel_scales));
   return Pages(impl);
 }
 

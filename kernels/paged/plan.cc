@@ -53,7 +53,9 @@ absl::StatusOr<Plan> Plan::Create(const Pages& pages, const PlanOptions& options
                 .selector = selector,
                 .planner = {g, own.kernels->ChooseTiling(g, q_heads / g.kv_heads, most_tokens)},
                 .plan = PlanMemory(base, options.sequences)},
-      .has_prompts = options.has_prompts});
+      .has_prompts = options.has_prompts,
+      .dense = options.selection.dense,
+      .first_head = static_cast<int>(options.first_head)});
 }
 
 absl::Status Plan::Fill(const Batch& batch, void* stream) const {
@@ -85,13 +87,16 @@ absl::Status Plan::Fill(const Batch& batch, void* stream) const {
   return impl_->pages.kernels->Plan(filled, stream);
 }
 
-int64_t Plan::MostBlocks() const {
-  return impl_->has_prompts ? impl_->most_blocks() : impl_->most_selected();
+int64_t Plan::ListWidth(Listing listing) const {
+  const bool reported = listing != Listing::kNone;
+  const int tokens = reported ? impl_->most_read() : impl_->most_selected();
+  const bool by_token = reported ? listing == Listing::kTokens : impl_->batch.selector.samples;
+  return by_token ? tokens : impl_->BlocksFor(tokens);
 }
 
-int64_t Plan::WorkspaceBytes(int64_t tokens, bool with_blocks) const {
+int64_t Plan::WorkspaceBytes(int64_t tokens, Listing listing) const {
   const auto rows = static_cast<int>(std::clamp<int64_t>(tokens, 0, impl_->batch.most_rows));
-  return WorkspaceLayout(*this, impl_->BoundsFor(rows), with_blocks).end;
+  return WorkspaceLayout(*this, impl_->BoundsFor(rows), listing).end;
 }
 
 }  // namespace winnow::paged

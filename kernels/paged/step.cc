@@ -53,6 +53,30 @@ absl::Status Override(const std::optional<Array>& array, const Wanted& wanted, T
   return CheckRowMajor(*array, wanted);
 }
 
+// Points the read lists at the caller's arrays, if it wants them.
+absl::Status AddListing(const Plan::Impl& plan, const Queries& queries, PagedBatch& batch) {
+  if (queries.blocks && queries.tokens) return Invalid("blocks and tokens cannot both be reported");
+  if (queries.tokens.has_value() != queries.weights.has_value()) {
+    return Invalid("weights must be given with tokens, and only then");
+  }
+  if (queries.listing() == Listing::kNone) return absl::OkStatus();
+  if (!plan.dense) {
+    WINNOW_RETURN_IF_ERROR(
+        CheckReport(plan.batch.selector, queries.tokens ? Report::kTokens : Report::kBlocks));
+  }
+  Operands& operands = batch.operands;
+  operands.reports_lists = true;
+  const std::array<int64_t, 3> shape = {batch.rows, batch.geometry().kv_heads,
+                                        operands.lists.width};
+  const auto wanted = [&](absl::string_view field, DType dtype) {
+    return Wanted{field, plan.pages.device, dtype, shape, "[tokens, kv_heads, list width]"};
+  };
+  int*& indices = operands.lists.indices;
+  WINNOW_RETURN_IF_ERROR(Override(queries.blocks, wanted("blocks", DType::kInt32), indices));
+  WINNOW_RETURN_IF_ERROR(Override(queries.tokens, wanted("tokens", DType::kInt32), indices));
+  return Override(queries.weights, wanted("weights", DType::kFloat32), operands.draws.weights);
+}
+
 absl::Status AddQueries(const Plan& plan, const Queries& queries, PagedCall& call) {
   const Geometry& g = call.batch.geometry();
   const int device = plan.impl().pages.device;
@@ -70,8 +94,10 @@ absl::Status AddQueries(const Plan& plan, const Queries& queries, PagedCall& cal
   WINNOW_RETURN_IF_ERROR(CheckRange("layer", queries.layer, 0, std::numeric_limits<int>::max()));
   WINNOW_RETURN_IF_ERROR(SetLogits(queries.scale, queries.soft_cap, g, operands));
 
-  operands.reports_blocks = queries.blocks.has_value();
-  const WorkspaceLayout layout(plan, call.bounds, operands.reports_blocks);
+  operands.layer = static_cast<int>(queries.layer);
+  operands.first_head = plan.impl().first_head;
+
+  const WorkspaceLayout layout(plan, call.bounds, queries.listing());
   WINNOW_ASSIGN_OR_RETURN(Address memory,
                           MemoryOf(queries.workspace, "workspace", device, layout.end));
   call.batch.partials = reinterpret_cast<float*>(memory + layout.partials);
@@ -79,6 +105,10 @@ absl::Status AddQueries(const Plan& plan, const Queries& queries, PagedCall& cal
   operands.lse = reinterpret_cast<float*>(memory + layout.lse);
   operands.lists = {reinterpret_cast<int*>(memory + layout.list_indices),
                     reinterpret_cast<int*>(memory + layout.list_pages), layout.list_width};
+  if (call.bounds.most_stripes > 0) {
+    operands.draws = {reinterpret_cast<float*>(memory + layout.weights),
+                      reinterpret_cast<HeadBar*>(memory + layout.bars), call.bounds.most_stripes};
+  }
 
   WINNOW_RETURN_IF_ERROR(Override(queries.sink_logits,
                                   {"sink_logits", device, DType::kFloat32, {heads}, "[q_heads]"},
@@ -86,13 +116,7 @@ absl::Status AddQueries(const Plan& plan, const Queries& queries, PagedCall& cal
   WINNOW_RETURN_IF_ERROR(
       Override(queries.lse, {"lse", device, DType::kFloat32, {rows, heads}, "[tokens, q_heads]"},
                operands.lse));
-  return Override(queries.blocks,
-                  {"blocks",
-                   device,
-                   DType::kInt32,
-                   {rows, g.kv_heads, layout.list_width},
-                   "[tokens, kv_heads, most blocks]"},
-                  operands.lists.indices);
+  return AddListing(plan.impl(), queries, call.batch);
 }
 
 // Either half may be null.
@@ -107,6 +131,7 @@ absl::Status Run(const Plan& plan, const Pages& pages, const NewTokens* tokens,
 
   PagedCall call = {.batch = {.pool = own.pool,
                               .tiling = planned.planner.tiling,
+                              .operands = {.channel_scales = own.channel_scales},
                               .rows = static_cast<int>(rows),
                               .tables = planned.plan.tables,
                               .writes = planned.plan.writes,

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
@@ -61,17 +62,26 @@ struct PageArrays {
   Representation representation = Representation::kSketch;
 };
 
+// A layer's channel scales, [kv_heads, head_dim], from a sample of its queries and its keys in host
+// memory. One forward pass over 1,024 random tokens is enough.
+absl::StatusOr<std::vector<float>> FindChannelScales(const Array& q, const Array& k);
+
 // One layer's pages. It does not own their memory, which need not be cleared.
+//
+// `channel_scales` is float32 [kv_heads, head_dim] on the pages' device, or none for all ones. They
+// must be finite and above 0, and not change while the pages hold keys. See docs/selection.md.
 class Pages {
  public:
   // The memory that Allocate() needs.
   static absl::StatusOr<int64_t> Bytes(const PageSpec& spec, int64_t count);
   // Lays pages out in `memory`, which is uint8.
-  static absl::StatusOr<Pages> Allocate(const PageSpec& spec, int64_t count, const Array& memory);
+  static absl::StatusOr<Pages> Allocate(const PageSpec& spec, int64_t count, const Array& memory,
+                                        const std::optional<Array>& channel_scales);
 
   // Of one head of one page.
   static absl::StatusOr<int64_t> SketchBytes(const PageSpec& spec);
-  static absl::StatusOr<Pages> View(const PageArrays& arrays);
+  static absl::StatusOr<Pages> View(const PageArrays& arrays,
+                                    const std::optional<Array>& channel_scales);
 
   struct Impl;
   const Impl& impl() const { return *impl_; }
@@ -104,6 +114,9 @@ struct Batch {
   std::optional<Array> prompts;
 };
 
+// What a call reports of the tokens that it read.
+enum class Listing : uint8_t { kNone, kBlocks, kTokens };
+
 // One forward pass's work, for any pages of the shape and the device that it was made for.
 class Plan {
  public:
@@ -118,10 +131,10 @@ class Plan {
   // It keeps nothing of the batch's arrays.
   absl::Status Fill(const Batch& batch, void* stream = nullptr) const;
 
-  // The width of Queries::blocks.
-  int64_t MostBlocks() const;
+  // The width of Queries::blocks, or of Queries::tokens.
+  int64_t ListWidth(Listing listing) const;
   // What a call with this many query tokens needs while it runs.
-  int64_t WorkspaceBytes(int64_t tokens, bool with_blocks = false) const;
+  int64_t WorkspaceBytes(int64_t tokens, Listing listing = Listing::kNone) const;
 
   struct Impl;
   const Impl& impl() const { return *impl_; }
@@ -144,13 +157,22 @@ struct Queries {
   Array out;        // [tokens, q_heads, value_dim]
   Array workspace;  // uint8. Calls on one stream can share it.
 
-  int64_t layer = 0;            // Its number in the model.
+  int64_t layer = 0;            // Its number in the model, on which the draw depends.
   std::optional<double> scale;  // The default is 1 / sqrt(head_dim), and MLA has none.
   std::optional<double> soft_cap;
   std::optional<Array> sink_logits;  // float32 [q_heads]
   std::optional<Array> lse;          // float32 [tokens, q_heads]
-  // int32 [tokens, kv_heads, Plan::MostBlocks()]: those read, ascending, padded with -1.
+  // One of these two may report what was read, whichever the plan's method reads. They are int32
+  // [tokens, kv_heads, Plan::ListWidth()], and -1 is padding. Blocks are ascending and then padded.
+  // Tokens and their padding are in any order.
   std::optional<Array> blocks;
+  std::optional<Array> tokens;
+  std::optional<Array> weights;  // With `tokens`, float32 of the same shape. 0 for padding.
+
+  Listing listing() const {
+    if (tokens) return Listing::kTokens;
+    return blocks ? Listing::kBlocks : Listing::kNone;
+  }
 };
 
 // Appends, then attends.

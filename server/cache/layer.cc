@@ -8,15 +8,15 @@ namespace winnow {
 namespace {
 
 PageKind KvPage(const Layout& layout, Memory& memory) {
-  return {layout.hot_blocks > 0 ? &memory.host : &memory.device, layout.geometry.kv_page_bytes()};
+  return {layout.hot_tokens > 0 ? &memory.host : &memory.device, layout.geometry.kv_page_bytes()};
 }
 
 PageKind RepresentationPage(const Layout& layout, Memory& memory) {
   return {&memory.device, layout.geometry.representation_page_bytes()};
 }
 
-int HotSlots(const Layout& layout, int length) {
-  return HotSet::SlotsFor(CeilDiv(length, layout.geometry.block_size), layout.hot_blocks);
+int HotTokensFor(const Layout& layout, int length) {
+  return HotPage::TokensFor(layout.geometry, length, layout.hot_tokens);
 }
 
 }  // namespace
@@ -34,12 +34,12 @@ absl::StatusOr<Layer::Reservation> Layer::Reserve(const Layout& layout, Memory& 
                             representations_.Reserve(spares, RepresentationPage(layout, memory),
                                                      memory.device, units.pieces(g.page_units())));
   }
-  if (const int slots = HotSlots(layout, std::max(added.end, spares.length));
-      slots > hot_.slots()) {
-    absl::StatusOr<Page> page = spares.Take({&memory.device, HotBlocks::Bytes(g, slots)});
-    // Hot blocks only save time, and a reserved write must not fail.
+  if (const int hot = HotTokensFor(layout, std::max(added.end, spares.length));
+      hot > hot_.tokens()) {
+    absl::StatusOr<Page> page = spares.Take({&memory.device, HotTokens::Bytes(g, hot)});
+    // Hot tokens only save time, and a reserved write must not fail.
     if (!page.ok() && added.end > spares.length) return page.status();
-    if (page.ok()) reservation.hot = {*std::move(page), slots};
+    if (page.ok()) reservation.hot = {*std::move(page), hot};
   }
   return reservation;
 }
@@ -51,8 +51,8 @@ Spares::Counts Layer::CountGrowth(const Layout& layout, Memory& memory, int leng
   kv_.CountGrowth(KvPage(layout, memory), memory.device, CeilDiv(length, g.page_tokens), counts);
   representations_.CountGrowth(RepresentationPage(layout, memory), memory.device,
                                CeilDiv(length / g.unit_tokens(), g.page_units()), counts);
-  if (const int slots = HotSlots(layout, length); slots > hot_.slots()) {
-    ++counts[{&memory.device, HotBlocks::Bytes(g, slots)}];
+  if (const int hot = HotTokensFor(layout, length); hot > hot_.tokens()) {
+    ++counts[{&memory.device, HotTokens::Bytes(g, hot)}];
   }
   return counts;
 }
@@ -60,7 +60,7 @@ Spares::Counts Layer::CountGrowth(const Layout& layout, Memory& memory, int leng
 void Layer::Commit(Reservation reservation, PendingChanges& changes) {
   kv_.Commit(std::move(reservation.kv), changes);
   representations_.Commit(std::move(reservation.representations), changes);
-  if (reservation.hot.slots() > 0) hot_ = std::move(reservation.hot);
+  if (reservation.hot.tokens() > 0) hot_ = std::move(reservation.hot);
   length_ += reservation.tokens;
 }
 
@@ -83,6 +83,19 @@ void Layer::Truncate(const Layout& layout, int length) {
   length == 0 ? void(hot_ = {}) : hot_.Truncate(length);
   length_ = length;
   first_stored_ = std::min(first_stored_, length);
+  outdated_until_ = std::min(outdated_until_, length / kGroupTokens * kGroupTokens);
+}
+
+void Layer::UseScales(uint64_t version, int position) {
+  if (std::exchange(scales_version_, version) == version) return;
+  outdated_until_ = position / kGroupTokens * kGroupTokens;
+}
+
+Range Layer::TakeOutdated(int64_t most_groups) {
+  const int end = outdated_until_;
+  outdated_until_ =
+      static_cast<int>(std::max<int64_t>(first_stored_, end - most_groups * kGroupTokens));
+  return {outdated_until_, end};
 }
 
 int Layer::ShortestTruncation(const Layout& layout) const {

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/descriptor.h"
-#include "server/cache/hot_set.h"
+#include "server/cache/hot_page.h"
 #include "server/cache/page_table.h"
 
 namespace winnow {
@@ -16,8 +16,8 @@ struct Layout {
   int layers = 0;
   int window = 0;  // 0 for none.
   int rollback = 0;
-  // If above 0, KV pages are in host memory, and the device keeps this many blocks per head.
-  int hot_blocks = 0;
+  // If above 0, KV pages are in host memory, and the device keeps this many tokens per head.
+  int hot_tokens = 0;
 
   bool operator==(const Layout&) const = default;
 
@@ -27,7 +27,7 @@ struct Layout {
   }
   // Where a tenant's pages of this layout lie.
   PagePool PoolIn(const Memory& memory) const {
-    const Account& kv = hot_blocks > 0 ? memory.host : memory.device;
+    const Account& kv = hot_tokens > 0 ? memory.host : memory.device;
     return PagePool::Packed(geometry, kv.arena().memory(), memory.device.arena().memory());
   }
 };
@@ -42,7 +42,7 @@ class Layer {
     int tokens = 0;
     PageTable::Reservation kv;
     PageTable::Reservation representations;
-    HotSet hot;  // Empty if the present one will do.
+    HotPage hot;  // Empty if the present one will do.
   };
 
   Layer() = default;
@@ -75,14 +75,23 @@ class Layer {
   const PageTable& representations() const { return representations_; }
   // Its tables, for a launch whose tables count from the start of this memory.
   Descriptor Describe(const Layout& layout, const Memory& memory) const;
-  HotSet& hot() { return hot_; }
+  HotPage& hot() { return hot_; }
+
+  // From this position on, keys are sketched with this version of the channel scales. If that is a
+  // new one, the sketches before it are outdated.
+  void UseScales(uint64_t version, int position);
+  // Returns the positions of up to this many of the outdated groups, which the caller must sketch.
+  Range TakeOutdated(int64_t most_groups);
+  bool outdated() const { return outdated_until_ > first_stored_; }
 
  private:
   PageTable kv_;
   PageTable representations_;
-  HotSet hot_;
+  HotPage hot_;
   int length_ = 0;
   int first_stored_ = 0;
+  uint64_t scales_version_ = 0;
+  int outdated_until_ = 0;  // It starts a group.
 };
 
 }  // namespace winnow

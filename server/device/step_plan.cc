@@ -13,11 +13,15 @@ int MostTokens(std::span<const StagedTokens> list) {
 
 void Include(const Geometry& g, const QueryRun& run, Bounds& bounds) {
   if (run.tokens == 0) return;
-  bounds.fetched |= run.fetched;
   if (!run.scored()) return;
+  if (run.sampled()) {
+    const int stripes = run.selector.StripesFor(g, run.View(run.tokens - 1)).count;
+    bounds.most_stripes = std::max(bounds.most_stripes, stripes);
+    return;
+  }
   const int blocks = run.SeenByAny({0, run.tokens}).pieces(g.block_size).size();
   const int in_window = run.window > 0 ? CeilDiv(run.window, g.block_size) + 1 : blocks;
-  bounds.most_blocks = std::max(bounds.most_blocks, std::min(blocks, in_window));
+  bounds.most_blocks = std::max({1, bounds.most_blocks, std::min(blocks, in_window)});
   bounds.most_spans = std::max(bounds.most_spans, run.Spans(g).size());
   bounds.usual_scored = std::max(bounds.usual_scored, run.tokens);
   bounds.shared |= run.selector.shared;
@@ -51,6 +55,9 @@ PagedCall StepPlan::Plan(const StepParams& params) {
   bounds.work =
       bounds.work + planner.PlanWrites(SerialScan(), Link(params.writes), write_count, writes);
   for (const QueryRun& run : std::span(runs, 2 * query_count)) Include(g, run, bounds);
+  for (const auto& [descriptor, operands] : params.queries) {
+    if (descriptor.fetched) bounds.most_sets = std::max(bounds.most_sets, operands.hot.sets());
+  }
 
   return {.batch = {.pool = params.pool,
                     .tiling = planner.tiling,

@@ -16,8 +16,8 @@ constexpr int kMostDecodeTokens = 16;
 class BatchJob final : public Job {
  public:
   BatchJob(Batch::Use use, const BatchRequest& request, const CallOptions& call,
-           Querier::Reply reply = {})
-      : use_(use), request_(request), call_(call), reply_(reply) {}
+           Querier::Reply reply = {}, bool unseen = false)
+      : use_(use), request_(request), call_(call), reply_(reply), unseen_(unseen) {}
 
   bool lengthy() const override {
     return std::ranges::any_of(request_.items, [](const BatchRequest::Item& item) {
@@ -36,7 +36,9 @@ class BatchJob final : public Job {
       }
     }
     if (use_ != Batch::Use::kAppend) {
-      WINNOW_ASSIGN_OR_RETURN(QueryPlan plan, QueryPlan::Create(batch_, request_, call_.region));
+      const bool for_scores = std::holds_alternative<Scores*>(reply_);
+      WINNOW_ASSIGN_OR_RETURN(QueryPlan plan,
+                              QueryPlan::Create(batch_, request_, call_.region, for_scores));
       WINNOW_ASSIGN_OR_RETURN(querier_, Querier::Create(std::move(plan), reply_, call_, launch,
                                                         state.options.max_request_bytes));
     }
@@ -44,26 +46,45 @@ class BatchJob final : public Job {
       WINNOW_RETURN_IF_ERROR(writer_->TakePages());
       writer_->Record();
     }
+    if (!unseen_) LearnScales();
     return absl::OkStatus();
   }
 
   bool Stage(Launch& launch) override {
-    return launch.Join(batch_.cache->pool, querier_ ? querier_->q_heads() : 0) &&
+    return launch.Join(batch_.cache->pool, querier_ ? querier_->plan().q_heads : 0) &&
            (!writer_ || writer_->Stage(launch, rows_, call_.region)) &&
            (!querier_ || querier_->Stage(launch));
   }
 
   void Finish(State& state, Tenant& /*tenant*/, Seconds compute) override {
+    if (querier_) querier_->CompleteReply(compute);
+    if (unseen_) return;
     batch_.Finish(state.options.now());
     state.options.observer->OnBatch(batch_.size());
-    if (querier_) querier_->Finish(state, compute);
+    if (querier_) querier_->Account(state);
   }
 
  private:
+  void LearnScales() const {
+    for (const Batch::Item& item : batch_.items) {
+      if (item.tokens == 0) continue;
+      batch_.ScalesOf(item).Learn(batch_.geometry(), [&](ScaleLearner& learner) {
+        if (writer_) {
+          learner.SeeKeys(item.sequence.get(), {item.length - item.tokens, item.length},
+                          rows_.k + item.first_row * writer_->k_bytes());
+        }
+        if (!querier_) return;
+        const QueryPlan& plan = querier_->plan();
+        learner.SeeQueries(item.tokens, plan.q_heads, plan.q + item.first_row * plan.q_bytes());
+      });
+    }
+  }
+
   Batch::Use use_;
   const BatchRequest& request_;
   const CallOptions& call_;
   Querier::Reply reply_;
+  bool unseen_;
   Batch batch_;
   Writer::NewRows rows_;
   std::optional<Writer> writer_;
@@ -79,6 +100,11 @@ std::unique_ptr<Job> Append(const BatchRequest& request, const CallOptions& call
 std::unique_ptr<Job> Attend(const BatchRequest& request, AttentionResult& result,
                             const CallOptions& call) {
   return std::make_unique<BatchJob>(Batch::Use::kRead, request, call, &result);
+}
+
+std::unique_ptr<Job> AttendUnseen(const BatchRequest& request, AttentionResult& result,
+                                  const CallOptions& call) {
+  return std::make_unique<BatchJob>(Batch::Use::kRead, request, call, &result, /*unseen=*/true);
 }
 
 std::unique_ptr<Job> Step(const BatchRequest& request, AttentionResult& result,

@@ -13,6 +13,9 @@ namespace winnow {
 std::unique_ptr<Job> Append(const BatchRequest&, const CallOptions&);
 // With an output_offset, these two leave the output's bytes in the call's region.
 std::unique_ptr<Job> Attend(const BatchRequest&, AttentionResult&, const CallOptions&);
+// The same for the server's own use: it is not counted, audited or learned from.
+std::unique_ptr<Job> AttendUnseen(const BatchRequest& request, AttentionResult& result,
+                                  const CallOptions& call);
 std::unique_ptr<Job> Step(const BatchRequest&, AttentionResult&, const CallOptions&);
 std::unique_ptr<Job> Score(const BatchRequest&, Scores&, const CallOptions&);
 

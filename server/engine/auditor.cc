@@ -9,11 +9,13 @@
 namespace winnow {
 namespace {
 
-// An Attend that is not counted as one, and that fails if its tokens may have been rewritten.
+// An Attend that fails if its tokens may have been rewritten.
 class AuditJob final : public Job {
  public:
-  AuditJob(const Audit& audit, AttentionResult& result)
-      : audit_(audit), request_(audit.Request()), attend_(Attend(request_, result, call_)) {}
+  AuditJob(const Audit& audit, const Selection& selection, AttentionResult& result)
+      : audit_(audit),
+        request_(audit.Request(selection)),
+        attend_(AttendUnseen(request_, result, call_)) {}
 
   absl::Status Start(State& state, Tenant& tenant, const Launch& launch) override {
     const auto sequence = tenant.handles.Find<SequenceState>(audit_.sequence);
@@ -23,6 +25,9 @@ class AuditJob final : public Job {
     return attend_->Start(state, tenant, launch);
   }
   bool Stage(Launch& launch) override { return attend_->Stage(launch); }
+  void Finish(State& state, Tenant& tenant, Seconds compute) override {
+    attend_->Finish(state, tenant, compute);
+  }
 
  private:
   const Audit& audit_;
@@ -38,8 +43,17 @@ std::vector<float> Floats(const std::string& data, DType dtype) {
   return values;
 }
 
-void Report(const Audit& audit, const AttentionResult& dense, Observer& observer) {
-  std::vector<float> kept = Floats(audit.lse, DType::kFloat32);
+// The log of the mass that each head read. The lse of a step that samples is that of the whole
+// context, so `repeat` is that step again, with the share of it that was read.
+std::vector<float> MassRead(const Audit& audit, const AttentionResult& repeat) {
+  if (!audit.sampled) return Floats(audit.lse, DType::kFloat32);
+  std::vector<float> read = Floats(repeat.lse.bytes, DType::kFloat32);
+  for (size_t i = 0; i < read.size(); ++i) read[i] += std::log(repeat.mass->as<float>()[i]);
+  return read;
+}
+
+void ReportAudit(const Audit& audit, std::vector<float> kept, const AttentionResult& dense,
+                 Observer& observer) {
   const std::vector<float> lse = Floats(dense.lse.bytes, DType::kFloat32);
   for (size_t i = 0; i < kept.size(); ++i) kept[i] = std::min(std::exp(kept[i] - lse[i]), 1.0F);
 
@@ -65,11 +79,19 @@ void Report(const Audit& audit, const AttentionResult& dense, Observer& observer
 void Auditor::Serve() {
   Observer& observer = *state_.options.observer;
   while (const std::optional<Audit> audit = state_.audits.Take()) {
+    const auto run = [&](const Selection& selection, AttentionResult& result) {
+      auto job = std::make_unique<AuditJob>(*audit, selection, result);
+      return scheduler_
+          .RunWhenIdle(std::move(job), {audit->sequence}, {.identity = audit->identity})
+          .ok();
+    };
     AttentionResult dense;
-    const absl::Status status =
-        scheduler_.RunWhenIdle(std::make_unique<AuditJob>(*audit, dense), {audit->sequence},
-                               {.identity = audit->identity});
-    status.ok() ? Report(*audit, dense, observer) : observer.OnAuditDropped();
+    AttentionResult repeat;
+    if (run(kDense, dense) && (!audit->sampled || run(*audit->sampled, repeat))) {
+      ReportAudit(*audit, MassRead(*audit, repeat), dense, observer);
+    } else {
+      observer.OnAuditDropped();
+    }
   }
 }
 

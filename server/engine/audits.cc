@@ -16,11 +16,14 @@ std::optional<Tensor> CopyOf(const std::optional<InputTensor>& tensor) {
 
 }  // namespace
 
-BatchRequest Audit::Request() const {
+BatchRequest Audit::Request(const Selection& selection) const {
   BatchRequest request = {.cache = cache,
                           .items = {{.sequence = sequence, .layer = layer, .tokens = 1}},
                           .q = AsInput(q),
-                          .options = {.selection = kDense, .scale = scale, .soft_cap = soft_cap},
+                          .options = {.selection = selection,
+                                      .scale = scale,
+                                      .soft_cap = soft_cap,
+                                      .return_mass = !selection.dense},
                           .positions = {&position, 1}};
   if (sink_logits) request.options.sink_logits = AsInput(*sink_logits);
   return request;
@@ -37,6 +40,8 @@ void Audits::Sample(const Identity& identity, const QueryPlan& plan, const std::
     if (plan.selectors[i].PickFor(g, view).exact()) continue;
 
     const int64_t row = item.first_row + item.tokens - 1;
+    Selection sampled = plan.SelectionOf(item);
+    sampled.method = Selection::Method::kSample;
     absl::MutexLock lock(&mutex_);
     if (waiting_.size() == kMostWaiting) {
       // The oldest is the least likely to find its sequence unchanged.
@@ -54,6 +59,7 @@ void Audits::Sample(const Identity& identity, const QueryPlan& plan, const std::
          .scale = plan.logits.scale,
          .soft_cap = plan.options->soft_cap,
          .sink_logits = CopyOf(plan.options->sink_logits),
+         .sampled = plan.selectors[i].samples ? std::optional(sampled) : std::nullopt,
          .output = RowOf(output, plan.output_bytes(), row),
          .lse = RowOf(lse, plan.q_heads * int64_t{sizeof(float)}, row)});
   }

@@ -15,8 +15,8 @@ struct QueryPlan;
 // One token of a sparse step, to be repeated densely. It holds no pages: tokens do not change once
 // written, so the sequence's own will do unless it has been truncated since.
 struct Audit {
-  // The dense Attend, which views this.
-  BatchRequest Request() const;
+  // The Attend, which views this.
+  BatchRequest Request(const Selection& selection) const;
 
   Identity identity;
   std::string cache;
@@ -28,6 +28,8 @@ struct Audit {
   double scale;
   std::optional<double> soft_cap;
   std::optional<Tensor> sink_logits;
+  // If the step sampled, how.
+  std::optional<Selection> sampled;
   // What the sparse step gave.
   std::string output;
   std::string lse;

@@ -35,6 +35,7 @@ struct Batch {
   void Finish(Clock::time_point now) const;
 
   int size() const { return static_cast<int>(items.size()); }
+  LayerScales& ScalesOf(const Item& item) const { return cache->scales[item.request->layer]; }
   const Layout& layout() const { return cache->layout; }
   const Geometry& geometry() const { return cache->layout.geometry; }
 

@@ -37,6 +37,7 @@ struct BatchRequest {
     std::optional<InputTensor> tokens;
     bool return_blocks = false;
     bool return_mass = false;
+    bool return_tokens = false;
   };
 
   absl::string_view cache;

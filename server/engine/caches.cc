@@ -10,6 +10,7 @@ constexpr int kMaxLayers = 1024;
 constexpr int kMaxNameBytes = 256;
 constexpr int kDefaultRollback = 256;
 constexpr int kDefaultHotTokens = 4096;
+constexpr int kMaxHotBlocks = 2048;
 
 absl::StatusOr<Geometry> ParseGeometry(const LayoutRequest& spec) {
   const bool known = spec.dtype >= 0 && spec.dtype <= kLastDType;
@@ -29,22 +30,22 @@ absl::StatusOr<Geometry> ParseGeometry(const LayoutRequest& spec) {
   return geometry;
 }
 
-absl::StatusOr<int> ParseHotBlocks(const LayoutRequest& spec, int block_size) {
+absl::StatusOr<int> ParseHotTokens(const LayoutRequest& spec, int block_size) {
   if (!spec.host) {
     if (spec.hot_tokens) return Invalid("hot_tokens is %d, but needs host", *spec.hot_tokens);
     return 0;
   }
   const int64_t tokens = spec.hot_tokens.value_or(kDefaultHotTokens);
   WINNOW_RETURN_IF_ERROR(
-      CheckMultiple("hot_tokens", tokens, 8 * block_size, kMaxHotSlots * block_size));
-  return static_cast<int>(tokens / block_size);
+      CheckMultiple("hot_tokens", tokens, 8 * block_size, kMaxHotBlocks * block_size));
+  return static_cast<int>(tokens);
 }
 
 absl::StatusOr<Layout> ParseLayout(const LayoutRequest& spec) {
   WINNOW_RETURN_IF_ERROR(CheckRange("layers", spec.layers, 1, kMaxLayers));
   Layout layout = {.layers = static_cast<int>(spec.layers)};
   WINNOW_ASSIGN_OR_RETURN(layout.geometry, ParseGeometry(spec));
-  WINNOW_ASSIGN_OR_RETURN(layout.hot_blocks, ParseHotBlocks(spec, layout.geometry.block_size));
+  WINNOW_ASSIGN_OR_RETURN(layout.hot_tokens, ParseHotTokens(spec, layout.geometry.block_size));
   if (!spec.window) {
     if (spec.rollback) return Invalid("rollback is %d, but needs a window", *spec.rollback);
     return layout;
@@ -55,6 +56,36 @@ absl::StatusOr<Layout> ParseLayout(const LayoutRequest& spec) {
   layout.window = static_cast<int>(*spec.window);
   layout.rollback = static_cast<int>(rollback);
   return layout;
+}
+
+Shape ScalesShape(const Layout& layout) {
+  return {layout.layers, layout.geometry.kv_heads, layout.geometry.head_dim};
+}
+
+absl::StatusOr<std::optional<Tensor>> ParseScales(const LayoutRequest& spec, const Layout& layout) {
+  if (!spec.channel_scales) return std::nullopt;
+  const InputTensor& given = *spec.channel_scales;
+  WINNOW_RETURN_IF_ERROR(CheckTakesChannelScales(layout.geometry));
+  WINNOW_RETURN_IF_ERROR(CheckTensor(given, "channel_scales", DType::kFloat32));
+  WINNOW_RETURN_IF_ERROR(
+      CheckShape(given, "channel_scales", ScalesShape(layout), "[layers, kv_heads, head_dim]"));
+  Tensor scales = {DType::kFloat32, ShapeOf(given), std::string(given.data)};
+  for (const float scale : scales.as<float>()) {
+    WINNOW_RETURN_IF_ERROR(CheckPositive("an entry of channel_scales", scale));
+  }
+  return scales;
+}
+
+std::shared_ptr<CacheState> NewCache(const std::string& name, const Layout& layout,
+                                     const std::optional<Tensor>& scales, Memory& memory) {
+  auto cache = std::make_shared<CacheState>(CacheState{name, layout, memory, scales});
+  const std::span<const float> all = scales ? scales->as<float>() : std::span<const float>();
+  const size_t each = all.size() / layout.layers;
+  for (int layer = 0; layer < layout.layers; ++layer) {
+    const std::span own = all.subspan(layer * each, each);
+    cache->scales.emplace_back(layout.geometry, std::vector(own.begin(), own.end()));
+  }
+  return cache;
 }
 
 int64_t KvBytesPerToken(const Layout& layout) {
@@ -69,21 +100,37 @@ absl::StatusOr<std::shared_ptr<CacheState>> CreateCache(const State& state, Tena
                                                         LayoutDifference difference) {
   WINNOW_RETURN_IF_ERROR(CheckRange("the length of name", std::ssize(name), 1, kMaxNameBytes));
   WINNOW_ASSIGN_OR_RETURN(const Layout layout, ParseLayout(spec));
+  WINNOW_ASSIGN_OR_RETURN(const std::optional<Tensor> scales, ParseScales(spec, layout));
   auto& caches = tenant.caches;
   if (!caches.contains(name)) {
-    if (layout.hot_blocks > 0 && state.host_arena.total_bytes() == 0) {
+    if (layout.hot_tokens > 0 && state.host_arena.total_bytes() == 0) {
       return Unready("host is set, and the server has no --host_memory");
     }
     WINNOW_RETURN_IF_ERROR(
         CheckLimit("caches", std::ssize(caches) + 1, state.options.max_caches, "max_caches"));
-    caches[name] = std::make_shared<CacheState>(CacheState{name, layout, tenant.memory});
+    caches[name] = NewCache(name, layout, scales, tenant.memory);
   }
   const std::shared_ptr<CacheState>& cache = caches[name];
-  if (cache->layout != layout) {
-    return absl::AlreadyExistsError(absl::StrFormat(
-        "cache %s exists with another spec (%s)", Quote(name), difference(cache->layout, layout)));
+  const bool same_scales = scales && cache->given_scales
+                               ? scales->bytes == cache->given_scales->bytes
+                               : !scales && !cache->given_scales;
+  if (cache->layout == layout && same_scales) return cache;
+  return absl::AlreadyExistsError(absl::StrFormat(
+      "cache %s exists with another spec (%s)", Quote(name),
+      cache->layout == layout ? "modified: channel_scales" : difference(cache->layout, layout)));
+}
+
+absl::StatusOr<Tensor> ChannelScalesOf(const State& state, const CacheState& cache) {
+  Tensor all;
+  WINNOW_RETURN_IF_ERROR(Allocate(all, "channel_scales", DType::kFloat32, ScalesShape(cache.layout),
+                                  state.options.max_request_bytes));
+  const std::span<float> values = Elements<float>(all);
+  std::ranges::fill(values, 1);
+  for (size_t layer = 0; layer < cache.scales.size(); ++layer) {
+    std::ranges::copy(cache.scales[layer].newest(),
+                      &values[layer * values.size() / cache.scales.size()]);
   }
-  return cache;
+  return all;
 }
 
 absl::Status DeleteCache(Tenant& tenant, const std::string& name, bool force) {
@@ -108,7 +155,7 @@ int64_t BytesPerToken(const Layout& layout) {
 }
 
 int64_t HostBytesPerToken(const Layout& layout) {
-  return layout.hot_blocks > 0 ? KvBytesPerToken(layout) : 0;
+  return layout.hot_tokens > 0 ? KvBytesPerToken(layout) : 0;
 }
 
 }  // namespace winnow

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "server/engine/input_tensor.h"
 #include "server/engine/state.h"
 
 namespace winnow {
@@ -23,18 +24,22 @@ struct LayoutRequest {
   bool fp8 = false;
   bool host = false;
   std::optional<int64_t> hot_tokens;
+  std::optional<InputTensor> channel_scales;
 };
 
 // Says how two layouts differ, in the caller's terms.
 using LayoutDifference = absl::FunctionRef<std::string(const Layout& before, const Layout& after)>;
 
-// A cache that exists is no error, if its layout is the same.
+// A cache that exists is no error, if its layout and its channel scales are the same.
 absl::StatusOr<std::shared_ptr<CacheState>> CreateCache(const State& state, Tenant& tenant,
                                                         const std::string& name,
                                                         const LayoutRequest& spec,
                                                         LayoutDifference difference);
 // With `force`, it releases the cache's sequences too.
 absl::Status DeleteCache(Tenant& tenant, const std::string& name, bool force);
+
+// Those that each layer's next sparse step will use, for a cache of sketches.
+absl::StatusOr<Tensor> ChannelScalesOf(const State& state, const CacheState& cache);
 
 // What one more token takes in all layers: of the device's pool, and of the host's.
 int64_t BytesPerToken(const Layout& layout);

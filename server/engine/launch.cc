@@ -1,12 +1,21 @@
 #include "server/engine/launch.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <utility>
 
 #include "winnow/status_macros.h"
 
 namespace winnow {
+namespace {
+
+uint64_t NewLaunchNumber() {
+  static std::atomic<uint64_t> latest = 0;
+  return ++latest;
+}
+
+}  // namespace
 
 absl::StatusOr<Launch> Launch::Create(Backend& backend, int64_t workspace_bytes) {
   const int64_t side_bytes = RoundUp(workspace_bytes / 8, kAlignment);
@@ -23,7 +32,8 @@ Launch::Launch(Backend& backend, MirroredBuffer mirror, Buffer scratch, int64_t 
       scratch_memory_(std::move(scratch)),
       inputs_{.begin = 0, .capacity = side_bytes},
       outputs_{.begin = side_bytes, .capacity = side_bytes},
-      scratch_{.begin = 0, .capacity = scratch_bytes} {}
+      scratch_{.begin = 0, .capacity = scratch_bytes},
+      number_(NewLaunchNumber()) {}
 
 int64_t Launch::Area::TakeFirst(int64_t bytes) {
   return begin + std::exchange(first, first + RoundUp(bytes, kAlignment));
@@ -128,6 +138,7 @@ absl::StatusOr<std::optional<Seconds>> Launch::Collect() {
                                                operations, downloads_, deliveries_);
   for (Area* area : {&inputs_, &outputs_, &scratch_}) area->first = area->last = 0;
   query_tokens_ = 0;
+  number_ = NewLaunchNumber();
   return Seconds(*seconds);
 }
 

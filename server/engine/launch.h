@@ -83,6 +83,8 @@ class Launch {
     query_tokens_ += tokens.descriptor.tokens;
   }
 
+  // It is above 0, and no other filling of any launch has it.
+  uint64_t number() const { return number_; }
   bool empty() const { return entries() == 0; }
   int64_t entries() const;
 
@@ -137,6 +139,7 @@ class Launch {
   int64_t query_tokens_ = 0;
   PagePool pool_;
   int q_heads_ = 0;
+  uint64_t number_;
 };
 
 }  // namespace winnow

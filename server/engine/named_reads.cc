@@ -14,7 +14,10 @@ absl::StatusOr<NamedReads> NamedReads::Create(const Batch& batch,
   if (options.selection || std::ranges::any_of(batch.items, selects)) {
     return Invalid("selection cannot be combined with %s, which names what to read", field);
   }
-  if (options.return_blocks) return Invalid("return_blocks cannot be combined with %s", field);
+  if (options.return_blocks || options.return_tokens) {
+    return Invalid("return_%s cannot be combined with %s",
+                   options.return_blocks ? "blocks" : "tokens", field);
+  }
   WINNOW_RETURN_IF_ERROR(CheckIndices(tensor, field));
   WINNOW_RETURN_IF_ERROR(
       CheckShape(tensor, field, {batch.tokens, g.kv_heads, kAny}, "[tokens, kv_heads, n]"));

@@ -12,15 +12,15 @@ constexpr int64_t kPadding = 8 * Launch::kAlignment;
 constexpr int kColumnsPerPass = 128;
 
 absl::Status CheckScoreOptions(const QueryPlan& plan) {
-  if (plan.named || plan.options->return_blocks || plan.options->return_mass ||
-      plan.options->sink_logits) {
+  if (plan.named || plan.options->return_blocks || plan.options->return_tokens ||
+      plan.options->return_mass || plan.options->sink_logits) {
     return Invalid(
-        "blocks, tokens, return_blocks, return_mass and sink_logits have no meaning for Score");
+        "blocks, tokens, return_blocks, return_tokens, return_mass and sink_logits have no meaning "
+        "for Score");
   }
   return CheckItems(plan.batch->size(), [&](int i) {
     if (plan.selectors[i].mass > 0) return Invalid("selection.mass has no meaning for Score");
-    const std::optional<Selection>& own = plan.batch->items[i].request->selection;
-    const bool dense = own.value_or(plan.options->selection.value_or(Selection())).dense;
+    const bool dense = plan.SelectionOf(plan.batch->items[i]).dense;
     return dense ? Invalid("selection is dense, which has no scores") : absl::OkStatus();
   });
 }
@@ -28,7 +28,7 @@ absl::Status CheckScoreOptions(const QueryPlan& plan) {
 }  // namespace
 
 Querier::Querier(QueryPlan plan, Reply reply, const CallOptions& call)
-    : plan_(std::move(plan)), call_(&call) {
+    : plan_(std::move(plan)), call_(&call), scales_(plan_.batch->size()) {
   if (auto* const* result = std::get_if<AttentionResult*>(&reply)) {
     result_ = *result;
   } else {
@@ -47,7 +47,7 @@ absl::StatusOr<Querier> Querier::Create(QueryPlan plan, Reply reply, const CallO
     for (int token = 0; token < p.batch->items[i].tokens; ++token) {
       const Pick pick = querier.PickAt({i, token});
       widest = std::max(widest, pick.count);
-      longest = std::max(longest, pick.blocks.end);
+      longest = std::max(longest, pick.entries.end);
       if (const Launch::Need need = querier.NeedOf(pick); !launch.CouldFit(need)) {
         return absl::ResourceExhaustedError(absl::StrFormat(
             "one query token needs %d bytes in, %d out and %d of scratch, and gets at most 1/8, "
@@ -70,21 +70,27 @@ Launch::Need Querier::NeedOf(const Pick& pick) const {
                        .outputs = plan_.output_bytes() + plan_.q_heads * kWord + kPadding};
   if (plan_.named) need.inputs += plan_.named->input_bytes();
   if (on_host()) {
-    need.outputs += g.kv_heads * kWord;
-    // An exact query has a list only if its blocks can all be hot.
-    if (pick.count <= plan_.batch->layout().hot_blocks) need.scratch = kPadding + 2 * list_bytes;
+    const HotTokens hot = {.tokens = plan_.batch->layout().hot_tokens};
+    need.outputs += kWord * g.kv_heads * hot.sets();
+    // An exact query has a list only if it can all be hot.
+    if (pick.count << pick.shift <= hot.tokens) need.scratch = kPadding + 2 * list_bytes;
   }
   if (IsScored(pick)) {
-    need.scratch = kPadding + ScoringBytes(pick) + 2 * list_bytes;
-    need.outputs += scores_ != nullptr ? kWord * g.kv_heads * pick.blocks.size()
-                                       : list_bytes + (plan_.q_heads + g.kv_heads) * kWord;
+    const int64_t weights_bytes = pick.stripes > 0 ? list_bytes : 0;
+    const int64_t bars_bytes = BarCount(pick) * int64_t{sizeof(HeadBar)};
+    need.inputs += g.sketched() ? kWord * g.kv_heads * g.head_dim : 0;  // Channel scales.
+    need.scratch = kPadding + ScoringBytes(pick) + 2 * list_bytes + weights_bytes + bars_bytes;
+    const BatchRequest::Options& options = *plan_.options;
+    if (scores_ != nullptr) need.outputs += kWord * g.kv_heads * pick.entries.size();
+    if (options.return_blocks || options.return_tokens) need.outputs += list_bytes + weights_bytes;
+    need.outputs += (plan_.q_heads + g.kv_heads) * kWord + (options.return_mass ? bars_bytes : 0);
   }
   return need;
 }
 
 int64_t Querier::BytesRead(const Pick& pick) const {
   const Geometry& g = geometry();
-  const int64_t scored = pick.exact() ? 0 : int64_t{pick.candidates.size()} * g.block_size;
+  const int64_t scored = pick.exact() ? 0 : int64_t{pick.candidates.size()} << pick.shift;
   const int unit_bytes = g.sketched() ? g.sketch().used_bytes() : g.unit_bytes();
   return KvBytes(pick) + g.kv_heads * scored * unit_bytes / g.unit_tokens();
 }
@@ -97,9 +103,11 @@ const Batch::Item* Querier::Seek(Cursor& cursor) const {
   return nullptr;
 }
 
-int64_t Querier::Admit(Launch& launch) const {
+int64_t Querier::Admit(Launch& launch) {
   const int tokens_per_pass = CeilDiv(kColumnsPerPass, plan_.q_heads / geometry().kv_heads);
   Launch::Need need = {.entries = 0};
+  const Batch& batch = *plan_.batch;
+  int scaled = -1;  // The last item whose scales are staged.
   for (Cursor at = next_; Seek(at) != nullptr; ++at.token) {
     const Pick pick = PickAt(at);
     const bool dense = pick.exact() && !plan_.named;
@@ -107,6 +115,15 @@ int64_t Querier::Admit(Launch& launch) const {
     const bool allowed = launch.allowance > Launch::kTransferCost * (need.inputs + need.outputs);
     const Launch::Need more = need + NeedOf(pick);
     if (!(allowed || rides) || !launch.Fits(more)) break;
+    if (IsScored(pick) && std::exchange(scaled, at.item) != at.item) {
+      // Sketching a layer again takes an entry of its own.
+      if (!launch.Fits(more + Launch::Need{})) break;
+      const Batch::Item& item = batch.items[at.item];
+      const std::optional<ChannelScales> scales = batch.ScalesOf(item).StageForQuery(
+          *item.layer, batch.layout(), batch.cache->memory, launch);
+      if (!scales) break;
+      scales_[at.item] = *scales;
+    }
     need = more;
     if (rides) continue;
     launch.allowance -= (dense ? 2 : 1) * BytesRead(pick);

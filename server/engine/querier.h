@@ -19,11 +19,13 @@ class Querier {
   static absl::StatusOr<Querier> Create(QueryPlan plan, Reply reply, const CallOptions& call,
                                         const Launch& launch, int64_t reply_limit_bytes);
 
-  int q_heads() const { return plan_.q_heads; }
+  const QueryPlan& plan() const { return plan_; }
 
   // As in Job.
   bool Stage(Launch& launch);
-  void Finish(State& state, Seconds compute);
+  // After its last launch. The second tells the metrics and the audits.
+  void CompleteReply(Seconds compute);
+  void Account(State& state);
 
  private:
   static constexpr int64_t kWord = 4;  // A float or an int.
@@ -37,7 +39,7 @@ class Querier {
   Querier(QueryPlan plan, Reply reply, const CallOptions& call);
 
   const Geometry& geometry() const { return plan_.batch->geometry(); }
-  bool on_host() const { return plan_.batch->layout().hot_blocks > 0; }
+  bool on_host() const { return plan_.batch->layout().hot_tokens > 0; }
   Pick PickAt(Cursor at) const {
     const Range view = plan_.View(plan_.batch->items[at.item], at.token);
     return plan_.selectors[at.item].PickFor(geometry(), view);
@@ -48,8 +50,10 @@ class Querier {
   // One block more, since a window's later tokens in the same run may see that many.
   int64_t ScoringBytes(const Pick& pick) const {
     const int kv_heads = geometry().kv_heads;
-    return ScoringScratch::TokenBytes(kv_heads, plan_.q_heads / kv_heads, pick.blocks.size() + 1);
+    const int blocks = pick.stripes > 0 ? 0 : pick.entries.size() + 1;
+    return ScoringScratch::TokenBytes(kv_heads, plan_.q_heads / kv_heads, blocks);
   }
+  int64_t BarCount(const Pick& pick) const { return int64_t{pick.stripes} * plan_.q_heads; }
   Launch::Need NeedOf(const Pick& pick) const;
   int64_t KvBytes(const Pick& pick) const {
     return int64_t{geometry().kv_heads} * pick.tokens * geometry().token_bytes();
@@ -61,18 +65,22 @@ class Querier {
 
   // Moves on to the first token from there, and returns its item, or null after the last.
   const Batch::Item* Seek(Cursor& cursor) const;
-  // How many of the next tokens the launch takes. It spends the allowance for what they read.
-  int64_t Admit(Launch& launch) const;
+  // How many of the next tokens the launch takes. It spends the allowance for what they read, and
+  // stages their channel scales.
+  int64_t Admit(Launch& launch);
   // Takes up to `most` of the next tokens: as many as one descriptor can stand for.
   Descriptor TakeTokens(int64_t most);
   // These add to tokens that begin at `row` of the request.
   void StageScores(int64_t row, StagedTokens& tokens, Launch& launch);
   void StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& tokens, Launch& launch);
-  void StageFetch(Layer& layer, int64_t row, StagedTokens& tokens, Launch& launch);
+  void StageFetch(Layer& layer, const Pick& pick, int64_t row, StagedTokens& tokens,
+                  Launch& launch);
+  void StageBars(const Pick& pick, int64_t row, StagedTokens& tokens, Launch& launch);
   void StageWeighing(int64_t row, StagedTokens& tokens, Launch& launch);
-  // Where the reply wants the blocks of this row, or null.
-  int* ReportedBlocks(int64_t row) const;
-  void ReportFetches(Observer& observer, int64_t dropped);
+  // Puts the reply's list of an exact query in its row.
+  void ReportAll(const Pick& pick, int64_t row) const;
+  void CompleteMass();
+  void CountFetches(int64_t dropped);
 
   QueryPlan plan_;
   // One of these is null.
@@ -81,18 +89,32 @@ class Querier {
 
   const CallOptions* call_;
   std::byte* output_ = nullptr;
+  Tensor* lists_ = nullptr;  // The reply's blocks or tokens, if it has either.
 
   Cursor next_;
+  std::vector<ChannelScales> scales_;  // Per item, in the launch that is being filled.
   int64_t bytes_read_ = 0;
   int64_t dense_bytes_ = 0;
 
   // For a cache in host memory.
   int64_t bytes_in_place_ = 0;
-  int64_t hot_lookups_ = 0;
-  std::vector<int64_t> hot_rows_;
-  std::vector<int> misses_;  // [tokens, kv_heads]
+  int64_t hot_lookups_ = 0;  // These two are in tokens.
+  int64_t hot_misses_ = 0;
+  struct Fetch {
+    int64_t row;
+    std::vector<int> misses;  // As in HotTokens.
+  };
+  std::vector<Fetch> fetches_;
 
   std::vector<int> dropped_;  // [tokens, kv_heads]: blocks that a selection's mass saved.
+
+  // For return_mass: those of some rows that sample.
+  struct Bars {
+    int64_t row;
+    int stripes;
+    std::vector<HeadBar> values;  // As in Draws.
+  };
+  std::vector<Bars> bars_;
 };
 
 }  // namespace winnow

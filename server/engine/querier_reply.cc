@@ -11,6 +11,21 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+// Each list's tokens ascending, with their weights, and then its padding.
+void SortLists(Tensor& tokens, Tensor& weights) {
+  const std::span<int> positions = Elements<int>(tokens);
+  const std::span<float> values = Elements<float>(weights);
+  std::vector<std::pair<unsigned, float>> list(tokens.shape[2]);
+  for (size_t first = 0; first < positions.size(); first += list.size()) {
+    for (size_t i = 0; i < list.size(); ++i) list[i] = {positions[first + i], values[first + i]};
+    std::ranges::sort(list, {}, &std::pair<unsigned, float>::first);
+    for (size_t i = 0; i < list.size(); ++i) {
+      positions[first + i] = static_cast<int>(list[i].first);
+      values[first + i] = list[i].second;
+    }
+  }
+}
+
 }  // namespace
 
 absl::Status Querier::AllocateResult(int widest, int64_t limit_bytes) {
@@ -33,12 +48,16 @@ absl::Status Querier::AllocateResult(int widest, int64_t limit_bytes) {
     std::ranges::fill(Elements<float>(*result_->mass), -kInfinity);
   }
   if (std::ranges::any_of(plan_.selectors, &Selector::mass)) dropped_.resize(tokens * g.kv_heads);
-  if (on_host()) misses_.resize(tokens * g.kv_heads);
-  if (!plan_.options->return_blocks) return absl::OkStatus();
-  WINNOW_RETURN_IF_ERROR(Allocate(result_->blocks.emplace(), "blocks", DType::kInt32,
-                                  {tokens, g.kv_heads, widest}, limit_bytes));
-  std::ranges::fill(Elements<int>(*result_->blocks), -1);
-  return absl::OkStatus();
+
+  const bool by_token = plan_.options->return_tokens;
+  if (!by_token && !plan_.options->return_blocks) return absl::OkStatus();
+  const Shape lists = {tokens, g.kv_heads, widest};
+  lists_ = &(by_token ? result_->tokens : result_->blocks).emplace();
+  WINNOW_RETURN_IF_ERROR(
+      Allocate(*lists_, by_token ? "tokens" : "blocks", DType::kInt32, lists, limit_bytes));
+  std::ranges::fill(Elements<int>(*lists_), -1);
+  if (!by_token) return absl::OkStatus();
+  return Allocate(result_->weights.emplace(), "weights", DType::kFloat32, lists, limit_bytes);
 }
 
 absl::Status Querier::AllocateScores(int longest, int64_t limit_bytes) {
@@ -49,35 +68,54 @@ absl::Status Querier::AllocateScores(int longest, int64_t limit_bytes) {
   return Allocate(scores_->counts, "counts", DType::kInt32, {tokens}, limit_bytes);
 }
 
-void Querier::ReportFetches(Observer& observer, int64_t dropped) {
+void Querier::CountFetches(int64_t dropped) {
   const Geometry& g = geometry();
   int64_t dropped_hot = 0;
-  for (size_t i = 0; dropped > 0 && i < hot_rows_.size(); ++i) {
-    const auto row = dropped_.begin() + hot_rows_[i] * g.kv_heads;
-    dropped_hot = std::reduce(row, row + g.kv_heads, dropped_hot);
+  for (const auto& [row, own] : fetches_) {
+    hot_misses_ = std::reduce(own.begin(), own.end(), hot_misses_);
+    if (dropped == 0) continue;
+    const auto first = dropped_.begin() + row * g.kv_heads;
+    dropped_hot = std::reduce(first, first + g.kv_heads, dropped_hot);
   }
-  const int64_t misses = std::reduce(misses_.begin(), misses_.end(), int64_t{0});
-  result_->bytes_fetched = bytes_in_place_ + (misses - (dropped - dropped_hot)) * g.block_bytes();
-  observer.OnFetch(hot_lookups_ - dropped_hot - misses, misses, result_->bytes_fetched);
+  const int64_t spared = (dropped - dropped_hot) * g.block_size;
+  result_->bytes_fetched = bytes_in_place_ + (hot_misses_ - spared) * g.token_bytes();
+  hot_lookups_ -= dropped_hot * g.block_size;
 }
 
-void Querier::Finish(State& state, Seconds compute) {
-  if (result_ == nullptr) return;
-  if (result_->mass) {
-    // So far it holds the log of what was skipped. What was read is known exactly.
-    const float* lse = Elements<float>(result_->lse).data();
-    for (float& mass : Elements<float>(*result_->mass)) {
-      const float read = *lse++;
-      mass = mass == -kInfinity ? 1 : 1 / (1 + std::exp(mass - read));
+void Querier::CompleteMass() {
+  const std::span<float> masses = Elements<float>(*result_->mass);
+  const std::span<float> lse = Elements<float>(result_->lse);
+  // For blocks it holds the log of what was skipped, and lse is that of what was read.
+  for (size_t i = 0; i < masses.size(); ++i) {
+    masses[i] = masses[i] == -kInfinity ? 1 : 1 / (1 + std::exp(masses[i] - lse[i]));
+  }
+  // With sampling, lse is that of both, and each stripe has a part of what was skipped.
+  const size_t group = plan_.q_heads / geometry().kv_heads;
+  for (const auto& [row, stripes, bars] : bars_) {
+    for (size_t i = 0; i < bars.size(); ++i) {
+      const size_t head = row * plan_.q_heads + i / (stripes * group) * group + i % group;
+      masses[head] = std::max(masses[head] - std::exp(bars[i].skipped - lse[head]), 0.0F);
     }
   }
+}
+
+void Querier::CompleteReply(Seconds compute) {
+  if (result_ == nullptr) return;
+  if (result_->mass) CompleteMass();
+  if (result_->tokens) SortLists(*result_->tokens, *result_->weights);
   const int64_t dropped = std::reduce(dropped_.begin(), dropped_.end(), int64_t{0});
   bytes_read_ -= dropped * geometry().block_bytes();
-  if (on_host()) ReportFetches(*state.options.observer, dropped);
+  if (on_host()) CountFetches(dropped);
   result_->bytes_read = bytes_read_;
   result_->dense_bytes = dense_bytes_;
   result_->compute_seconds = compute.count();
-  state.options.observer->OnAttention(bytes_read_, dense_bytes_);
+}
+
+void Querier::Account(State& state) {
+  if (result_ == nullptr) return;
+  Observer& observer = *state.options.observer;
+  if (on_host()) observer.OnFetch(hot_lookups_ - hot_misses_, hot_misses_, result_->bytes_fetched);
+  observer.OnAttention(bytes_read_, dense_bytes_);
   state.audits.Sample(call_->identity, plan_, output_, Elements(result_->lse).data());
 }
 

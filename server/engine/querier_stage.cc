@@ -32,7 +32,10 @@ bool Querier::Stage(Launch& launch) {
   for (int done = 0; done < count;) {
     const Batch::Item& item = *Seek(next_);
     StagedTokens tokens = {TakeTokens(count - done), all};
+    const int taken = tokens.descriptor.tokens;
     tokens.operands.q.data = all.q.at(done, 0);
+    tokens.operands.channel_scales = scales_[next_.item];
+    tokens.operands.layer = static_cast<int>(item.request->layer);
     if (result_ == nullptr) {
       StageScores(first + done, tokens, launch);
     } else {
@@ -41,7 +44,7 @@ bool Querier::Stage(Launch& launch) {
       StageReads(*item.layer, item.tokens == 1, first + done, tokens, launch);
     }
     launch.AddQueries(tokens);
-    done += tokens.descriptor.tokens;
+    done += taken;
   }
   return Seek(next_) == nullptr;
 }
@@ -76,17 +79,34 @@ void Querier::StageScores(int64_t row, StagedTokens& tokens, Launch& launch) {
   const int64_t kv_heads = geometry().kv_heads;
   const Pick pick = tokens.descriptor.selector.PickFor(geometry(), tokens.descriptor.View(0));
   const int64_t stride = scores_->scores.shape[2];
-  float* to = Elements<float>(scores_->scores).data() + row * kv_heads * stride + pick.blocks.begin;
+  float* to =
+      Elements<float>(scores_->scores).data() + row * kv_heads * stride + pick.entries.begin;
+  int& count = Elements<int>(scores_->counts)[row];
+  count = pick.count;
+  if (const Selector& selector = tokens.descriptor.selector; selector.samples) {
+    count = pick.exact() ? 0 : selector.StripesFor(geometry(), pick.entries).drawn;
+    if (pick.exact()) {
+      // It has no stripes, and nothing for the device to do.
+      for (int head = 0; head < kv_heads; ++head) {
+        std::fill_n(to + head * stride, pick.count, std::numeric_limits<float>::infinity());
+      }
+      tokens.descriptor.tokens = 0;
+      return;
+    }
+  }
   tokens.descriptor.reads = Reads::kNothing;
-  tokens.operands.scores = launch.Output(to, pick.blocks.size(), kv_heads, stride);
-  Elements<int>(scores_->counts)[row] = pick.count;
+  tokens.operands.scores = launch.Output(to, pick.entries.size(), kv_heads, stride);
   launch.KeepForScoring(ScoringBytes(pick));
 }
 
-int* Querier::ReportedBlocks(int64_t row) const {
-  if (!result_->blocks) return nullptr;
-  Tensor& blocks = *result_->blocks;
-  return Elements<int>(blocks).data() + row * blocks.shape[1] * blocks.shape[2];
+void Querier::ReportAll(const Pick& pick, int64_t row) const {
+  for (int head = 0; head < geometry().kv_heads; ++head) {
+    const int64_t first = (row * lists_->shape[1] + head) * lists_->shape[2];
+    const std::span entries = Elements<int>(*lists_).subspan(first, pick.count);
+    std::iota(entries.begin(), entries.end(), pick.entries.begin);
+    if (result_->weights)
+      std::fill_n(Elements<float>(*result_->weights).data() + first, pick.count, 1);
+  }
 }
 
 void Querier::StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& tokens,
@@ -102,43 +122,61 @@ void Querier::StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& to
     return;
   }
 
-  // Several tokens of one item would compete for the hot blocks, and a long dense query flush them.
+  // Several tokens of one item would compete for the hot ones, and a long dense query flush them.
   const Pick first = descriptor.selector.PickFor(g, descriptor.View(0));
-  const int slots = layer.hot().slots();
-  const bool hot =
-      slots > 0 && alone && first.count > 0 && (!first.exact() || first.count <= slots);
-  const int64_t stride = result_->blocks ? result_->blocks->shape[2] : 0;
+  const int room = layer.hot().tokens();
+  const bool hot = room > 0 && alone && first.count > 0 &&
+                   (!first.exact() || first.count << first.shift <= room);
   for (int nth = 0; nth < descriptor.tokens; ++nth) {
     const Pick pick = descriptor.selector.PickFor(g, descriptor.View(nth));
     bytes_read_ += BytesRead(pick);
     if (on_host() && !hot) bytes_in_place_ += KvBytes(pick);
     if (!pick.exact()) launch.KeepForScoring(ScoringBytes(pick));
-    for (int head = 0; pick.exact() && stride > 0 && head < g.kv_heads; ++head) {
-      int* reported = ReportedBlocks(row + nth) + head * stride;
-      std::iota(reported, reported + pick.count, pick.blocks.begin);
-    }
+    if (pick.exact() && lists_ != nullptr) ReportAll(pick, row + nth);
   }
   if (first.exact() && !hot) return;
 
   const int64_t lists = int64_t{descriptor.tokens} * g.kv_heads;
-  const auto scratch = [&] {
-    return reinterpret_cast<int*>(launch.Scratch(lists * first.count * kWord));
+  // A word for each entry, which goes to the reply's tensor if there is one.
+  const auto words = [&]<typename Word>(Word, Tensor* reported) {
+    if (reported == nullptr || first.exact()) {
+      return reinterpret_cast<Word*>(launch.Scratch(lists * first.count * kWord));
+    }
+    const int64_t stride = reported->shape[2];
+    return launch.Output(&Elements<Word>(*reported)[row * g.kv_heads * stride], first.count, lists,
+                         stride);
   };
-  const bool reported = !first.exact() && stride > 0;
-  tokens.operands.lists = {
-      reported ? launch.Output(ReportedBlocks(row), first.count, lists, stride) : scratch(),
-      scratch(), first.count};
-  if (hot) StageFetch(layer, row, tokens, launch);
-  if (!first.exact()) StageWeighing(row, tokens, launch);
+  tokens.operands.lists = {words(0, lists_), words(0, nullptr), first.count};
+  if (hot) StageFetch(layer, first, row, tokens, launch);
+  if (first.stripes > 0) {
+    tokens.operands.draws.weights = words(0.0F, result_->weights ? &*result_->weights : nullptr);
+    StageBars(first, row, tokens, launch);
+  } else if (!first.exact()) {
+    StageWeighing(row, tokens, launch);
+  }
 }
 
-void Querier::StageFetch(Layer& layer, int64_t row, StagedTokens& tokens, Launch& launch) {
-  const int kv_heads = geometry().kv_heads;
+void Querier::StageFetch(Layer& layer, const Pick& pick, int64_t row, StagedTokens& tokens,
+                         Launch& launch) {
+  const int64_t kv_heads = geometry().kv_heads;
   tokens.descriptor.fetched = true;
-  tokens.operands.hot = layer.hot().Use(geometry(), layer.length());
-  tokens.operands.hot.misses = launch.Output(&misses_[row * kv_heads], kv_heads);
-  hot_lookups_ += int64_t{kv_heads} * tokens.operands.lists.width;
-  hot_rows_.push_back(row);
+  HotTokens& hot = tokens.operands.hot = layer.hot().Use(layer.length(), pick.shift);
+  fetches_.push_back({row, std::vector<int>(kv_heads * hot.sets())});
+  hot.misses = launch.Output(fetches_.back().misses.data(), kv_heads * hot.sets());
+  hot_lookups_ += kv_heads * (pick.stripes > 0 ? pick.tokens : pick.count << pick.shift);
+}
+
+void Querier::StageBars(const Pick& pick, int64_t row, StagedTokens& tokens, Launch& launch) {
+  const int64_t count = tokens.descriptor.tokens * BarCount(pick);
+  Draws& draws = tokens.operands.draws;
+  draws.stripes = pick.stripes;
+  if (!result_->mass) {
+    draws.bars = reinterpret_cast<HeadBar*>(launch.Scratch(count * int64_t{sizeof(HeadBar)}));
+    return;
+  }
+  tokens.descriptor.weighed = true;
+  bars_.push_back({row, pick.stripes, std::vector<HeadBar>(count)});
+  draws.bars = launch.Output(bars_.back().values.data(), count);
 }
 
 void Querier::StageWeighing(int64_t row, StagedTokens& tokens, Launch& launch) {

@@ -19,6 +19,9 @@ absl::Status CheckQ(const Batch& batch, const InputTensor& q) {
 
 absl::Status CheckOptions(const Geometry& g, const BatchRequest::Options& options,
                           int64_t q_heads) {
+  if (options.return_blocks && options.return_tokens) {
+    return Invalid("return_blocks cannot be combined with return_tokens");
+  }
   if (options.return_mass) {
     if (!g.sketched()) return Invalid("return_mass needs the sketch representation");
     if (options.names_reads()) {
@@ -28,6 +31,12 @@ absl::Status CheckOptions(const Geometry& g, const BatchRequest::Options& option
   if (!options.sink_logits) return absl::OkStatus();
   WINNOW_RETURN_IF_ERROR(CheckTensor(*options.sink_logits, "sink_logits", DType::kFloat32));
   return CheckShape(*options.sink_logits, "sink_logits", {q_heads}, "[q_heads]");
+}
+
+Report ReportFor(const BatchRequest::Options& options, bool for_scores) {
+  if (for_scores) return Report::kScores;
+  if (options.return_tokens) return Report::kTokens;
+  return options.return_blocks ? Report::kBlocks : Report::kNothing;
 }
 
 absl::Status CheckViews(const QueryPlan& plan, const Batch::Item& item) {
@@ -49,7 +58,7 @@ absl::Status CheckViews(const QueryPlan& plan, const Batch::Item& item) {
 }  // namespace
 
 absl::StatusOr<QueryPlan> QueryPlan::Create(const Batch& batch, const BatchRequest& request,
-                                            const Region& region) {
+                                            const Region& region, bool for_scores) {
   const InputTensor& q = request.q;
   const BatchRequest::Options& options = request.options;
   const std::span<const int64_t> positions = request.positions;
@@ -75,12 +84,13 @@ absl::StatusOr<QueryPlan> QueryPlan::Create(const Batch& batch, const BatchReque
   if (options.names_reads()) {
     WINNOW_ASSIGN_OR_RETURN(plan.named, NamedReads::Create(batch, options));
   }
+  const Report report = ReportFor(options, for_scores);
   WINNOW_ASSIGN_OR_RETURN(const Selector common,
-                          MakeSelector(options.selection.value_or(Selection()), g));
+                          MakeSelector(options.selection.value_or(Selection()), g, report));
   plan.selectors.assign(batch.size(), common);
   WINNOW_RETURN_IF_ERROR(CheckItems(batch.size(), [&](int i) -> absl::Status {
     if (const std::optional<Selection>& own = batch.items[i].request->selection) {
-      WINNOW_ASSIGN_OR_RETURN(plan.selectors[i], MakeSelector(*own, g));
+      WINNOW_ASSIGN_OR_RETURN(plan.selectors[i], MakeSelector(*own, g, report));
     }
     return CheckViews(plan, batch.items[i]);
   }));

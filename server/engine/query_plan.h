@@ -11,8 +11,13 @@ namespace winnow {
 // A request's queries once they are validated: what each sees, and how it chooses what to read.
 struct QueryPlan {
   static absl::StatusOr<QueryPlan> Create(const Batch& batch, const BatchRequest& request,
-                                          const Region& region);
+                                          const Region& region, bool for_scores);
 
+  // As the request has it.
+  Selection SelectionOf(const Batch::Item& item) const {
+    if (item.request->selection) return *item.request->selection;
+    return options->selection ? *options->selection : Selection();
+  }
   // For the `token`-th query of an item.
   int Position(const Batch::Item& item, int token) const;
   Range View(const Batch::Item& item, int token) const {

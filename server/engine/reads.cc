@@ -23,7 +23,9 @@ class LayerJob : public Job {
 
   const Geometry& geometry() const { return sequence_->cache->layout.geometry; }
   const PagePool& pool() const { return sequence_->cache->pool; }
-  const Layer& layer() const { return sequence_->layers[layer_]; }
+  CacheState& cache() const { return *sequence_->cache; }
+  Layer& layer() const { return sequence_->layers[layer_]; }
+  LayerScales& scales() const { return cache().scales[layer_]; }
 
  private:
   absl::string_view handle_;
@@ -90,6 +92,7 @@ class RepresentationsJob final : public LayerJob {
       : LayerJob(handle, layer), result_(result) {}
 
   bool Stage(Launch& launch) override {
+    if (!contents_.empty() && !StageSketching(launch)) return false;
     const int64_t page_bytes = geometry().representation_page_bytes();
     while (fetched_ < std::ssize(contents_)) {
       const auto [page, offset] = std::div(fetched_, page_bytes);
@@ -118,6 +121,16 @@ class RepresentationsJob final : public LayerJob {
   }
 
  private:
+  // Returns whether the sketches were up to date. A launch would copy them before it made new ones.
+  bool StageSketching(Launch& launch) {
+    if (!launch.Join(pool(), 0) || !launch.Fits({.inputs = scales().input_bytes()})) return false;
+    const int64_t entries = launch.entries();
+    scales().StageForQuery(layer(), cache().layout, cache().memory, launch);
+    scales_ = scales().values();
+    if (launch.entries() > entries) fetched_ = 0;
+    return launch.entries() == entries;
+  }
+
   absl::Status Prepare(int64_t limit_bytes) override {
     const Geometry& g = geometry();
     units_ = {layer().first_stored() / g.unit_tokens(), layer().length() / g.unit_tokens()};
@@ -159,17 +172,18 @@ class RepresentationsJob final : public LayerJob {
   void UnpackSketch(const std::byte* sketch, int unit, int head) {
     const Geometry& g = geometry();
     const SketchLayout layout = g.sketch();
-    const SketchLayout::Steps steps = layout.steps(sketch);
     const int64_t index = unit - units_.begin;
 
     const auto* codes = reinterpret_cast<const int8_t*>(sketch + layout.mean_offset());
-    std::transform(codes, codes + g.head_dim,
-                   &Elements<float>(*result_.means)[(index * g.kv_heads + head) * g.head_dim],
-                   [&](float code) { return steps.mean * code; });
+    const ChannelScales scales =
+        ChannelScales{scales_.empty() ? nullptr : scales_.data()}.of(g, head);
+    float* mean = &Elements<float>(*result_.means)[(index * g.kv_heads + head) * g.head_dim];
+    for (int c = 0; c < g.head_dim; ++c) {
+      mean[c] = layout.steps(sketch).mean * static_cast<float>(codes[c]) / scales[c];
+    }
     for (int key = 0; key < kGroupTokens; ++key) {
       const int64_t row = (index * kGroupTokens + key) * g.kv_heads + head;
-      Elements<float>(*result_.magnitudes)[row] =
-          steps.magnitude * static_cast<float>(sketch[layout.magnitudes_offset() + key]);
+      Elements<float>(*result_.magnitudes)[row] = layout.magnitude(sketch, key);
       std::byte* signs = &Elements(*result_.signs)[row * g.head_dim / 8];
       for (int byte = 0; byte < g.head_dim / 8; ++byte) {
         signs[byte] = sketch[4 * layout.sign_index(key, byte / 4) + byte % 4];
@@ -180,6 +194,7 @@ class RepresentationsJob final : public LayerJob {
   Representations& result_;
   Range units_;
   Range pages_;
+  std::vector<float> scales_;
   std::vector<std::byte> contents_;
   int64_t fetched_ = 0;
 };

@@ -71,7 +71,7 @@ absl::Status PoolIsFull(const CacheState& cache, int item, absl::string_view wha
       absl::ResourceExhaustedError(absl::StrFormat(
           "item %d: the pool is full: the pages for %s do not fit in %s%s", item, what,
           cache.memory.device.DescribeRoom(),
-          cache.layout.hot_blocks == 0 ? "" : " and " + cache.memory.host.DescribeRoom())),
+          cache.layout.hot_tokens == 0 ? "" : " and " + cache.memory.host.DescribeRoom())),
       {item});
 }
 

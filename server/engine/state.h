@@ -13,6 +13,7 @@
 #include "server/device/backend.h"
 #include "server/engine/audits.h"
 #include "server/engine/handles.h"
+#include "server/engine/layer_scales.h"
 #include "server/engine/options.h"
 
 namespace winnow {
@@ -22,6 +23,8 @@ struct CacheState {
   std::string name;
   Layout layout;
   Memory& memory;  // Its tenant's.
+  std::optional<Tensor> given_scales;
+  std::vector<LayerScales> scales;
   PagePool pool = layout.PoolIn(memory);
   int64_t sequences = 0;
 };

@@ -121,7 +121,11 @@ bool Writer::Stage(Launch& launch, const NewRows& rows, const Region& region) {
     const Batch::Item& item = batch_->items[writes_[staged_writes_].item];
     const int64_t row = item.first_row + item.tokens - left.size();
     if (row >= rows.end) break;
-    if (!launch.Fits({})) return false;
+    LayerScales& scales = batch_->ScalesOf(item);
+    const bool sketches = g().UnitsCompletedBy(left).size() > 0;
+    if (!launch.Fits({.inputs = sketches ? scales.input_bytes() : 0})) return false;
+    const ChannelScales channel_scales =
+        sketches ? scales.StageForWrite(*item.layer, left.begin, launch) : ChannelScales{};
     if (row >= uploaded.end) uploaded = Upload(launch, rows, row, region);
     if (row >= uploaded.end) return false;
 
@@ -131,7 +135,8 @@ bool Writer::Stage(Launch& launch, const NewRows& rows, const Region& region) {
     descriptor.position = left.begin;
     launch.writes.push_back({descriptor,
                              {.k = Rows::Packed(uploaded.k, g().kv_heads, g().key_bytes()),
-                              .v = Rows::Packed(uploaded.v, g().kv_heads, g().value_bytes())}});
+                              .v = Rows::Packed(uploaded.v, g().kv_heads, g().value_bytes()),
+                              .channel_scales = channel_scales}});
     left.begin += descriptor.tokens;
     // A launch writes to a sequence once. Its kernel would do two writes side by side.
     if (left.size() > 0) return uploaded.end == rows.end;

@@ -9,6 +9,9 @@
 namespace winnow::messages {
 namespace {
 
+static_assert(static_cast<int>(Selection::Method::kSample) == v1::METHOD_SAMPLE &&
+              static_cast<int>(Selection::Method::kBlocks) == v1::Method_MAX);
+
 Selection Decode(const v1::Selection& in) {
   return {.budget = If(in.has_budget(), in.budget()),
           .ratio = If(in.has_ratio(), in.ratio()),
@@ -16,7 +19,9 @@ Selection Decode(const v1::Selection& in) {
           .recent = If(in.has_recent(), in.recent()),
           .shared = in.shared(),
           .dense = in.dense(),
-          .mass = If(in.has_mass(), in.mass())};
+          .mass = If(in.has_mass(), in.mass()),
+          .method = If(in.method() != v1::METHOD_UNSPECIFIED,
+                       static_cast<Selection::Method>(in.method()))};
 }
 
 BatchRequest::Options Decode(const v1::AttentionOptions& in) {
@@ -28,7 +33,8 @@ BatchRequest::Options Decode(const v1::AttentionOptions& in) {
           .blocks = If(in.has_blocks(), View(in.blocks())),
           .tokens = If(in.has_tokens(), View(in.tokens())),
           .return_blocks = in.return_blocks(),
-          .return_mass = in.return_mass()};
+          .return_mass = in.return_mass(),
+          .return_tokens = in.return_tokens()};
 }
 
 // For any of the four requests.
@@ -62,6 +68,8 @@ absl::Status RunAttention(auto make_job, Scheduler& scheduler, const auto& reque
   if (call.output_offset) out.mutable_output()->set_offset(*call.output_offset);
   Move(result.lse, *out.mutable_lse());
   if (result.blocks) Move(*result.blocks, *out.mutable_blocks());
+  if (result.tokens) Move(*result.tokens, *out.mutable_tokens());
+  if (result.weights) Move(*result.weights, *out.mutable_weights());
   if (result.mass) Move(*result.mass, *out.mutable_mass());
   out.set_bytes_read(result.bytes_read);
   out.set_dense_bytes(result.dense_bytes);

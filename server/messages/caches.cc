@@ -25,7 +25,8 @@ LayoutRequest Decode(const v1::CacheSpec& in) {
           .rollback = If(in.has_rollback(), in.rollback()),
           .fp8 = in.fp8(),
           .host = in.host(),
-          .hot_tokens = If(in.has_hot_tokens(), in.hot_tokens())};
+          .hot_tokens = If(in.has_hot_tokens(), in.hot_tokens()),
+          .channel_scales = If(in.has_channel_scales(), View(in.channel_scales()))};
 }
 
 v1::CacheSpec ToSpec(const Layout& layout) {
@@ -40,8 +41,8 @@ v1::CacheSpec ToSpec(const Layout& layout) {
   spec.set_representation(static_cast<v1::Representation>(g.representation));
   spec.set_value_in_key(g.value_in_key);
   spec.set_fp8(g.fp8);
-  spec.set_host(layout.hot_blocks > 0);
-  if (spec.host()) spec.set_hot_tokens(int64_t{layout.hot_blocks} * g.block_size);
+  spec.set_host(layout.hot_tokens > 0);
+  if (spec.host()) spec.set_hot_tokens(layout.hot_tokens);
   if (layout.window > 0) {
     spec.set_window(layout.window);
     spec.set_rollback(layout.rollback);
@@ -56,6 +57,9 @@ std::string SpecDifference(const Layout& before, const Layout& after) {
 void Encode(const CacheState& cache, v1::Cache& out) {
   out.set_name(cache.name);
   *out.mutable_spec() = ToSpec(cache.layout);
+  if (std::optional<Tensor> scales = cache.given_scales) {
+    Move(*scales, *out.mutable_spec()->mutable_channel_scales());
+  }
   out.set_sequences(cache.sequences);
   out.set_bytes_per_token(BytesPerToken(cache.layout));
   out.set_host_bytes_per_token(HostBytesPerToken(cache.layout));
@@ -70,11 +74,14 @@ absl::Status CreateCache(State& state, Tenant& tenant, const v1::CreateCacheRequ
   return absl::OkStatus();
 }
 
-absl::Status DescribeCache(State& /*state*/, Tenant& tenant,
-                           const v1::DescribeCacheRequest& request,
+absl::Status DescribeCache(State& state, Tenant& tenant, const v1::DescribeCacheRequest& request,
                            v1::DescribeCacheResponse& response) {
   WINNOW_ASSIGN_OR_RETURN(const auto cache, tenant.FindCache(request.name()));
   Encode(*cache, *response.mutable_cache());
+  if (request.return_channel_scales() && cache->layout.geometry.sketched()) {
+    WINNOW_ASSIGN_OR_RETURN(Tensor scales, ChannelScalesOf(state, *cache));
+    Move(scales, *response.mutable_channel_scales());
+  }
   return absl::OkStatus();
 }
 

@@ -98,8 +98,8 @@ class Metrics final : public Observer {
   Gauge& streams_ = Level("streams", "Open gRPC sessions.");
   Gauge& lanes_ = Level("lanes", "Open shared-memory lanes.");
   Gauge& draining_ = Level("draining", "1 while the server refuses new sequences.");
-  Counter& hot_hits_ = Count("hot_hits_total", "Selected blocks that were hot.");
-  Counter& hot_misses_ = Count("hot_misses_total", "Selected blocks that were not hot.");
+  Counter& hot_hits_ = Count("hot_hits_total", "Selected tokens that were hot.");
+  Counter& hot_misses_ = Count("hot_misses_total", "Selected tokens that were not hot.");
   Counter& fetched_bytes_ =
       Count("fetched_bytes_total", "Keys and values that attention read from host memory.");
 

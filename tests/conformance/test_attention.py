@@ -30,8 +30,8 @@ SHAPES = {
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", SHAPES)
-def test_decode_and_prefill_in_one_batch(make_rig, shape, dtype):
-    rig = make_rig(dtype=dtype, **SHAPES[shape])
+def test_decode_and_prefill_in_one_batch(make_rig, shape, dtype, method):
+    rig = make_rig(method=method, dtype=dtype, **SHAPES[shape])
     sequences = [rig.sequence(n) for n in (1300, 700, 0, 1100, 50, 333)]
     options = {"scale": 0.03} if rig.spec.value_in_key else {}
     selection = [SPARSE, DENSE, DENSE, SPARSE, SPARSE, DENSE]
@@ -43,15 +43,17 @@ def test_decode_and_prefill_in_one_batch(make_rig, shape, dtype):
     "spec",
     [
         {"dtype": "bfloat16", "group": 4, "head_dim": 128},
-        {"dtype": "float16", "group": 3, "head_dim": 72, "representation": "min_max"},
+        {"dtype": "float16", "group": 3, "head_dim": 72},
         {"dtype": "float32", "group": 1, "block_size": 64, "window": 700},
         {"dtype": "bfloat16", "group": 16, **MLA},
         {"dtype": "bfloat16", "group": 4, "head_dim": 80, "fp8": True},
     ],
     ids=["bfloat16", "float16", "float32", "mla", "fp8"],
 )
-def test_a_little_of_everything(make_rig, spec):
-    rig = make_rig(**spec)
+def test_a_little_of_everything(make_rig, spec, method):
+    if method == "blocks" and spec["dtype"] == "float16":
+        spec = spec | {"representation": "min_max"}
+    rig = make_rig(method=method, **spec)
     first = rig.sequence(1085)
     sequences = [first, rig.fork(first, 1060), rig.sequence(), rig.sequence(300)]
     rig.step(sequences, [4, 1, 20, 1], selection=Selection(budget=384), scale=0.05)
@@ -59,32 +61,32 @@ def test_a_little_of_everything(make_rig, spec):
 
 
 @pytest.mark.parametrize("block", [16, 128])
-def test_lengths_around_a_block_are_exact(make_rig, block):
-    rig = make_rig(block_size=block)
+def test_lengths_around_a_block_are_exact(make_rig, block, method):
+    rig = make_rig(method=method, block_size=block)
     sequences = [rig.sequence(n - 1) for n in (1, block - 1, block, block + 1, 511, 512)]
     result = rig.step(sequences, selection=SPARSE)
     assert result.bytes_read == result.dense_bytes
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_query_that_sees_nothing_gets_zero(make_rig, dtype):
-    rig = make_rig(dtype=dtype)
+def test_a_query_that_sees_nothing_gets_zero(make_rig, dtype, method):
+    rig = make_rig(method=method, dtype=dtype)
     result = rig.attend([rig.sequence(), rig.sequence(2)], rig.q(5), [1, 4])
     assert not result.output[:3].any()
     assert np.isneginf(result.lse[:3]).all()
     rig.attend([rig.sequence()], rig.q(1), sink_logits=np.array([-np.inf, -3, 0, 12], np.float32))
 
 
-def test_an_empty_batch(make_rig):
-    rig = make_rig()
+def test_an_empty_batch(make_rig, method):
+    rig = make_rig(method=method)
     assert rig.step([], []).output.shape == (0, 4, 64)
     assert rig.step([rig.sequence(5)], [0]).lse.shape == (0, 4)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("selection", [DENSE, SPARSE], ids=["dense", "sparse"])
-def test_scale_soft_cap_and_sink_logits(make_rig, dtype, selection):
-    rig = make_rig(dtype=dtype, group=3)
+def test_scale_soft_cap_and_sink_logits(make_rig, dtype, selection, method):
+    rig = make_rig(method=method, dtype=dtype, group=3)
     sinks = np.array([-np.inf, -3, 0, 4, 9, 12], np.float32)
     sequences = [rig.sequence(2500), rig.sequence()]
     rig.step(sequences, [2, 19], selection=selection, scale=0.3, soft_cap=5.0, sink_logits=sinks)
@@ -128,15 +130,15 @@ def test_a_token_sees_nothing_after_it(make_rig, dtype, selection):
 
 @pytest.mark.parametrize("window", [1, 40, 1000])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_sliding_window(make_rig, window, dtype):
-    rig = make_rig(dtype=dtype, window=window)
+def test_sliding_window(make_rig, window, dtype, method):
+    rig = make_rig(method=method, dtype=dtype, window=window)
     long, short = rig.sequence(3333), rig.sequence()
     rig.step([long, short], [3, 100], selection=SPARSE)
     rig.step([long, short], [50, 1], selection=DENSE)
 
 
-def test_positions_and_non_causal_queries(make_rig):
-    rig = make_rig()
+def test_positions_and_non_causal_queries(make_rig, method):
+    rig = make_rig(method=method)
     sequences = [rig.sequence(2100), rig.sequence(90)]
     for selection in (DENSE, SPARSE):
         rig.attend(
@@ -193,9 +195,9 @@ def test_a_poisoned_sequence_leaves_its_batch_mates_alone(make_rig, dtype, poiso
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_million_tokens(start_server, dtype):
+def test_a_million_tokens(start_server, dtype, method):
     with winnow.connect(start_server(memory="1GiB").address) as client:
-        rig = Rig(client, dtype=dtype, kv_heads=1, head_dim=32)
+        rig = Rig(client, dtype=dtype, kv_heads=1, head_dim=32, method=method)
         sequence = rig.sequence(2**20 + 5)
         rig.step([sequence])
         rig.step([sequence], selection=DENSE)

@@ -24,15 +24,16 @@ def settled(server, samples):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_an_audit_finds_the_true_mass_and_error(start_server, dtype):
+def test_an_audit_finds_the_true_mass_and_error(start_server, dtype, method):
     server = start_server(memory="64MiB", audit_rate=1)
     with winnow.connect(server.address) as client:
-        rig = Rig(client, dtype=dtype, window=2000)
+        rig = Rig(client, dtype=dtype, window=2000, method=method)
         short, long = rig.sequence(100), rig.sequence(3000)
         options = {"scale": 0.2, "soft_cap": 6.0, "sink_logits": np.arange(4.0) + 5}
         q = rig.q(4)
         exact = rig.attend([long], q[3:], selection=winnow.DENSE, **options)
-        sparse = rig.cache.attend([short, long], 0, q, lengths=[1, 3], selection=SPARSE, **options)
+        listing = rig.listing(options | {"selection": SPARSE})
+        sparse = rig.cache.attend([short, long], 0, q, lengths=[1, 3], **listing)
         metrics = settled(server, 1)
 
     difference = oracle.wide(sparse.output[3]) - oracle.wide(exact.output[0])
@@ -40,9 +41,11 @@ def test_an_audit_finds_the_true_mass_and_error(start_server, dtype):
     assert metrics["audit_output_error_count"] == 1
     assert metrics["audit_output_error_sum"] == pytest.approx(error, rel=1e-2)
     assert metrics["audit_kept_mass_count"] == 4
-    assert metrics["audit_kept_mass_sum"] == pytest.approx(
-        np.exp(sparse.lse[3] - exact.lse).sum(), rel=1e-4
-    )
+    read = sparse.lse[3]
+    if method == "sample":
+        tokens, logits = [t[t >= 0] for t in sparse.tokens[3]], oracle.Logits(0.2, 6.0)
+        _, read = oracle.attention(q[3], *rig.held[long], tokens, logits, options["sink_logits"])
+    assert metrics["audit_kept_mass_sum"] == pytest.approx(np.exp(read - exact.lse).sum(), rel=1e-4)
     assert metrics["read_bytes_total"] == sparse.bytes_read + exact.bytes_read
 
 

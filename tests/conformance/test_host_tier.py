@@ -7,7 +7,8 @@ import winnow
 from harness import Rig, read_metrics
 
 TRANSPORTS = ["lane"]
-SPARSE = winnow.Selection(budget=256)
+SPARSE = winnow.Selection(budget=256, method="blocks")
+SAMPLED = winnow.Selection(budget=256, method="sample")
 
 
 @pytest.mark.sanitize
@@ -19,7 +20,11 @@ SPARSE = winnow.Selection(budget=256)
         ({"value_in_key": True, "value_dim": 32, "group": 16, "dtype": "float16"}, 256, SPARSE),
         ({"block_size": 32, "representation": "min_max", "window": 700}, 512, SPARSE),
         ({}, 512, winnow.Selection(budget=512, mass=0.7)),
-        ({"head_dim": 8}, 16384, winnow.Selection(budget=9600)),
+        ({"head_dim": 8}, 16384, winnow.Selection(budget=9600, method="blocks")),
+        ({"dtype": "bfloat16"}, 512, SAMPLED),
+        ({"dtype": "float16", "fp8": True, "window": 700}, 128, SAMPLED),
+        ({"value_in_key": True, "value_dim": 32, "group": 16, "dtype": "float16"}, 640, SAMPLED),
+        ({"head_dim": 8}, 4096, winnow.Selection(budget=2048, method="sample")),
     ],
     ids=str,
 )
@@ -29,11 +34,15 @@ def test_results_are_those_without_the_tier(make_rig, spec, hot_tokens, selectio
     caches = plain.cache, tiered.cache
     sequences = [cache.create_sequences(3) for cache in caches]
 
+    sampled = selection.method == "sample"
+    report = {"return_tokens" if sampled else "return_blocks": True}
+
     def step(lengths, selection):
         q, (k, v) = plain.q(sum(lengths)), plain.kv(sum(lengths))
-        options = {"lengths": lengths, "selection": selection, "scale": 0.2, "return_blocks": True}
+        options = {"lengths": lengths, "selection": selection, "scale": 0.2} | report
         a, b = (c.step(s, 0, q, k, v, **options) for c, s in zip(caches, sequences, strict=True))
-        assert np.array_equal(a.blocks, b.blocks)
+        for field in ("blocks", "tokens", "weights"):
+            assert np.array_equal(getattr(a, field), getattr(b, field))
         assert (a.bytes_read, a.bytes_fetched) == (b.bytes_read, 0)
         assert b.bytes_fetched > 0
         np.testing.assert_allclose(a.lse, b.lse, rtol=1e-5, atol=1e-5)
@@ -71,9 +80,33 @@ def test_the_least_recently_used_blocks_make_room(start_server):
             assert result.bytes_fetched == len(missing) * 16 * 128 * 4
             hits, misses = hits + len(wanted) - len(missing), misses + len(missing)
         metrics, status = read_metrics(server), client.status()
-    assert (metrics["hot_hits_total"], metrics["hot_misses_total"]) == (hits, misses)
+    assert (metrics["hot_hits_total"], metrics["hot_misses_total"]) == (16 * hits, 16 * misses)
     assert metrics["fetched_bytes_total"] == misses * 8192
     assert metrics["host_pool_free_bytes"] == status.host_free_bytes == 2**24 - 100 * 8192
+
+
+def test_each_set_keeps_the_tokens_of_its_own_groups(make_rig):
+    rig = make_rig(host=True, hot_tokens=512, kv_heads=1, method="sample")
+    sequence, sets = rig.sequence(3000), [[(0, None)] * 256 for _ in range(2)]
+    for now in range(1, 12):
+        result, misses = rig.attend([sequence], rig.q(1), selection=SAMPLED), 0
+        # The list has the drawn keys of a stripe, which is one set's, before the fixed ones.
+        order = sorted(result.tokens[0, 0].tolist(), key=lambda t: not 16 <= t < 3000 - 64)
+        for number, slots in enumerate(sets):
+            wanted = [token for token in order if token // 64 % 2 == number]
+            slots[:] = [(now if token in wanted else used, token) for used, token in slots]
+            for token in [token for token in wanted if (now, token) not in slots]:
+                slots[min(range(256), key=lambda i, slots=slots: slots[i][0])] = (now, token)
+                misses += 1
+        assert result.bytes_fetched == misses * 512
+    assert 0 < misses < 176
+
+
+def test_the_methods_can_take_turns(make_rig):
+    rig = make_rig(host=True, hot_tokens=512)
+    sequence = rig.sequence(1000)
+    for rig.method in ("sample", "blocks", "blocks", "sample", "sample"):
+        rig.step([sequence], selection=SPARSE)
 
 
 def test_a_short_context_is_hot_and_a_fork_leaves_it_so(make_rig):

@@ -24,8 +24,9 @@ def shares(rig, sequence, q, blocks, *, soft_cap=None, sink_logits=None):
         return oracle.attention(q, k, v, tokens, logits, sink_logits)[1]
 
     skipped, hoped = [], []
-    for kv_head, heads in enumerate(q.reshape(s.kv_heads, -1, s.head_dim)):
-        if_skipped, if_read = oracle.weights(heads, stored, kv_head, s.block_size, logits)
+    query = next(oracle.Query.roundings(q, rig.channel_scales(), logits))
+    for kv_head in range(s.kv_heads):
+        if_skipped, if_read = oracle.weights(query, stored, kv_head, s.block_size)
         first = stored.start // s.block_size
         unread = np.setdiff1d(plan.blocks, blocks[kv_head]) - first
         chosen = np.setdiff1d(blocks[kv_head], [-1, *plan.always]) - first
@@ -52,6 +53,7 @@ def peaked(rig, tokens):
     ("spec", "options"),
     [
         ({}, {}),
+        ({"channel_scales": np.geomspace(0.7, 1.4, 128).reshape(1, 2, 64)}, {}),
         ({"block_size": 128, "group": 7, "head_dim": 80}, {"soft_cap": 8.0}),
         ({"window": 2500, "rollback": 0}, {"sink_logits": np.array([9.0, -3, 12, 0])}),
     ],
@@ -72,6 +74,24 @@ def test_the_estimate(make_rig, dtype, spec, options):
     expected, _ = shares(rig, sequence, q[0], result.blocks[1], **options)
     np.testing.assert_allclose(result.mass[1], expected, atol=2e-3)
     assert (result.mass[[0, 2]] == 1).all()
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("group", [3, 11])
+def test_a_sampled_step_reports_its_keys_own_share_of_what_they_stand_for(make_rig, dtype, group):
+    rig = make_rig(dtype=dtype, group=group, method="sample")
+    sequence, q = peaked(rig, 4000)
+    # The second has stripes that draw all their keys, and the last is exact.
+    batch = [sequence, rig.fork(sequence, 650), rig.sequence(300)]
+    q, sinks = q.repeat(4, 0), np.linspace(0, 9, rig.q_heads)
+    options = rig.listing({"selection": Selection(budget=640), "sink_logits": sinks})
+    result = rig.cache.attend(batch, 0, q, lengths=[2, 1, 1], return_mass=True, **options)
+    for row, own in enumerate([sequence, *batch]):
+        tokens = [t[t >= 0] for t in result.tokens[row]]
+        _, read = oracle.attention(q[row], *rig.held[own], tokens, oracle.Logits(1 / 8), sinks)
+        np.testing.assert_allclose(result.mass[row], np.exp(read - result.lse[row]), atol=1e-4)
+    assert result.mass[0].min() < 0.99
 
 
 @pytest.mark.sanitize

@@ -28,16 +28,20 @@ def test_the_rotation_is_orthogonal(dim):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("dim", [8, 80, 128, 576])
-def test_sketches(make_rig, dtype, dim):
-    rig = make_rig(dtype=dtype, head_dim=dim, value_dim=8)
+@pytest.mark.parametrize("scaled", [False, True], ids=["plain", "scaled"])
+def test_sketches(make_rig, dtype, dim, scaled):
+    scales = np.geomspace(0.1, 3, 2 * dim, dtype=np.float32).reshape(2, dim) if scaled else 1
+    given = {"channel_scales": scales[None]} if scaled else {}
+    rig = make_rig(dtype=dtype, head_dim=dim, value_dim=8, **given)
     sequence, (k, v) = rig.sequence(), rig.kv(1200)
     k[64:128] = 0
     rig.append(sequence, k, v)
     stored = sequence.representations()
 
-    means = oracle.units(k, 64).mean(1)
-    assert (np.abs(stored.means - means) <= 0.501 * np.abs(means).max(2, keepdims=True) / 127).all()
-    r, magnitudes = oracle.residuals(k, stored.means)
+    means = scales * oracle.units(k, 64).mean(1)
+    errors = np.abs(scales * stored.means - means)
+    assert (errors <= 0.501 * np.abs(means).max(2, keepdims=True) / 127).all()
+    r, magnitudes = oracle.residuals(k, stored.means, scales)
     signs = np.unpackbits(stored.signs, axis=2, bitorder="little")
     assert np.array_equal(signs[np.abs(r) > 1e-5], (r > 0)[np.abs(r) > 1e-5])
     step = magnitudes.reshape(-1, 64, 2).max(1).repeat(64, 0) / 255
@@ -84,8 +88,8 @@ def test_summaries_need_no_recent_window(make_rig, representation):
     rig.step([rig.sequence(318)], [3], selection=Selection(budget=48, sinks=0, recent=0))
 
 
-def test_many_sparse_queries_and_many_sequences(make_rig):
-    rig = make_rig(head_dim=32, kv_heads=1)
+def test_many_sparse_queries_and_many_sequences(make_rig, method):
+    rig = make_rig(method=method, head_dim=32, kv_heads=1)
     rig.step([rig.sequence(1000)], [70], selection=SPARSE)
     rig.step([rig.sequence(380 + 19 * i) for i in range(70)], selection=SPARSE)
 
@@ -214,7 +218,8 @@ def test_scores_of_huge_logits(make_rig, dim):
     scores = rig.cache.score([sequence], 0, q, lengths=[2]).scores[1]
     plan = oracle.Plan.of(2500, None, 16, Selection())
     k, stored = rig.held[sequence][0], sequence.representations()
-    expected = oracle.scores(q[1], k, stored, plan, 16, oracle.Logits(dim**-0.5), shared=False)
+    query = next(oracle.Query.roundings(q[1], rig.channel_scales(), oracle.Logits(dim**-0.5)))
+    expected = oracle.scores(query, k, stored, plan, 16, shared=False)
     assert expected[1].min() < -110
     np.testing.assert_allclose(scores, expected, rtol=1e-3, atol=0.05)
 

@@ -22,7 +22,7 @@ class PagedTest : public testing::Test {
   }
   Array Bytes(int64_t count) { return Memory(DType::kUInt8, {count}); }
   Pages NewPages(int count) {
-    return *Pages::Allocate(kSpec, count, Bytes(*Pages::Bytes(kSpec, count)));
+    return *Pages::Allocate(kSpec, count, Bytes(*Pages::Bytes(kSpec, count)), std::nullopt);
   }
 
  private:
@@ -32,11 +32,12 @@ class PagedTest : public testing::Test {
 TEST_F(PagedTest, MemoryThatIsTooSmallOrMisalignedIsRefused) {
   const int64_t bytes = *Pages::Bytes(kSpec, 2);
   EXPECT_EQ(bytes, 2 * (64 * 64 + *Pages::SketchBytes(kSpec)));
-  EXPECT_THAT(Pages::Allocate(kSpec, 2, Bytes(bytes - 1)).status().ToString(),
+  EXPECT_THAT(Pages::Allocate(kSpec, 2, Bytes(bytes - 1), std::nullopt).status().ToString(),
               HasSubstr("memory has 8927 bytes, and must have at least 8928"));
   Array shifted = Bytes(2 * bytes);
   shifted.data = static_cast<char*>(shifted.data) + 8;
-  EXPECT_THAT(Pages::Allocate(kSpec, 2, shifted).status().ToString(), HasSubstr("aligned to 16"));
+  EXPECT_THAT(Pages::Allocate(kSpec, 2, shifted, std::nullopt).status().ToString(),
+              HasSubstr("aligned to 16"));
 
   const Pages pages = NewPages(2);
   const PlanOptions options = {.sequences = 1, .most_pages = 2, .q_heads = 1};
@@ -83,10 +84,13 @@ TEST_F(PagedTest, NoBatchHasMoreWorkThanItsShapesAllow) {
     const int group = between(1, 1 << between(0, 7));
     PlanOptions options = {count, width, group, {.budget = between(111, 3000)}};
     if (trial % 5 == 0) options.selection = {.ratio = between(1, 10) / 10.0};
+    const bool samples = between(0, 1) == 0;
+    options.selection.method = samples ? Selection::Method::kSample : Selection::Method::kBlocks;
     if (trial % 3 == 0) options.window = between(1, 5000);
     if (trial % 7 < 4) options.max_query_tokens = longest_run;
     options.has_prompts = trial % 2 == 0;
-    Plan::Impl plan = Plan::Create(pages, options, Bytes(Plan::Bytes(options)))->impl();
+    const Plan created = *Plan::Create(pages, options, Bytes(Plan::Bytes(options)));
+    Plan::Impl plan = created.impl();
     // As on a GPU.
     plan.batch.planner.tiling = {.group = group,
                                  .kernels = {{{8, between(0, 500)}, {128, between(0, 260)}}},
@@ -125,8 +129,9 @@ TEST_F(PagedTest, NoBatchHasMoreWorkThanItsShapesAllow) {
       for (int nth = 0; run.scored() && nth < run.tokens; ++nth) {
         const Pick pick = run.selector.PickFor(g, run.View(nth));
         ASSERT_LE(run.Spans(g).size(), bounds.most_spans);
-        ASSERT_LE(pick.blocks.size(), bounds.most_blocks);
-        ASSERT_LE(pick.count, plan.most_selected());
+        ASSERT_LE(samples ? 0 : pick.entries.size(), bounds.most_blocks);
+        ASSERT_LE(pick.stripes, bounds.most_stripes);
+        ASSERT_LE(pick.count, created.ListWidth(Listing::kNone));
       }
     }
   }

@@ -27,7 +27,7 @@ class Batch:
 
     def allocate(self, count=COUNT, **spec):
         spec = {"kv_heads": 2, "head_dim": 32, "dtype": torch.float16, "device": self.device} | spec
-        return paged.allocate(count, **spec)
+        return paged.allocate(count, **{"channel_scales": None} | spec)
 
     def ints(self, *values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -157,7 +157,7 @@ def test_input_as_it_comes_works_like_clean_input(batch):
 
 def views(b, **changes):
     arrays = {"keys": b.pages.keys, "values": b.pages.values, "sketches": b.pages.sketches}
-    return paged.Pages(**arrays | changes)
+    return paged.Pages(**arrays | changes, channel_scales=None)
 
 
 ERRORS = {
@@ -183,6 +183,14 @@ ERRORS = {
     "sink_logits has shape [3], and must be [q_heads] = [4]": lambda b: b.step(
         sink_logits=b.lengths
     ),
+    "method is sample, and return_blocks needs blocks": lambda b: b.step(
+        b.plan(selection=Selection(method="sample")), return_blocks=True
+    ),
+    "method is blocks, and return_tokens needs sample": lambda b: b.step(
+        b.plan(selection=Selection(method="blocks")), return_tokens=True
+    ),
+    "q_heads is 3, and must be a multiple of 2": lambda b: paged.channel_scales(b.q[:, :3], b.k),
+    "the number of keys is 1, and must be from 2": lambda b: paged.channel_scales(b.q, b.k[:1]),
     "pages has keys of [15, 2, 64, 32]": lambda b: b.step(pages=b.allocate(15)),
     "table has dtype torch.float32, and must hold integers": lambda b: b.plan(
         table=b.table.float()

@@ -9,8 +9,9 @@ import torch
 from paged_engine import poison
 from winnow import Selection, paged
 
-SELECTION = Selection(budget=256)
-LAYER = {"kv_heads": 2, "head_dim": 64, "dtype": torch.bfloat16}
+BUDGET = 256
+SCALES = torch.linspace(0.5, 2, 128).view(2, 64)
+LAYER = {"kv_heads": 2, "head_dim": 64, "dtype": torch.bfloat16, "channel_scales": SCALES}
 Q_HEADS = 8
 
 
@@ -27,23 +28,26 @@ def in_one_buffer(count, device):
     kv_bytes, sketch_bytes = 64 * 2 * 64 * 2, paged.sketch_bytes(64)
     memory = torch.full((count, 2, kv_bytes + sketch_bytes), 255, dtype=torch.uint8, device=device)
     kv = memory[..., :kv_bytes].view(torch.bfloat16).unflatten(2, (64, 128))
-    return paged.Pages(*kv.split(64, 3), memory[..., kv_bytes:])
+    return paged.Pages(*kv.split(64, 3), memory[..., kv_bytes:], channel_scales=SCALES)
 
 
 def token_major(count, device):
     kv = torch.full((count, 2, 64, 2, 64), torch.nan, dtype=torch.bfloat16, device=device)
     sketches = torch.zeros(2, count, paged.sketch_bytes(64), dtype=torch.uint8, device=device)
-    return paged.Pages(*kv.transpose(2, 3).unbind(1), sketches.transpose(0, 1))
+    return paged.Pages(
+        *kv.transpose(2, 3).unbind(1), sketches.transpose(0, 1), channel_scales=SCALES
+    )
 
 
 def allocated(count, device):
     return poison(paged.allocate(count, device=device, **LAYER))
 
 
-def forward(pages, table, lengths, starts, prompts, q, k, v):
+def forward(method, pages, table, lengths, starts, prompts, q, k, v):
     """It uses every call."""
+    selection = Selection(BUDGET, method=method)
     plan = paged.plan(
-        pages, table, lengths, starts, q_heads=Q_HEADS, selection=SELECTION, prompts=prompts
+        pages, table, lengths, starts, q_heads=Q_HEADS, selection=selection, prompts=prompts
     )
     first, lse = paged.step(plan, pages, q, k, v, layer=1, return_lse=True)
     paged.copy(pages, table[:1, 0], table[:1, -1])
@@ -65,25 +69,32 @@ def passes(device):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("layout", [in_one_buffer, token_major])
-def test_an_engines_own_layout(device, layout):
+def test_an_engines_own_layout(device, layout, method):
     plain, own = allocated(32, device), layout(32, device)
     for inputs in passes(device):
-        torch.testing.assert_close(forward(own, *inputs), forward(plain, *inputs), rtol=0, atol=0)
+        actual, expected = forward(method, own, *inputs), forward(method, plain, *inputs)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("layout", [allocated, in_one_buffer])
-def test_torch_compile_sees_no_break(device, layout):
+def test_torch_compile_sees_no_break(device, layout, method):
     torch.compiler.reset()
     eager, traced = allocated(32, device), layout(32, device)
     compiled = torch.compile(forward, fullgraph=True)
     for inputs in passes(device):
-        actual, expected = compiled(traced, *inputs), forward(eager, *inputs)
+        actual, expected = compiled(method, traced, *inputs), forward(method, eager, *inputs)
         torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_a_plan_passes_between_compiled_and_eager_code(device):
     torch.compiler.reset()
-    spec = LAYER | {"kv_heads": 1, "value_dim": 32, "value_in_key": True, "fp8": True}
+    spec = LAYER | {
+        "kv_heads": 1,
+        "value_dim": 32,
+        "value_in_key": True,
+        "fp8": True,
+        "channel_scales": SCALES[:1],
+    }
     pages = paged.allocate(32, device=device, **spec)
     table, lengths, starts, _, q, k, _ = next(passes(device))
     make = functools.partial(paged.plan, pages, table, lengths, starts, q_heads=Q_HEADS)
@@ -92,12 +103,12 @@ def test_a_plan_passes_between_compiled_and_eager_code(device):
     assert torch.equal(compile_(step)(make()), step(compile_(make)()))
 
 
-def test_eager_calls_that_wait_in_a_queue_keep_their_own_arguments(device):
+def test_eager_calls_that_wait_in_a_queue_keep_their_own_arguments(device, method):
     if device == "cpu":
         pytest.skip("only CUDA has a queue")
     pages, (table, lengths, starts, _, *prompt) = allocated(32, device), next(passes(device))
     paged.append(paged.plan(pages, table, lengths, starts, q_heads=Q_HEADS), pages, *prompt[1:])
-    options = {"q_heads": Q_HEADS, "selection": SELECTION}
+    options = {"q_heads": Q_HEADS, "selection": Selection(BUDGET, method=method)}
     plans = [paged.plan(pages, table, lengths, [0, n, 2 * n], **options) for n in range(1, 41)]
     calls = [(plan, pages, normal(device, 2 * n, Q_HEADS)) for n, plan in enumerate(plans, 1)]
     expected = [paged.attend(*call).cpu() for call in calls]
@@ -126,7 +137,7 @@ def schedule(rng, slots, steps):
 
 
 @pytest.mark.parametrize("plan_inside", [True, False])
-def test_one_captured_graph_equals_eager_calls(device, plan_inside):
+def test_one_captured_graph_equals_eager_calls(device, plan_inside, method):
     if device == "cpu":
         pytest.skip("only CUDA has graphs")
     rng, slots, tokens = np.random.default_rng(0), 4, 240
@@ -137,7 +148,11 @@ def test_one_captured_graph_equals_eager_calls(device, plan_inside):
         new_tokens(device, tokens),
     )
     eager, captured = ([allocated(64, device) for _ in range(2)] for _ in range(2))
-    options = {"q_heads": Q_HEADS, "selection": SELECTION, "prompts": prompts}
+    options = {
+        "q_heads": Q_HEADS,
+        "selection": Selection(BUDGET, method=method),
+        "prompts": prompts,
+    }
     make_plan = functools.partial(paged.plan, eager[0], table, lengths, starts, **options)
 
     def model(plan, layers):
@@ -164,4 +179,4 @@ def test_one_captured_graph_equals_eager_calls(device, plan_inside):
         assert torch.equal(output, model(make_plan(), eager))
         longest = max(longest, *new_lengths)
     assert left > 5
-    assert longest > 2 * SELECTION.budget
+    assert longest > 2 * BUDGET

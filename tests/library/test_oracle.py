@@ -23,6 +23,24 @@ from conformance.test_cache import (  # noqa: F401
     test_reading_returns_what_was_written,
     test_unused_slots_and_reused_pages_have_no_effect,
 )
+from conformance.test_channel_scales import (  # noqa: F401
+    test_bad_scales,
+    test_given_scales_undo_outliers,
+    test_steps_with_scales_follow_the_oracle,
+)
+from conformance.test_sampling import (  # noqa: F401
+    SAMPLED,
+    test_a_needle_that_is_surveyed_keeps_its_share_among_many_heads,
+    test_a_poisoned_draw_leaves_its_batch_mates_alone,
+    test_a_run_across_the_budget_and_a_change_in_the_number_of_stripes,
+    test_a_run_draws_from_the_group_that_it_completes,
+    test_a_token_draws_as_if_it_were_stepped_alone,
+    test_each_head_of_a_group_gets_its_best_key,
+    test_each_kind_of_draw,
+    test_logits_that_are_all_equal_or_far_apart,
+    test_long_stripes,
+    test_the_weights_are_sound,
+)
 from conformance.test_selection import (  # noqa: F401
     assert_same_representations,
     test_a_forks_first_unit_is_completed_by_a_sparse_step,
@@ -50,8 +68,8 @@ def test_lengths_around_a_block_are_exact(make_rig, block):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("spec", [{"head_dim": 128}, {"group": 16, **MLA}], ids=["gqa", "mla"])
-def test_fp8(make_rig, dtype, spec):
-    rig = make_rig(dtype=dtype, fp8=True, **spec)
+def test_fp8(make_rig, dtype, spec, method):
+    rig = make_rig(method=method, dtype=dtype, fp8=True, **spec)
     long = rig.sequence(1300)
     sequences = [long, rig.fork(long, 1250), rig.sequence()]
     rig.step(sequences, [1, 3, 70], selection=[SPARSE, SPARSE, DENSE], scale=0.05)
@@ -74,8 +92,8 @@ def test_selection_does_not_depend_on_pages(make_rig, representation, page_token
 
 
 @pytest.mark.parametrize("selection", [DENSE, None], ids=["dense", "sparse"])
-def test_a_million_tokens(make_rig, selection):
-    rig = make_rig(dtype="bfloat16", kv_heads=1, head_dim=8, page_tokens=256)
+def test_a_million_tokens(make_rig, selection, method):
+    rig = make_rig(method=method, dtype="bfloat16", kv_heads=1, head_dim=8, page_tokens=256)
     rig.step([rig.sequence(2**20 + 5)], selection=selection)
 
 
@@ -125,6 +143,21 @@ def test_scoring_in_several_rounds(make_rig, representation):
     assert np.array_equal(host(output), expected.output)
 
 
+def test_ranks_of_a_split_model_draw_what_the_whole_does(make_rig):
+    whole, half = make_rig(method="sample"), make_rig(method="sample", kv_heads=1)
+    sequence, part, q = whole.sequence(1500), half.sequence(), whole.q(1)
+    half.append(part, *(x[:, 1:] for x in whole.held[sequence]))
+    expected = whole.cache.attend([sequence], 7, q, **whole.listing({"selection": SAMPLED}))
+
+    pages, batch = half.cache.pages, half.cache.batch([part], [1])
+    plan = paged.plan(pages, *batch, q_heads=2, selection=SAMPLED, first_head=1)
+    own = to_torch(q[:, 2:], pages.device)
+    _, tokens, weights = paged.attend(plan, pages, own, layer=7, return_tokens=True)
+    width = expected.tokens.shape[2]
+    assert np.array_equal(host(tokens)[0, 0, :width], expected.tokens[0, 1])
+    assert np.array_equal(host(weights)[0, 0, :width], expected.weights[0, 1])
+
+
 def test_more_sequences_than_the_planner_has_threads(make_rig):
     rig = make_rig(dtype="float16", head_dim=16, kv_heads=8, group=1)
     parent = rig.sequence(300)
@@ -143,7 +176,10 @@ def test_the_last_pages_of_a_pool_past_four_gibibytes(make_rig, device):
     keys, values = torch.empty(2, count, 2, 64, 128, dtype=torch.bfloat16, device=device)
     sketches = torch.empty(count, 2, paged.sketch_bytes(128), dtype=torch.uint8, device=device)
     assert keys.numel() > 2**31
-    rig.cache.pages, rig.cache.free = paged.Pages(keys, values, sketches), list(range(count))
+    rig.cache.pages, rig.cache.free = (
+        paged.Pages(keys, values, sketches, channel_scales=None),
+        list(range(count)),
+    )
     late = rig.sequence()
     rig.append(late, *rig.held[early])
     result = rig.attend([late], q, [2], selection=SPARSE)

@@ -56,8 +56,8 @@ def test_a_node_that_refuses_is_passed_over(start):
     assert [cache.create_sequence().node for _ in range(2)] == [large.address, small.address]
 
 
-def test_a_batch_spans_nodes(servers, shared_memory):
-    rig = Rig(winnow.connect(list(servers), shared_memory=shared_memory))
+def test_a_batch_spans_nodes(servers, shared_memory, method):
+    rig = Rig(winnow.connect(list(servers), shared_memory=shared_memory), method=method)
     batch = [rig.sequence(tokens) for tokens in (900, 40, 3000, 500, 0)]
     assert len({one.node for one in batch}) == 3
     lengths = [2, 1, 0, 3, 1]

@@ -15,7 +15,9 @@ from relay import Relay
 
 SPECS = [
     {},
+    {"method": "sample"},
     {"dtype": "bfloat16", "head_dim": 128, "host": True, "hot_tokens": 256},
+    {"dtype": "float16", "host": True, "hot_tokens": 512, "method": "sample"},
     {"dtype": "float16", "fp8": True, "representation": "min_max"},
     {"dtype": "float16", "window": 700, "rollback": 10_000, "representation": "mean"},
 ]

@@ -64,6 +64,8 @@ struct CacheSpec {
   // Keep keys and values in host memory, and this many tokens of each layer on the device.
   bool host = false;
   std::optional<int64_t> hot_tokens;
+  // float32 [layers, kv_heads, head_dim]. A cache of sketches that has none learns its own.
+  std::optional<Tensor> channel_scales;
 };
 
 struct CacheInfo {
@@ -72,6 +74,8 @@ struct CacheInfo {
   int64_t sequences = 0;
   int64_t bytes_per_token = 0;
   int64_t host_bytes_per_token = 0;
+  // From Cache::Describe, for sketches: those in use, on the first node that has the cache.
+  std::optional<Tensor> channel_scales;
 };
 
 struct SequenceInfo {
@@ -115,6 +119,7 @@ struct AttentionOptions {
   std::optional<TensorView> tokens;
   bool return_blocks = false;
   bool return_mass = false;
+  bool return_tokens = false;
 };
 
 }  // namespace winnow

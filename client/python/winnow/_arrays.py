@@ -72,6 +72,14 @@ def floats(array: Array, name: str) -> object:
     return np.require(values, native, "A")
 
 
+def reals(array: Array, name: str) -> NDArray[np.float32]:
+    """Numbers of any kind, as float32."""
+    values = to_numpy(array, name)
+    if not np.can_cast(values.dtype, np.float32, "same_kind"):
+        raise InvalidArgumentError(f"{name} has dtype {values.dtype}, and must hold real numbers")
+    return values.astype(np.float32)
+
+
 def integers(array: Array, name: str) -> NDArray[Any]:
     """Integers of any width, as int32 or int64."""
     values = to_numpy(array, name)
@@ -113,7 +121,7 @@ _Member = TypeVar("_Member", bound=Enum)
 def member(choices: Iterable[_Member], name: str, field: str) -> _Member:
     """One of an enum's members, by name."""
     named = {choice.name: choice for choice in choices}
-    if name not in named:
+    if not isinstance(name, str) or name not in named:
         raise InvalidArgumentError(f"{field} is {name!r}, and must be one of {', '.join(named)}")
     return named[name]
 

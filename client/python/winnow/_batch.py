@@ -7,7 +7,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from winnow import _native
-from winnow._arrays import Array, Kind, dtype_name, integers, is_torch, per_item, real, to_numpy
+from winnow._arrays import (
+    Array,
+    Kind,
+    dtype_name,
+    integers,
+    is_torch,
+    per_item,
+    real,
+    reals,
+    to_numpy,
+)
 from winnow.errors import InvalidArgumentError
 from winnow.results import CacheSpec
 from winnow.selection import Selection
@@ -103,14 +113,9 @@ class Batch:
         tokens: Array | None = None,
         return_blocks: bool = False,
         return_mass: bool = False,
+        return_tokens: bool = False,
     ) -> _native.AttentionOptions:
-        if sink_logits is not None:
-            sink_logits = to_numpy(sink_logits, "sink_logits")
-            if not np.can_cast(sink_logits.dtype, np.float32, "same_kind"):
-                raise InvalidArgumentError(
-                    f"sink_logits has dtype {sink_logits.dtype}, and must hold real numbers"
-                )
-            sink_logits = sink_logits.astype(np.float32)
+        sink_logits = None if sink_logits is None else reals(sink_logits, "sink_logits")
         blocks = None if blocks is None else integers(blocks, "blocks")
         tokens = None if tokens is None else integers(tokens, "tokens")
         self._viewed = [sink_logits, blocks, tokens]
@@ -125,6 +130,7 @@ class Batch:
             tokens,
             bool(return_blocks),
             bool(return_mass),
+            bool(return_tokens),
         )
 
     def note_written(self, k: Array) -> None:

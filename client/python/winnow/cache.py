@@ -102,7 +102,7 @@ class Cache(Calls[None, Result]):
         positions: Integers | None = None,
         causal: bool = True,
     ) -> Scores:
-        """The scores by which `attend` would choose its blocks, given the same arguments."""
+        """The scores by which `attend` would choose what to read, given the same arguments."""
         batch = Batch(sequences, layer, lengths, selection)
         options = batch.options(scale=scale, soft_cap=soft_cap, causal=causal, positions=positions)
         return from_native(

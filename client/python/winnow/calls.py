@@ -65,6 +65,7 @@ class Calls(Generic[_Appended, _Attended]):
         tokens: Array | None = None,
         return_blocks: bool = False,
         return_mass: bool = False,
+        return_tokens: bool = False,
         out: Array | None = None,
     ) -> _Attended:
         """Appends k and v, then attends with their tokens' queries. See `append` and `attend`."""
@@ -78,6 +79,7 @@ class Calls(Generic[_Appended, _Attended]):
             tokens=tokens,
             return_blocks=return_blocks,
             return_mass=return_mass,
+            return_tokens=return_tokens,
         )
         if out is not None:
             check_out(out, q, self.spec)
@@ -103,6 +105,7 @@ class Calls(Generic[_Appended, _Attended]):
         tokens: Array | None = None,
         return_blocks: bool = False,
         return_mass: bool = False,
+        return_tokens: bool = False,
         out: Array | None = None,
     ) -> _Attended:
         """Attends over what is stored.
@@ -122,7 +125,8 @@ class Calls(Generic[_Appended, _Attended]):
             blocks: In place of a selection, the blocks to read: [tokens, kv_heads, n], in any
                 order, with -1 as padding. Tokens that a query cannot see are masked.
             tokens: Likewise, single tokens.
-            return_blocks: Fill in `Result.blocks`.
+            return_blocks: Fill in `Result.blocks`. It needs the method "blocks".
+            return_tokens: Fill in `Result.tokens` and `weights`. It needs the method "sample".
             return_mass: Fill in `Result.mass`. It needs the `sketch` representation.
             out: An array to hold the output.
         """
@@ -137,6 +141,7 @@ class Calls(Generic[_Appended, _Attended]):
             tokens=tokens,
             return_blocks=return_blocks,
             return_mass=return_mass,
+            return_tokens=return_tokens,
         )
         if out is not None:
             check_out(out, q, self.spec)

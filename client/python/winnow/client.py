@@ -6,7 +6,7 @@ from dataclasses import astuple, dataclass
 from typing import Self
 
 from winnow import _native
-from winnow._arrays import dtype_name, integer, member, real
+from winnow._arrays import Array, dtype_name, integer, member, real, reals
 from winnow.cache import Cache
 from winnow.operators import Operators
 from winnow.results import CacheInfo, Node, SequenceSummary, Status, from_native
@@ -78,6 +78,7 @@ class Client:
         fp8: bool = False,
         host: bool = False,
         hot_tokens: int | None = None,
+        channel_scales: Array | None = None,
     ) -> Cache:
         """Declares a cache. Declaring it again, with the same arguments, returns the same one.
 
@@ -96,6 +97,8 @@ class Client:
             fp8: Store k and v as 8-bit floats (e4m3). Both dims must be multiples of 16.
             host: Keep k and v in the server's `--host_memory`.
             hot_tokens: With `host`, how many of a layer's tokens the device keeps (default 4,096).
+            channel_scales: For `sketch`, each layer's `paged.channel_scales`: [layers, kv_heads,
+                head_dim], or a list of arrays. Without them, the cache learns its own.
         """
         spec = _native.CacheSpec(
             integer(layers, "layers"),
@@ -112,6 +115,9 @@ class Client:
             bool(host),
             integer(hot_tokens, "hot_tokens"),
         )
+        if channel_scales is not None:
+            scales = _stacked(channel_scales, "channel_scales")
+            spec.set_channel_scales(scales.shape, scales.tobytes())
         return Cache(self._native, self._native.declare_cache(name, spec))
 
     def open_cache(self, name: str) -> Cache:
@@ -199,6 +205,12 @@ def connect(
             _native.Tls(*(os.fspath(x or "") for x in astuple(files))) if files else None,
         )
     )
+
+
+def _stacked(arrays: Array, name: str) -> Array:
+    """As float32. NumPy cannot stack tensors that are on a GPU, or in bfloat16, by itself."""
+    several = isinstance(arrays, list | tuple)
+    return reals([reals(one, name) for one in arrays] if several else arrays, name)
 
 
 def _filter(

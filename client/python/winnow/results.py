@@ -1,6 +1,6 @@
 """What calls return. Arrays are of the kind, and on the device, of those that were passed in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from winnow import _native
@@ -13,7 +13,8 @@ class Result:
 
     Attributes:
         output: [tokens, q_heads, value_dim]. Zero for a query that sees nothing.
-        lse: float32 [tokens, q_heads], the natural log of the softmax's denominator.
+        lse: float32 [tokens, q_heads], the natural log of the softmax's denominator. With
+            sampling it is an estimate of the whole context's.
         blocks: With `return_blocks`, int32 [tokens, kv_heads, n]: ascending, padded with -1.
         bytes_read: The keys, values and representations read, counting each query token alone.
         dense_bytes: What dense attention would have read.
@@ -21,6 +22,8 @@ class Result:
         mass: With `return_mass`, float32 [tokens, q_heads]: the estimated share of each head's
             attention that was read.
         bytes_fetched: The keys and values that came from host memory.
+        tokens: With `return_tokens`, int32 [tokens, kv_heads, n]: ascending, padded with -1.
+        weights: And in float32, what each one's exp(logit) was multiplied by. 0 for padding.
     """
 
     output: Array
@@ -31,14 +34,19 @@ class Result:
     compute_seconds: float
     mass: Array | None
     bytes_fetched: int = 0
+    tokens: Array | None = None
+    weights: Array | None = None
 
 
 class Scores(NamedTuple):
     """Attention reads, for each token and KV head, the `counts[token]` blocks that score highest.
 
+    With `method="sample"` there is a score per token, its priority, and each stripe draws its
+    `counts[token]` highest that are finite.
+
     Attributes:
-        scores: float32 [tokens, kv_heads, blocks]. +inf for a block that is always read, -inf for
-            one that the token cannot see.
+        scores: float32 [tokens, kv_heads, blocks or tokens]. +inf for one that is always read,
+            -inf for one that the token cannot see.
         counts: int32 [tokens].
     """
 
@@ -85,7 +93,7 @@ class TopK(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """The arguments of `Client.cache`, with their defaults filled in."""
+    """The arguments of `Client.cache` but `channel_scales`, with their defaults filled in."""
 
     layers: int
     kv_heads: int
@@ -104,13 +112,19 @@ class CacheSpec:
 
 @dataclass(frozen=True)
 class CacheInfo:
-    """A cache, how many sequences it holds, and the memory that a token takes in all its layers."""
+    """A cache, how many sequences it holds, and the memory that a token takes in all its layers.
+
+    Attributes:
+        channel_scales: From `Cache.describe`, for `sketch`: float32 [layers, kv_heads, head_dim],
+            those in use. In a fleet, each node learns its own, and these are the first one's.
+    """
 
     name: str
     spec: CacheSpec
     sequences: int
     bytes_per_token: int
     host_bytes_per_token: int = 0
+    channel_scales: Array | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -178,6 +192,8 @@ def to_result(native: _native.AttentionResult, kind: Kind, out: Array | None) ->
         native.compute_seconds,
         kind(native.mass),
         native.bytes_fetched,
+        kind(native.tokens),
+        kind(native.weights),
     )
 
 

@@ -1,27 +1,30 @@
-"""Which blocks a query reads."""
+"""What a query reads."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from winnow import _native
-from winnow._arrays import integer, real
+from winnow._arrays import integer, member, real
 
 
 @dataclass(frozen=True)
 class Selection:
-    """How many blocks each query token reads per KV head, and which it always reads.
+    """How many tokens each query token reads per KV head, and how it chooses them.
 
     Attributes:
         budget: The most tokens to read, all told. The default is 2,048. A context within the
             budget gets exact attention.
         ratio: In place of a budget, the share of the context to read.
-        sinks: The blocks that overlap this many first tokens are always read. The default is 16.
-        recent: And those that overlap this many last tokens. The default is 64.
+        sinks: This many first tokens are always read. The default is 16.
+        recent: And this many last tokens. The default is 64.
         shared: Make one selection for all KV heads.
         dense: Read everything, as `winnow.DENSE` does.
         mass: Stop short of the budget once each query head has an estimated this share of its
             attention, such as 0.95. It needs the `sketch` representation.
+        method: "sample" draws single tokens and weights them. It needs `sketch`, and goes with
+            neither `shared` nor `mass`. "blocks" takes the best blocks, and is the default but for
+            a server's call with `return_tokens`.
     """
 
     budget: int | None = None
@@ -31,6 +34,7 @@ class Selection:
     shared: bool = False
     dense: bool = False
     mass: float | None = None
+    method: str | None = None
 
     def _to_native(self) -> _native.Selection:
         return _native.Selection(*self._checked)
@@ -45,6 +49,7 @@ class Selection:
             bool(self.shared),
             bool(self.dense),
             real(self.mass, "mass"),
+            None if self.method is None else member(_native.Method, self.method, "method"),
         )
 
 

@@ -11,6 +11,15 @@ from winnow.errors import InvalidArgumentError
 BUDGETS = [256, 512, 1024, 2048]
 
 
+def _choices(option: str, given: list[str] | None, known: tuple[str, ...]) -> list[str]:
+    names = list(dict.fromkeys(name.strip().lower() for name in given or known))
+    if unknown := [name for name in names if name not in known]:
+        raise InvalidArgumentError(
+            f"{option} is {unknown[0]!r}, and must be one of {', '.join(known)}"
+        )
+    return names
+
+
 def evaluate(
     model: Model = DEFAULT_MODEL,
     text: Annotated[
@@ -28,6 +37,12 @@ def evaluate(
         int, typer.Option(min=1, help="How many of those, the last, are sparse steps.")
     ] = 256,
     passkeys: Annotated[int, typer.Option(min=0, help="How many codes to plant and ask for.")] = 32,
+    codes: Annotated[
+        int, typer.Option(min=0, help="How many to ask for in each context of nothing but codes.")
+    ] = 32,
+    generate: Annotated[
+        int, typer.Option(min=0, help="How many greedy tokens to continue each text with.")
+    ] = 0,
     budget: Annotated[
         list[int], typer.Option(min=LEAST_BUDGET, help="In tokens. May be repeated.")
     ] = BUDGETS,
@@ -35,11 +50,18 @@ def evaluate(
         list[str] | None,
         typer.Option(help="sketch, mean, min_max or recent. May be repeated. The default is all."),
     ] = None,
+    method: Annotated[
+        list[str] | None,
+        typer.Option(help="For sketch: sample or blocks. May be repeated. The default is both."),
+    ] = None,
     mass: Annotated[
-        float, typer.Option(help="Also stop sketch at this share of the mass. 0 for no such runs.")
+        float, typer.Option(help="Also stop blocks at this share of the mass. 0 for no such runs.")
     ] = 0.95,
     fp8: Annotated[
         bool, typer.Option(help="Store k and v as FP8, in all runs but the dense reference.")
+    ] = False,
+    float32: Annotated[
+        bool, typer.Option(help="Run the model in float32 on a GPU too, as on the CPU.")
     ] = False,
     output: Annotated[
         Path, typer.Option(file_okay=False, help="A folder for quality.md, .json and .png.")
@@ -49,41 +71,42 @@ def evaluate(
     """Measure a model's quality against the bytes that each selector and budget reads."""
     from winnow.commands import models
     from winnow.evaluation import report, tasks, trials
-    from winnow.evaluation.probe import SELECTORS, Setting
+    from winnow.evaluation.probe import METHODS, SELECTORS, Setting
 
-    selectors = list(dict.fromkeys(name.strip().lower() for name in selector or SELECTORS))
-    if unknown := [name for name in selectors if name not in SELECTORS]:
-        raise InvalidArgumentError(
-            f"--selector is {unknown[0]!r}, and must be one of {', '.join(SELECTORS)}"
-        )
+    selectors = _choices("--selector", selector, SELECTORS)
+    methods = _choices("--method", method, METHODS)
     if not 0 <= mass < 1:
         raise InvalidArgumentError(f"--mass is {mass}, and must be from 0 to below 1")
     budgets = sorted(set(budget))
     settings = [Setting("dense", fp8=True)] if fp8 else []
-    settings += [Setting(name, size, fp8=fp8) for name in selectors for size in budgets]
-    settings += [
-        Setting("sketch", size, mass, fp8) for size in budgets if mass and "sketch" in selectors
-    ]
+    for name in selectors:
+        for how in methods if name == "sketch" else ["blocks"]:
+            settings += [Setting(name, size, fp8=fp8, method=how) for size in budgets]
+    if mass and "sketch" in selectors and "blocks" in methods:
+        settings += [Setting("sketch", size, mass, fp8) for size in budgets]
     contents = {str(path): read_text(path) for path in text or []} or {
         "Python's manual": read_text(None)
     }
     output.mkdir(parents=True, exist_ok=True)
 
-    tokenizer, network = models.load(model)
+    tokenizer, network = models.load(model, float32=float32)
     if context > (longest := models.longest_context(network)):
         raise InvalidArgumentError(f"--context is {context}, and the model's limit is {longest}")
     ids = {name: tokenizer(words, verbose=False).input_ids for name, words in contents.items()}
     work = [tasks.text_task(name, tokens, context, steps) for name, tokens in ids.items()]
     work += tasks.passkey_tasks(tokenizer, list(ids.values()), context, passkeys)
+    work += [tasks.code_task(name, tokenizer, context, codes) for name in tasks.CODES if codes > 0]
 
-    # Each fork that writes copies its last page of representations.
-    with connected(server, models.pool_bytes(network, context + 4096)) as client:
+    # Each fork that writes copies its last page, and may start another.
+    with connected(
+        server, models.pool_bytes(network, context + generate + 128 * max(32, codes))
+    ) as client:
         about = {
             "model": model,
             "device": client.status().device_name,
             "context": context,
             "steps": steps,
         }
-        results = trials.run_trials(network, client, work, settings)
+        results = trials.run_trials(network, client, work, settings, generate)
     print(report.write(output, about, [report.summarize(*pair) for pair in results.items()]))
     print(f"\nWrote quality.md, quality.json and quality.png in {output}")

@@ -8,9 +8,10 @@ import transformers
 from winnow.errors import InvalidArgumentError
 
 
-def load(name: str) -> tuple[Any, Any]:
-    """The tokenizer and the model: on a GPU in its own dtype, or on the CPU in float32."""
-    device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", "float32")
+def load(name: str, *, float32: bool = False) -> tuple[Any, Any]:
+    """The tokenizer and the model: on a GPU in its own dtype, or else in float32."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = "float32" if float32 or device == "cpu" else "auto"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)

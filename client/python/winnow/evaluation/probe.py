@@ -12,16 +12,18 @@ from winnow.sequence import Sequence
 from winnow.transformers import Attachment
 
 SELECTORS = ("sketch", "mean", "min_max", "recent")
+METHODS = ("sample", "blocks")
 
 
 @dataclass(frozen=True)
 class Setting:
-    """A way to choose blocks: "dense", or one of SELECTORS with a budget."""
+    """A way to choose keys: "dense", or one of SELECTORS with a budget. Only "sketch" samples."""
 
     selector: str
     budget: int | None = None
     mass: float | None = None
     fp8: bool = False
+    method: str = "blocks"
 
     @property
     def representation(self) -> str:
@@ -38,7 +40,7 @@ class Probe(Attachment):
     def start(self, setting: Setting, *, audited: bool) -> None:
         self._setting = setting
         self._audited = audited and setting.selector == "sketch"
-        sparse = Selection(budget=setting.budget, mass=setting.mass)
+        sparse = Selection(budget=setting.budget, mass=setting.mass, method=setting.method)
         self.selection = {"dense": DENSE, "recent": None}.get(setting.selector, sparse)
         self.bytes_read = self.dense_bytes = 0
         self.masses: list[torch.Tensor] = []
@@ -54,6 +56,8 @@ class Probe(Attachment):
         if result.mass is not None:
             dense = cache.attend(sequences, layer, qkv[0], selection=DENSE, **options)
             kept = (result.lse - dense.lse).exp()
+            if self._setting.method == "sample":  # Then lse stands for what was skipped too.
+                kept *= result.mass
             self.masses.append(torch.stack([result.mass, kept]).flatten(1).cpu())
         return result
 

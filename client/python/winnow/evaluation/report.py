@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from winnow.commands.shared import table
 from winnow.evaluation.probe import Setting
+from winnow.evaluation.tasks import RETRIEVALS
 from winnow.evaluation.trials import Samples
 
 Row = dict[str, Any]
@@ -21,7 +22,7 @@ _LABELS = {"mean": "mean (ESA)", "min_max": "min_max (Quest)", "recent": "sinks 
 
 
 def summarize(setting: Setting, samples: Samples) -> Row:
-    """Means over the texts and the passkeys, or None where there were none."""
+    """Means over the texts and the codes, or None where there were none."""
 
     def mean(values: Iterable[float]) -> float | None:
         return fmean(listed) if (listed := list(values)) else None
@@ -34,7 +35,9 @@ def summarize(setting: Setting, samples: Samples) -> Row:
 
 def write(folder: Path, about: dict[str, Any], rows: list[Row]) -> str:
     """Writes quality.md, quality.json and quality.png, and returns the tables."""
-    text = "\n\n".join(filter(None, [_quality_table(rows), _mass_table(rows)]))
+    text = "\n\n".join(
+        filter(None, [_quality_table(rows), _mass_table(rows), _generation_table(rows)])
+    )
     (folder / "quality.md").write_text(text + "\n", encoding="utf-8")
     (folder / "quality.json").write_text(json.dumps(about | {"results": rows}, indent=2) + "\n")
     _plot(rows, f"{about['model']}, {about['context']:,} tokens").savefig(folder / "quality.png")
@@ -43,6 +46,8 @@ def write(folder: Path, about: dict[str, Any], rows: list[Row]) -> str:
 
 def _label(row: Row) -> str:
     name = _LABELS.get(row["selector"], str(row["selector"]))
+    if row["selector"] == "sketch":
+        name = "sampled" if row["method"] == "sample" else "blocks"
     return name + (f", mass={row['mass']:g}" if row["mass"] else "") + ", FP8" * bool(row["fp8"])
 
 
@@ -52,13 +57,15 @@ def _lead(row: Row) -> list[str]:
 
 def _quality_table(rows: list[Row]) -> str:
     lines = [["selection", "budget", "bytes read", "perplexity", "KL", "top-1"]]
-    lines[0] += ["passkey NLL", "exact"] * bool(rows[0]["samples"]["passkey_found"])
+    retrievals = [name for name in RETRIEVALS if rows[0]["samples"][f"{name}_found"]]
+    lines[0] += [f"{name} NLL (exact)" for name in retrievals]
     for row in rows:
         rise = row["perplexity"] / rows[0]["perplexity"] - 1
         line = [*_lead(row), f"{row['perplexity']:.3f} ({rise:+.1%})", f"{row['kl']:.4f}"]
         line.append(f"{row['agreement']:.1%}")
-        if found := row["samples"]["passkey_found"]:
-            line += [f"{row['passkey_nll']:.2f}", f"{sum(found)} of {len(found)}"]
+        for name in retrievals:
+            found = row["samples"][f"{name}_found"]
+            line.append(f"{row[f'{name}_nll']:.2f} ({sum(found)} of {len(found)})")
         lines.append(line)
     return table(lines)
 
@@ -70,11 +77,19 @@ def _mass_table(rows: list[Row]) -> str:
     return table([header, *lines]) if lines else ""
 
 
+def _generation_table(rows: list[Row]) -> str:
+    generated = [row for row in rows if row["drift"] is not None]
+    lines = [[*_lead(row), f"{row['drift']:.4f}", f"{row['repeats']:.1%}"] for row in generated]
+    header = ["selection", "budget", "bytes read", "KL along its own text", "repeated 4-grams"]
+    return table([header, *lines]) if lines else ""
+
+
 def _plot(rows: list[Row], title: str) -> Figure:
     dense, *sparse = rows
-    measures = {"kl": "KL from dense", "perplexity": "Perplexity", "passkey_nll": "Passkey NLL"}
+    measures = {"kl": "KL from dense", "perplexity": "Perplexity"}
+    measures |= {f"{name}_nll": f"{name.capitalize()} NLL" for name in RETRIEVALS}
     measures = {name: label for name, label in measures.items() if dense[name] is not None}
-    figure = Figure(figsize=(4.2 * len(measures), 4.2), dpi=110, layout="constrained")
+    figure = Figure(figsize=(3.6 * len(measures), 4.2), dpi=110, layout="constrained")
     figure.suptitle(f"{title} (lower is better)", parse_math=False)
     for axes, (name, label) in zip(
         figure.subplots(1, len(measures)), measures.items(), strict=True

@@ -17,7 +17,7 @@ from winnow.transformers.interfaces import CACHE_ARGUMENT
 
 @dataclass
 class Samples:
-    """What one setting gave: an entry per text, or per passkey."""
+    """What one setting gave: an entry per text, or per code."""
 
     log_perplexity: dict[str, float] = field(default_factory=dict)
     kl: dict[str, float] = field(default_factory=dict)
@@ -28,34 +28,50 @@ class Samples:
     mass_error: dict[str, float] = field(default_factory=dict)  # Mean absolute, per head and step.
     passkey_nll: list[float] = field(default_factory=list)
     passkey_found: list[bool] = field(default_factory=list)
+    numbers_nll: list[float] = field(default_factory=list)
+    numbers_found: list[bool] = field(default_factory=list)
+    hex_nll: list[float] = field(default_factory=list)
+    hex_found: list[bool] = field(default_factory=list)
+    # Of free generation: the KL from dense along it, and its share of 4-grams that came before.
+    drift: dict[str, float] = field(default_factory=dict)
+    repeats: dict[str, float] = field(default_factory=dict)
 
 
 @torch.inference_mode()
 def run_trials(
-    model: Any, client: Client, tasks: list[Task], others: list[Setting]
+    model: Any, client: Client, tasks: list[Task], others: list[Setting], generated: int = 0
 ) -> dict[Setting, Samples]:
-    """The dense setting comes first in the result."""
+    """The dense setting comes first in the result. Each text is also continued freely, for
+    `generated` tokens."""
     by_cache = defaultdict(list)
     results = {setting: Samples() for setting in [Setting("dense"), *others]}
     for setting in results:
         by_cache[setting.representation, setting.fp8].append(setting)
 
+    scales: dict[str, Any] = {}  # By representation, so that they are found once.
     with tqdm(total=len(tasks) * (1 + len(results)), unit="run") as progress:
         for task in tasks:
-            progress.set_description(task.name or "passkeys")
+            progress.set_description(task.name)
             # Stock attention reads the prompt, once for all kinds of cache.
             prompt = DynamicCache(config=model.config)
             model(task.prompt[None].to(model.device), logits_to_keep=1, **{CACHE_ARGUMENT: prompt})
             progress.update()
             for (representation, fp8), settings in by_cache.items():
-                with Probe(model, client, representation=representation, fp8=fp8) as probe:
+                options: dict[str, Any] = {"representation": representation, "fp8": fp8}
+                with Probe(
+                    model, client, channel_scales=scales.get(representation), **options
+                ) as probe:
                     probe.adopt(stored := copy.copy(prompt))
+                    scales[representation] = probe.channel_scales
                     for setting in settings:
-                        probe.start(setting, audited=task.name is not None)
+                        probe.start(setting, audited=not task.retrieves)
                         predictions = _predict(model, task, copy.deepcopy(stored))
                         if setting == Setting("dense"):
                             dense = predictions
                         _grade(task, predictions, dense, probe, results[setting])
+                        if generated > 0 and not task.retrieves:
+                            probe.start(setting, audited=False)
+                            _generate(model, task, stored, generated, probe, results[setting])
                         progress.update()
     return results
 
@@ -76,20 +92,42 @@ def _predict(model: Any, task: Task, cache: DynamicCache) -> torch.Tensor:
     return logits[task.graded[:, 1:]].float().log_softmax(1).cpu()
 
 
+def _kl(dense: torch.Tensor, predictions: torch.Tensor) -> float:
+    return float((dense.exp() * (dense - predictions)).sum(1).mean())
+
+
+def _generate(
+    model: Any, task: Task, stored: DynamicCache, count: int, probe: Probe, samples: Samples
+) -> None:
+    """Greedy tokens, which show loops and drift that a text's own tokens would hide."""
+    cache, tokens, predictions = copy.deepcopy(stored), [int(task.continuations[0, 0])], []
+    for _ in range(count):
+        fed = torch.tensor([tokens[-1:]], device=model.device)
+        logits = model(fed, **{CACHE_ARGUMENT: cache}).logits[0, 0]
+        predictions.append(logits.float().log_softmax(0).cpu())
+        tokens.append(int(logits.argmax()))
+    probe.start(Setting("dense"), audited=False)
+    own = Task(task.name, task.prompt, torch.tensor([tokens]), torch.arange(count + 1)[None] > 0)
+    dense = _predict(model, own, copy.deepcopy(stored))
+    samples.drift[task.name] = _kl(dense, torch.stack(predictions))
+    grams = [tuple(tokens[i : i + 4]) for i in range(max(1, count - 2))]
+    samples.repeats[task.name] = 1 - len(set(grams)) / len(grams)
+
+
 def _grade(
     task: Task, predictions: torch.Tensor, dense: torch.Tensor, probe: Probe, samples: Samples
 ) -> None:
     truth = task.continuations[task.graded]
     nll = -predictions.gather(1, truth[:, None])[:, 0]
-    if task.name is None:
+    if task.retrieves:
         digits = task.graded.sum(1).tolist()
-        samples.passkey_nll += [float(key.sum()) for key in nll.split(digits)]
+        getattr(samples, f"{task.name}_nll").extend(float(x.sum()) for x in nll.split(digits))
         right = predictions.argmax(1) == truth
-        samples.passkey_found += [bool(key.all()) for key in right.split(digits)]
+        getattr(samples, f"{task.name}_found").extend(bool(x.all()) for x in right.split(digits))
         return
 
     samples.log_perplexity[task.name] = float(nll.mean())
-    samples.kl[task.name] = float((dense.exp() * (dense - predictions)).sum(1).mean())
+    samples.kl[task.name] = _kl(dense, predictions)
     samples.agreement[task.name] = float((predictions.argmax(1) == dense.argmax(1)).float().mean())
     samples.read[task.name] = probe.bytes_read / probe.dense_bytes
     if probe.masses:

@@ -5,7 +5,7 @@ in a CUDA graph, and traced by `torch.compile`. docs/library.md is the manual.
 """
 
 from winnow.paged.calls import append, attend, step
-from winnow.paged.pages import Pages, allocate, copy, sketch_bytes
+from winnow.paged.pages import Pages, allocate, channel_scales, copy, sketch_bytes
 from winnow.paged.planning import Plan, plan
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "allocate",
     "append",
     "attend",
+    "channel_scales",
     "copy",
     "plan",
     "sketch_bytes",

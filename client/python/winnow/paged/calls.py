@@ -8,6 +8,7 @@ from torch import Tensor
 
 from winnow import _kernels
 from winnow._arrays import integer, real
+from winnow.errors import InvalidArgumentError
 from winnow.paged._tensors import check_type, tensor
 from winnow.paged.pages import PAGE_TENSORS, Pages, pages_schema
 from winnow.paged.planning import PLAN_SCHEMA, Plan
@@ -41,14 +42,17 @@ def attend(plan: Plan, pages: Pages, q: Tensor, **options: Any) -> Any:
 
     Args:
         q: [tokens, q_heads, head_dim].
-        layer: The layer's number in the model.
+        layer: The layer's number in the model, on which the draw depends.
         scale: A logit is scale * q.k. The default is 1 / sqrt(head_dim), and MLA has none.
         soft_cap: Each logit becomes soft_cap * tanh(logit / soft_cap).
         sink_logits: [q_heads]: one more logit in each head's softmax, whose value is zero.
         out: Where the output goes.
         return_lse: Also return float32 [tokens, q_heads], the log of each softmax's denominator.
+            With sampling it is an estimate of the whole context's.
         return_blocks: Also return int32 [tokens, kv_heads, n], the blocks that were read,
-            ascending and padded with -1. This one breaks the graph of `torch.compile`.
+            ascending and padded with -1. It needs a plan whose method is "blocks".
+        return_tokens: Likewise the tokens, and then their float32 weights, for the method "sample".
+            Both this and `return_blocks` break the graph of `torch.compile`.
 
     Returns:
         The output, [tokens, q_heads, value_dim], or a tuple of it and what else was asked for. It
@@ -76,6 +80,7 @@ def _attend(
     out: Tensor | None = None,
     return_lse: bool = False,
     return_blocks: bool = False,
+    return_tokens: bool = False,
 ) -> Any:
     _check(plan, pages)
     tokens, heads, _ = tensor(q, "q", 3).shape
@@ -87,22 +92,31 @@ def _attend(
     numbers = integer(layer, "layer"), real(scale, "scale"), real(soft_cap, "soft_cap")
     arguments = q, k, v, out, *numbers, sink_logits, lse
 
-    if return_blocks:
-        blocks = _run_for_blocks(plan, pages, tokens, arguments)
-        return (out, blocks) if lse is None else (out, lse, blocks)
+    if return_blocks and return_tokens:
+        raise InvalidArgumentError("return_blocks cannot be combined with return_tokens")
+    if return_blocks or return_tokens:
+        lists = _run_for_lists(plan, pages, tokens, arguments, bool(return_tokens))
+        return (out, *lists) if lse is None else (out, lse, *lists)
     if torch.compiler.is_compiling():
         torch.ops.winnow.paged_attend(*pages._flatten(), *plan._flatten(), *arguments)
     else:
-        _run(plan._native(), pages._native, *arguments, None)
+        _run(plan._native(), pages._native, *arguments, None, None, None)
     return out if lse is None else (out, lse)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _run_for_blocks(plan: Plan, pages: Pages, tokens: int, arguments: Any) -> Tensor:
-    shape = tokens, pages.keys.shape[1], plan._native().most_blocks()
-    blocks = torch.empty(shape, dtype=torch.int32, device=pages.device)
-    _run(plan._native(), pages._native, *arguments, blocks)
-    return blocks
+def _run_for_lists(
+    plan: Plan, pages: Pages, tokens: int, arguments: Any, of_tokens: bool
+) -> tuple[Tensor, ...]:
+    shape = tokens, pages.keys.shape[1], plan._native().list_width(of_tokens)
+    entries = torch.empty(shape, dtype=torch.int32, device=pages.device)
+    if not of_tokens:
+        _run(plan._native(), pages._native, *arguments, entries, None, None)
+        return (entries,)
+    weights = torch.empty(shape, dtype=torch.float32, device=pages.device)
+    _run(plan._native(), pages._native, *arguments, None, entries, weights)
+    order = entries.masked_fill(entries < 0, torch.iinfo(torch.int32).max).argsort(2)
+    return entries.gather(2, order), weights.gather(2, order)
 
 
 _COMMON_SCHEMA = f"{pages_schema(True)}, Tensor memory, {PLAN_SCHEMA}"
@@ -128,4 +142,4 @@ def _append_operator(*arguments: Any) -> None:
 def _attend_operator(*arguments: Any) -> None:
     rest = list(arguments)
     pages = Pages._take(rest)
-    _run(Plan._take(pages, rest)._native(), pages._native, *rest, None)
+    _run(Plan._take(pages, rest)._native(), pages._native, *rest, None, None, None)

@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from winnow import _kernels, _native
-from winnow._arrays import dtype_name, integer, member
+from winnow._arrays import Array, dtype_name, integer, member, reals
 from winnow.errors import InvalidArgumentError
 from winnow.paged._tensors import indices, tensor
 
@@ -23,6 +24,8 @@ class Pages:
         keys: [pages, kv_heads, page_tokens, head_dim].
         values: [pages, kv_heads, page_tokens, value_dim]. For MLA, `keys[..., :value_dim]`.
         sketches: uint8 [pages, kv_heads, sketch_bytes(...)].
+        channel_scales: [kv_heads, head_dim], from `channel_scales`, or None for all ones. They must
+            be finite and above 0, and not change while the pages hold keys.
         fp8_scales: If keys and values are float8_e4m3fn or uint8, float32
             [pages, kv_heads, page_tokens, 2], or 1 for MLA.
         dtype: That of q, k and v. It is needed only with FP8.
@@ -36,6 +39,7 @@ class Pages:
         values: Tensor,
         sketches: Tensor,
         *,
+        channel_scales: Tensor | None,
         fp8_scales: Tensor | None = None,
         dtype: torch.dtype | None = None,
         block_size: int = 16,
@@ -49,6 +53,7 @@ class Pages:
         self.dtype = keys.dtype if dtype is None else _torch_dtype(dtype)
         self.block_size, self.representation = integer(block_size, "block_size"), representation
         self.device = keys.device
+        self.channel_scales = _as_scales(channel_scales, keys.device)
         self.value_dim = values.shape[3]
         self.value_in_key = values.data_ptr() == keys.data_ptr()
         self._native = _kernels.view_pages(
@@ -56,6 +61,7 @@ class Pages:
             _as_stored(values),
             sketches,
             fp8_scales,
+            self.channel_scales,
             _dtype_number(self.dtype),
             self.block_size,
             _representation_number(representation),
@@ -87,24 +93,27 @@ class Pages:
 
     def _flatten(self) -> tuple[Any, ...]:
         """As an operator's arguments."""
-        return *self._operands, self.value_dim, self.dtype, self.block_size, self.representation
+        layout = self.value_dim, self.dtype, self.block_size, self.representation
+        return *self._operands, self.channel_scales, *layout
 
     @staticmethod
     def _take(arguments: list[Any]) -> "Pages":
         """Removes what `_flatten` gave from the start of an operator's arguments."""
-        keys, values, sketches, fp8_scales, value_dim, dtype, block_size, kind = arguments[:8]
-        del arguments[:8]
+        keys, values, sketches, fp8_scales, scales, value_dim, dtype, block_size, kind = arguments[
+            :9
+        ]
+        del arguments[:9]
         values = keys[..., :value_dim] if values is None else values
         options = {"fp8_scales": fp8_scales, "dtype": dtype, "block_size": block_size}
-        return Pages(keys, values, sketches, **options, representation=kind)
+        return Pages(keys, values, sketches, channel_scales=scales, **options, representation=kind)
 
 
 def pages_schema(mutable: bool) -> str:
     """Of what `Pages._flatten` gives."""
     a, b, c, d = (f"Tensor({name}!)" if mutable else "Tensor" for name in "abcd")
     return (
-        f"{a} keys, {b}? values, {c} sketches, {d}? fp8_scales, int value_dim, ScalarType dtype, "
-        "int block_size, str representation"
+        f"{a} keys, {b}? values, {c} sketches, {d}? fp8_scales, Tensor? channel_scales, "
+        "int value_dim, ScalarType dtype, int block_size, str representation"
     )
 
 
@@ -113,6 +122,20 @@ PAGE_TENSORS = ("keys", "values", "sketches", "fp8_scales")
 
 def _as_stored(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.dtype is _FP8 else x
+
+
+def _as_scales(scales: Array | None, device: torch.device) -> Tensor | None:
+    """Only scales that come from the host are checked, since reading a GPU's would stop it."""
+    if scales is None:
+        return None
+    if not isinstance(scales, Tensor) or scales.is_cpu:
+        values = reals(scales, "channel_scales")
+        if (bad := values[~(np.isfinite(values) & (values > 0))]).size > 0:
+            raise InvalidArgumentError(
+                f"an entry of channel_scales is {bad[0]:g}, and must be finite and above 0"
+            )
+        scales = torch.from_numpy(values)
+    return scales.detach().to(device, torch.float32).contiguous()
 
 
 def _dtype_number(dtype: object) -> int:
@@ -126,6 +149,21 @@ def _torch_dtype(dtype: object) -> torch.dtype:
 
 def _representation_number(name: str) -> int:
     return int(member(_native.Representation, name, "representation").value)
+
+
+def channel_scales(q: Tensor, k: Tensor) -> Tensor:
+    """A layer's channel scales, float32 [kv_heads, head_dim] on k's device.
+
+    They keep a few large channels of q or k from drowning the others in the sketches. One forward
+    pass over 1,024 random token ids is sample enough. It is read on the host.
+
+    Args:
+        q: [tokens, q_heads, head_dim], as attention gets it.
+        k: [tokens, kv_heads, head_dim], likewise, and in the order of their positions.
+    """
+    sample = (tensor(x, name, 3).detach().cpu().float() for x, name in [(q, "q"), (k, "k")])
+    scales = _kernels.find_channel_scales(*sample)
+    return torch.tensor(scales, dtype=torch.float32, device=k.device).view(k.shape[1:])
 
 
 def sketch_bytes(
@@ -151,6 +189,7 @@ def allocate(
     *,
     kv_heads: int,
     head_dim: int,
+    channel_scales: Tensor | None,
     dtype: torch.dtype = torch.bfloat16,
     device: torch.device | str | None = None,
     page_tokens: int | None = None,
@@ -163,6 +202,7 @@ def allocate(
     """New pages for one layer.
 
     Args:
+        channel_scales: As in `Pages`.
         page_tokens: A multiple of 64 and of `block_size`. The default is the least.
         value_dim: The default is `head_dim`.
         value_in_key: MLA: the value is the key's first `value_dim` channels, so there is no v.
@@ -190,7 +230,8 @@ def allocate(
     keys = zeros(page_tokens, head_dim)
     values = keys[..., :value_dim] if value_in_key else zeros(page_tokens, value_dim)
     scales = zeros(page_tokens, 1 if value_in_key else 2, dtype=torch.float32) if fp8 else None
-    return Pages(keys, values, zeros(sketch, dtype=torch.uint8), fp8_scales=scales, **layout)
+    sketches = zeros(sketch, dtype=torch.uint8)
+    return Pages(keys, values, sketches, channel_scales=channel_scales, fp8_scales=scales, **layout)
 
 
 def copy(pages: Pages, source: Tensor, target: Tensor) -> None:

@@ -16,7 +16,8 @@ from winnow.selection import Selection
 PLAN_SCHEMA = (
     "SymInt sequences, SymInt most_pages, int q_heads, int? window, SymInt? max_query_tokens, "
     "bool has_prompts, int first_head, "
-    "int? budget, float? ratio, int? sinks, int? recent, bool shared, bool dense, float? mass"
+    "int? budget, float? ratio, int? sinks, int? recent, bool shared, bool dense, float? mass, "
+    "str? method"
 )
 _SELECTION_FIELDS = tuple(field.name for field in dataclasses.fields(Selection))
 
@@ -109,7 +110,8 @@ def plan(
         max_query_tokens: No sequence has more new tokens. Knowing that saves a few microseconds
             in each call.
         prompts: [sequences], true for those whose tokens get exact attention.
-        first_head: The number of this rank's first KV head in the whole model.
+        first_head: The number of this rank's first KV head in the whole model, on which the
+            draw depends.
         out: An earlier plan with the same shapes and options, which is refilled and returned. A
             CUDA graph that was captured with it then sees the new batch.
     """

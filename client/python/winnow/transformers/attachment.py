@@ -8,6 +8,7 @@ import torch
 from transformers import Cache as ModelCache
 from transformers import DynamicCache, PreTrainedModel
 
+from winnow._arrays import Array
 from winnow.cache import Cache
 from winnow.client import Client
 from winnow.errors import InvalidArgumentError
@@ -15,6 +16,7 @@ from winnow.results import Result
 from winnow.selection import Selection
 from winnow.sequence import Sequence
 from winnow.transformers import interfaces
+from winnow.transformers.calibration import find_channel_scales
 from winnow.transformers.forward import Forward
 from winnow.transformers.history import History
 from winnow.transformers.layout import Layout, unsupported
@@ -35,7 +37,9 @@ def attach(
         model: A causal language model.
         client: From `winnow.connect`.
         selection: The default is `Selection()`.
-        **cache_options: `Client.cache`'s `representation`, `block_size`, `rollback` or `fp8`.
+        **cache_options: `Client.cache`'s `representation`, `block_size`, `rollback`, `fp8`,
+            `host` or `hot_tokens`, and `channel_scales` for all the model's layers. If those are
+            not given, the first call finds them, with one more pass of the model.
     """
     return Attachment(model, client, selection, **cache_options)
 
@@ -87,6 +91,11 @@ class Attachment:
         parts = (part for history in self._histories for part in history.parts.values())
         return [sequence for part in parts for sequence in part.sequences]
 
+    @property
+    def channel_scales(self) -> Array | None:
+        """Each layer's, once the model has been called. Another `attach` can be given them."""
+        return self._layout.channel_scales
+
     def adopt(self, cache: ModelCache, attention_mask: torch.Tensor | None = None) -> None:
         """Moves a `DynamicCache` to the server, as passing it to the model does.
 
@@ -110,6 +119,8 @@ class Attachment:
             return first.history
         if type(cache) is not DynamicCache or cache.offloading:
             raise unsupported(f"a {type(cache).__name__} or an offloaded cache")
+        if self._layout.lacks_scales:
+            self._layout.channel_scales = find_channel_scales(self._model, self._layout)
         history = History(self._layout, self._histories)
         if cache.get_seq_length() > 0:
             history.upload(cache, attention_mask)
@@ -138,5 +149,5 @@ def _end(model: PreTrainedModel, arguments: object, output: object) -> None:
     """PyTorch passes no output if the model raised."""
     forward = interfaces.running.get()
     interfaces.running.set(None)
-    if forward is not None and output is not None:
+    if isinstance(forward, Forward) and output is not None:
         forward.commit()

@@ -1,5 +1,6 @@
 """One call of a model: sends each token's attention where it belongs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,19 +24,38 @@ class Tokens(NamedTuple):
         return Tokens(where.to(device), where.sum(1).tolist())
 
 
-class Forward:
+class ModelCall(ABC):
     """Lasts from the model's first layer to its last.
 
     Attributes:
-        history: What the call adds to.
+        history: That of the model's cache.
         awaited: The layer whose keys went to the cache, until its attention is asked for.
     """
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.awaited: int | None = None
+
+    @abstractmethod
+    def attend(
+        self,
+        layer: int,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor | None,
+        **options: Any,
+    ) -> torch.Tensor:
+        """q, k, v and the result are [rows, columns, heads, dim]. `options` are `Cache.step`'s."""
+
+
+class Forward(ModelCall):
+    """A call that adds to its history."""
 
     def __init__(
         self, history: History, logits_to_keep: object, step: Callable[..., Result]
     ) -> None:
-        self.history = history
-        self.awaited: int | None = None
+        super().__init__(history)
         self._kept = max(1, logits_to_keep) if isinstance(logits_to_keep, int) else 1
         self._step = step
         self._real: torch.Tensor | None = None
@@ -49,7 +69,6 @@ class Forward:
         mask: torch.Tensor | None,
         **options: Any,
     ) -> torch.Tensor:
-        """q, k, v and the result are [rows, columns, heads, dim]. `options` are `Cache.step`'s."""
         if self._real is None:
             self._begin(q, mask)
         window, number = self.history.layout.places[layer]

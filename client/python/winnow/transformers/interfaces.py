@@ -9,7 +9,7 @@ from transformers.cache_utils import CacheLayerMixin
 from transformers.generation.utils import ALL_CACHE_NAMES
 
 from winnow.errors import InvalidArgumentError
-from winnow.transformers.forward import Forward
+from winnow.transformers.forward import ModelCall
 from winnow.transformers.history import History
 from winnow.transformers.layout import unsupported
 
@@ -17,7 +17,7 @@ NAME = "winnow"
 # "past_key_values" in older versions of transformers, and "cache" in newer ones.
 CACHE_ARGUMENT = ALL_CACHE_NAMES[0]
 
-running: ContextVar[Forward | None] = ContextVar("running", default=None)
+running: ContextVar[ModelCall | None] = ContextVar("running", default=None)
 
 # Tensors that models hand to attention, and that do not change it.
 _BYSTANDERS = {"position_ids", "cache_position", "token_type_ids"}

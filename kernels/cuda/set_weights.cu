@@ -1,0 +1,103 @@
+// Gives the drawn keys their weights, from their true logits: a block per stripe, KV head and
+// token, and a warp for each 16 keys. See docs/selection.md.
+#include "kernels/cuda/exact_logits.cuh"
+#include "kernels/cuda/find.cuh"
+#include "kernels/cuda/launch.h"
+#include "kernels/cuda/overlap.cuh"
+
+namespace winnow::cuda {
+namespace {
+
+constexpr int kStripeWarps = Stripes::kMostDrawn / 16;
+
+__device__ TrueShare SumOverQuad(TrueShare share) {
+  for (int bit = 1; bit < 4; bit *= 2) {
+    const auto other = [&](float x) { return __shfl_xor_sync(kWholeWarp, x, bit); };
+    share = share + TrueShare{other(share.largest), other(share.sum), other(share.noise)};
+  }
+  return share;
+}
+
+// `extra` is what each of the lane's two keys stands for beyond itself.
+template <typename T>
+__device__ void SumSkipped(const ExactLogits<T>& exact, const float (&extra)[2], int group,
+                           HeadBar* bars) {
+  constexpr int kHeads = ExactLogits<T>::kHeads;
+  __shared__ float masses[kHeads][kStripeWarps];
+  for (int member = 0; member < group; member += kHeads) {
+    float logits[4];
+    exact.Compute(member, logits);
+    for (int i = 0; i < 2; ++i) {
+      const LogSum own = LogSum{logits[i], extra[0]} + LogSum{logits[i + 2], extra[1]};
+      const float mass = own.OverLanes<4>().value();
+      if (Lane() < 4) masses[exact.Column(i)][Warp()] = mass;
+    }
+    __syncthreads();
+    const LogSum own = LogSum::Of(masses[Warp()][Lane() % kStripeWarps]);
+    const float mass = own.OverLanes<1, kStripeWarps>().value();
+    static_assert(kHeads == kStripeWarps);
+    if (Lane() == 0 && member + Warp() < group) bars[member + Warp()].skipped = mass;
+    __syncthreads();
+  }
+}
+
+template <typename T>
+__global__ void __launch_bounds__(32 * kStripeWarps)
+    SetWeightsKernel(const __grid_constant__ PagedBatch batch) {
+  using Exact = ExactLogits<T>;
+  const auto token = static_cast<int>(blockIdx.x / batch.geometry().kv_heads);
+  if (token >= batch.work().scored) return PassOnPrevious();
+  const QueryRun& run = WarpFind::Run(batch, &Work::scored, token);
+  if (!run.sampled() || !run.attends()) return PassOnPrevious();
+  const SampledQuery query(batch, run, token,
+                           static_cast<int>(blockIdx.x % batch.geometry().kv_heads));
+  const int drawn = query.stripes.drawn;
+  FollowPrevious();
+
+  for (auto stripe = static_cast<int>(blockIdx.y); stripe < query.stripes.count;
+       stripe += static_cast<int>(gridDim.y)) {
+    HeadBar* bars = query.bars(stripe);
+    if (query.stripes.Keys(stripe) <= drawn) {
+      for (int i = Thread(); i < query.group; i += Threads()) bars[i].skipped = -kInfinity;
+      continue;
+    }
+    const auto nth = [&](int row) { return Exact::kKeys * Warp() + row; };
+    const auto entry = [&](int row) { return stripe * drawn + min(nth(row), drawn - 1); };
+    const Exact exact(query, [&](int row) { return query.Key(entry(row)); });
+    const float magnitudes[2] = {query.Magnitude(entry(Exact::Row(0))),
+                                 query.Magnitude(entry(Exact::Row(1)))};
+    TrueShare shares[2];
+#pragma unroll 1
+    for (int first = 0; first < query.group; first += Exact::kHeads) {
+      float logits[4];
+      exact.Compute(first, logits);
+      for (int i = 0; i < 4; ++i) {
+        const int member = first + Exact::Column(i % 2);
+        if (member >= query.group) continue;
+        shares[i / 2] = shares[i / 2] + TrueShare::Of(logits[i], bars[member]);
+      }
+    }
+
+    float extra[2] = {};
+    for (int half = 0; half < 2; ++half) {
+      const float weight = SumOverQuad(shares[half]).Weight(magnitudes[half]);
+      if (nth(Exact::Row(half)) >= drawn) continue;
+      if (Lane() % 4 == 0) query.weight(entry(Exact::Row(half))) = weight;
+      extra[half] = weight - 1;
+    }
+    if (query.weighed) SumSkipped(exact, extra, query.group, bars);
+  }
+}
+
+}  // namespace
+
+void SetWeights(const PagedBatch& batch, const Bounds& bounds, Stream stream) {
+  constexpr int kMostRows = 65535;  // Of a grid.
+  const Geometry& g = batch.geometry();
+  const dim3 blocks(bounds.work.scored * g.kv_heads, std::min(bounds.most_stripes, kMostRows));
+  ForCacheType(g.dtype, [&]<typename T>(T) {
+    Launch(SetWeightsKernel<T>, {blocks, 32 * kStripeWarps}, stream, batch);
+  });
+}
+
+}  // namespace winnow::cuda
