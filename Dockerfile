@@ -9,13 +9,16 @@ RUN apt-get update && DEBIAN_FRONTEND=noninteractive \
     xargs apt-get install -y --no-install-recommends <debian-packages.txt
 COPY . .
 ENV PATH=/usr/local/cuda/bin:$PATH
-# CMake would settle for the CPU back end.
-RUN nvcc --version && cmake --preset release && cmake --build build --parallel "$(nproc)" && \
+# CMake would settle for the CPU back end. A container has nowhere to keep what the driver compiles
+# from PTX, so Blackwell gets machine code too.
+RUN nvcc --version && cmake --preset release -DWINNOW_BLACKWELL=ON && cmake --build build --parallel "$(nproc)" && \
     deploy/bundle /opt/winnow && rm -r /opt/winnow/include /opt/winnow/lib/*.a /opt/winnow/lib/cmake
 
 FROM ${RUNTIME_IMAGE}
 COPY --from=build /opt/winnow /opt/winnow
-ENV PATH=/opt/winnow/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver's libraries there, and does not tell the loader.
+ENV PATH=/opt/winnow/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 EXPOSE 50051 9464 9465
 HEALTHCHECK --interval=10s --start-period=5m CMD ["bash", "-c", \

@@ -68,9 +68,9 @@ void RunSpmm(const Call* call, const Rows* rows, int dim) {
                        rows->pattern,
                        call->type(),
                        {call->a, call->type()},
-                       nullptr,
+                       {},
                        call->b,
-                       call->result,
+                       {call->result, call->type()},
                        dim});
 }
 

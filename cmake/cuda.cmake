@@ -9,6 +9,10 @@ endif()
 # Machine code for Ampere and Hopper, and PTX for whatever comes after.
 set(WINNOW_CUDA_TARGETS "arch=compute_80,code=[sm_80,compute_80]" "arch=compute_90a,code=sm_90a"
     CACHE STRING "nvcc's -gencode values")
+option(WINNOW_BLACKWELL "Also compile machine code for Blackwell, which takes twice as long" OFF)
+if(WINNOW_BLACKWELL)
+  list(APPEND WINNOW_CUDA_TARGETS "arch=compute_100,code=sm_100" "arch=compute_120,code=sm_120")
+endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)

@@ -87,6 +87,7 @@ struct SddmmParams {
   // If above 0, the pattern has pairs, each row has this many or none, and starts at a multiple of
   // it.
   int picks = 0;
+  bool one_a = false;  // `a` is one row, which all rows use. Not with `picks`.
 };
 
 // y[row] = factors[row] * sum of weights[entry] * x[column]. A weight of zero hides even a NaN, and
@@ -95,10 +96,10 @@ struct SpmmParams {
   Part rows;
   Pattern pattern;
   DType dtype;
-  Values weights;       // Null for ones.
-  const void* factors;  // [rows], or null for ones.
-  const void* x;        // [columns, dim]
-  void* y;              // [rows, dim]
+  Values weights;  // Null for ones.
+  Values factors;  // [rows], or null for ones.
+  const void* x;   // [columns, dim]
+  Values y;        // [rows, dim]
   int dim;
 };
 

@@ -4,9 +4,14 @@
 #include <cstdint>
 #include <numbers>
 
+#include "kernels/fp8.h"
 #include "kernels/geometry.h"
 
 namespace winnow {
+
+// A key's channel, as any representation counts it. One that is not finite would spoil the scores
+// of all other keys.
+constexpr float Representable(float x) { return fp8::IsFinite(x) ? x : 0; }
 
 // The largest code of a group's mean, of a key's magnitude and of a rotated query's channel.
 inline constexpr int kMeanLimit = 127;

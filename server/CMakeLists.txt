@@ -1,7 +1,9 @@
-find_package(civetweb CONFIG REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(OpenSSL REQUIRED)
+find_package(PkgConfig REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
+pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd)
 
 add_library(device STATIC device/cpu_backend.cc device/step_plan.cc)
 target_link_libraries(device PUBLIC operator_kernels PRIVATE absl::synchronization OpenMP::OpenMP_CXX)
@@ -16,7 +18,7 @@ add_library(engine STATIC
   cache/account.cc cache/arena.cc cache/layer.cc cache/page_table.cc cache/spares.cc
   engine/admin.cc engine/attention.cc engine/auditor.cc engine/audits.cc engine/batch.cc engine/caches.cc
   engine/check.cc engine/draft.cc engine/engine.cc engine/handles.cc engine/launch.cc
-  engine/layer_scales.cc engine/scale_learner.cc
+  engine/host_memory.cc engine/layer_scales.cc engine/quota.cc engine/scale_learner.cc
   engine/line.cc engine/named_reads.cc engine/options.cc engine/pipeline.cc engine/querier.cc
   engine/querier_reply.cc engine/querier_stage.cc engine/query_plan.cc engine/reads.cc
   engine/region.cc engine/scheduler.cc engine/sequences.cc engine/state.cc engine/writer.cc
@@ -44,14 +46,15 @@ add_custom_command(
           --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${health}.proto)
 
 add_library(transports STATIC
-  lane/lane.cc lane/server.cc lane/tickets.cc rpc/gate.cc rpc/health.cc rpc/poller.cc rpc/server.cc
-  rpc/stream.cc rpc/tokens.cc rpc/unary.cc session.cc ${health}.pb.cc ${health}.grpc.pb.cc)
+  lane/lane.cc lane/server.cc lane/tickets.cc listener.cc rpc/credentials.cc rpc/gate.cc rpc/health.cc
+  rpc/open_streams.cc rpc/poller.cc rpc/server.cc rpc/stream.cc rpc/tokens.cc rpc/unary.cc session.cc
+  session_table.cc ${health}.pb.cc ${health}.grpc.pb.cc)
 target_include_directories(transports SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(transports PUBLIC methods services PRIVATE gRPC::grpc++_reflection)
+target_link_libraries(transports PUBLIC methods services PRIVATE gRPC::grpc++_reflection OpenSSL::SSL)
 
-add_library(process STATIC metrics/log.cc metrics/metrics.cc metrics/probes.cc process.cc)
+add_library(process STATIC metrics/http.cc metrics/log.cc metrics/metrics.cc process.cc)
 target_link_libraries(process PUBLIC
-  transports spdlog::spdlog PRIVATE civetweb::civetweb-cpp prometheus-cpp::pull)
+  transports spdlog::spdlog PRIVATE PkgConfig::microhttpd prometheus-cpp::core)
 
 add_executable(winnow-server main.cc)
 target_link_libraries(winnow-server PRIVATE flags process)

@@ -1,7 +1,9 @@
 // winnow-server: its flags.
 #include <malloc.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdlib>
 
 #include "absl/flags/flag.h"
@@ -64,12 +66,15 @@ ABSL_FLAG(ByteSize, max_tenant_host_memory, {}, "One tenant's share of --host_me
 ABSL_FLAG(int, max_queue, EngineOptions().max_queue, "The most requests waiting or running.");
 ABSL_FLAG(ByteSize, max_queue_size, {EngineOptions().max_queue_bytes},
           "The most host memory that requests may take together.");
+ABSL_FLAG(ByteSize, max_overhead, {},
+          "All host memory beside the pools and workspaces. 0 is half of what is left at start.");
 ABSL_FLAG(TimeSpan, lease, {EngineOptions().lease.count()},
           "How long an unused sequence lives, unless it asks otherwise.");
 ABSL_FLAG(TimeSpan, max_lease, {EngineOptions().max_lease.count()},
           "The longest lease that a sequence may ask for.");
 ABSL_FLAG(TimeSpan, drain_timeout, {ProcessOptions().drain_timeout.count()},
           "After SIGTERM, how long live sequences are still served.");
+ABSL_FLAG(bool, stop_with_stdin, false, "Stop once the pipe on the standard input is closed.");
 ABSL_FLAG(TimeSpan, launch_timeout, {EngineOptions().launch_timeout.count()},
           "A launch that takes longer is taken for hung, and ends the server.");
 ABSL_FLAG(double, audit_rate, EngineOptions().audit_rate,
@@ -103,6 +108,7 @@ ProcessOptions OptionsFromFlags() {
                      .max_tenant_host_memory_bytes = GetFlag(FLAGS_max_tenant_host_memory).bytes,
                      .max_queue = GetFlag(FLAGS_max_queue),
                      .max_queue_bytes = GetFlag(FLAGS_max_queue_size).bytes,
+                     .max_overhead_bytes = GetFlag(FLAGS_max_overhead).bytes,
                      .slice_bytes = GetFlag(FLAGS_slice).bytes,
                      .lease = Seconds(GetFlag(FLAGS_lease).seconds),
                      .max_lease = Seconds(GetFlag(FLAGS_max_lease).seconds),
@@ -120,7 +126,8 @@ ProcessOptions OptionsFromFlags() {
                     .max_lanes = GetFlag(FLAGS_max_lanes)},
           .metrics_address = GetFlag(FLAGS_metrics_listen),
           .health_address = GetFlag(FLAGS_health_listen),
-          .drain_timeout = Seconds(GetFlag(FLAGS_drain_timeout).seconds)};
+          .drain_timeout = Seconds(GetFlag(FLAGS_drain_timeout).seconds),
+          .stop_with_stdin = GetFlag(FLAGS_stop_with_stdin)};
 }
 
 absl::Status Run() {
@@ -144,6 +151,13 @@ int main(int argc, char** argv) {
   mallopt(M_TRIM_THRESHOLD, 32 << 20);  // NOLINT(concurrency-mt-unsafe)
   // Each arena keeps that much, and by default there are eight for every core.
   mallopt(M_ARENA_MAX, 2);  // NOLINT(concurrency-mt-unsafe)
+  // The log's reader may go away.
+  std::signal(SIGPIPE, SIG_IGN);
+  // Each connection takes a descriptor.
+  if (rlimit files; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   const absl::Status status = winnow::Run();
   if (status.ok()) return EXIT_SUCCESS;
   spdlog::critical("{}", std::string(status.message()));

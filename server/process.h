@@ -5,7 +5,7 @@
 #include <string>
 
 #include "server/lane/server.h"
-#include "server/rpc/gate.h"
+#include "server/rpc/options.h"
 
 namespace winnow {
 
@@ -17,6 +17,8 @@ struct ProcessOptions {
   std::string metrics_address = "127.0.0.1:9464";
   std::string health_address;
   Seconds drain_timeout{300};
+  // Stops as after SIGINT, once the pipe or terminal on the standard input is closed.
+  bool stop_with_stdin = false;
 };
 
 // To be called before any thread starts, so that only Serve() receives them.

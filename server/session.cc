@@ -12,12 +12,14 @@ constexpr uint64_t kLongestTimeoutMicros = uint64_t{1} << 50;
 
 class Session {
  public:
-  Session(Engine& engine, SessionStream& stream, CallOptions caller)
-      : engine_(engine), stream_(stream), call_(std::move(caller)) {}
+  Session(Engine& engine, SessionStream& stream, SessionTable::Place& place, CallOptions caller)
+      : engine_(engine), stream_(stream), place_(place), call_(std::move(caller)) {}
 
   bool ServeCall() {
     v1::SessionRequest request;
-    if (!stream_.Read(request)) return false;
+    if (!Read(request) || (call_.revoked != nullptr && *call_.revoked)) return false;
+    RequestMemory memory(engine_.host_memory(), call_.identity);
+    call_.memory = &memory;
     announced_ = std::max(request.chunks(), request.parts());
     received_ = 0;
     transfer_ = {};
@@ -27,7 +29,7 @@ class Session {
       *response.mutable_error() = wire::ToError(status);
     }
     // What was announced is read even after an error, so that the stream stays in step.
-    while (received_ < announced_ && stream_.Read(next_)) ++received_;
+    while (received_ < announced_ && Read(next_)) ++received_;
     next_.Clear();
     response.set_draining(engine_.draining());
     const bool open = Timed([&] { return Send(response); });
@@ -36,6 +38,13 @@ class Session {
   }
 
  private:
+  bool Read(v1::SessionRequest& request) {
+    return place_.AwaitClient([&] { return stream_.Read(request); });
+  }
+  bool Write(v1::SessionResponse& response) {
+    return place_.AwaitClient([&] { return stream_.Write(response); });
+  }
+
   bool Timed(absl::FunctionRef<bool()> transfer) {
     const Clock::time_point start = Clock::now();
     const bool open = transfer();
@@ -44,8 +53,6 @@ class Session {
   }
 
   absl::Status Run(v1::SessionRequest& request, v1::SessionResponse& response) {
-    Quota::Hold hold(engine_.quota());
-    call_.hold = &hold;
     call_.deadline = Clock::time_point::max();
     if (const uint64_t micros = request.timeout_micros(); micros > 0) {
       call_.deadline = engine_.options().now() +
@@ -54,7 +61,7 @@ class Session {
     call_.output_offset.reset();
     if (request.has_output_offset()) call_.output_offset = request.output_offset();
 
-    if (absl::Status status = Complete(request, hold); !status.ok()) {
+    if (absl::Status status = Complete(request); !status.ok()) {
       engine_.options().observer->OnRequest(kSessionMethod, status.code(), transfer_);
       return status;
     }
@@ -101,7 +108,7 @@ class Session {
 
   // Reads the next of the announced messages.
   absl::Status Receive(v1::SessionRequest::BodyCase wanted, const char* name) {
-    if (!Timed([this] { return stream_.Read(next_); })) {
+    if (!Timed([this] { return Read(next_); })) {
       return Invalid("the stream ended after %d of %d %ss", received_, std::exchange(announced_, 0),
                      name);
     }
@@ -118,17 +125,21 @@ class Session {
   }
 
   // Checks the call's first message, and adds its chunks.
-  absl::Status Complete(v1::SessionRequest& request, Quota::Hold& hold) {
+  absl::Status Complete(v1::SessionRequest& request) {
     WINNOW_RETURN_IF_ERROR(Check(request));
     WINNOW_RETURN_IF_ERROR(TakeRegion(request));
     if (request.chunks() == 0) return absl::OkStatus();
     WINNOW_RETURN_IF_ERROR(messages::CheckTensorLimits(Body(request), engine_.options()));
+    const auto take = [&](int64_t bytes) {
+      const int64_t room = call_.memory->max_request_bytes() - call_.memory->bytes();
+      if (bytes <= room) return call_.memory->Add(bytes);
+      return absl::ResourceExhaustedError(absl::StrFormat(
+          "%s takes %d bytes, and only %d are left of the limit on a request's size",
+          next_.chunk().field(), bytes, room));
+    };
     while (received_ < announced_) {
       WINNOW_RETURN_IF_ERROR(Receive(v1::SessionRequest::kChunk, "chunk"));
-      const int64_t room_bytes = engine_.options().max_request_bytes - hold.bytes();
-      WINNOW_ASSIGN_OR_RETURN(const int64_t growth,
-                              wire::AttachChunk(next_.chunk(), request, room_bytes));
-      WINNOW_RETURN_IF_ERROR(hold.GrowTo(hold.bytes() + growth));
+      WINNOW_RETURN_IF_ERROR(wire::AttachChunk(next_.chunk(), request, take));
     }
     return absl::OkStatus();
   }
@@ -136,18 +147,19 @@ class Session {
   bool Send(v1::SessionResponse& response) {
     const wire::OutgoingChunks chunks(response);
     response.set_chunks(chunks.size());
-    bool open = stream_.Write(response);
+    bool open = Write(response);
     v1::SessionResponse next;
     next.set_id(response.id());
     for (size_t i = 0; open && i < chunks.size(); ++i) {
       chunks.Fill(i, *next.mutable_chunk());
-      open = stream_.Write(next);
+      open = Write(next);
     }
     return open;
   }
 
   Engine& engine_;
   SessionStream& stream_;
+  SessionTable::Place& place_;
   CallOptions call_;
   // The messages that follow the current call.
   uint64_t announced_ = 0;
@@ -158,8 +170,9 @@ class Session {
 
 }  // namespace
 
-void ServeSession(Engine& engine, SessionStream& stream, CallOptions caller) {
-  Session session(engine, stream, std::move(caller));
+void ServeSession(Engine& engine, SessionStream& stream, SessionTable::Place& place,
+                  CallOptions caller) {
+  Session session(engine, stream, place, std::move(caller));
   while (session.ServeCall()) {
   }
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/engine/engine.h"
+#include "server/session_table.h"
 #include "winnow/v1/session.pb.h"
 
 namespace winnow {
@@ -18,8 +18,9 @@ class SessionStream {
   virtual Region region() = 0;
 };
 
-// Until the stream ends, the calling thread reads a call, runs it and writes its reply, with no
-// hand-offs. `caller` is what all the calls have in common.
-void ServeSession(Engine& engine, SessionStream& stream, CallOptions caller);
+// Until the stream ends or the caller's token is revoked, the calling thread reads a call, runs it
+// and writes its reply, with no hand-offs. `caller` is what all the calls have in common.
+void ServeSession(Engine& engine, SessionStream& stream, SessionTable::Place& place,
+                  CallOptions caller);
 
 }  // namespace winnow

@@ -14,9 +14,9 @@ class Threads {
     for (Entry& entry : entries_) entry.thread.request_stop();
   }
 
-  // `work` takes a stop token.
+  // `work` takes a stop token. False if the system has no room for another thread.
   template <typename Work>
-  void Start(Work work) {
+  bool Start(Work work) try {
     Reap();
     Entry& entry = entries_.emplace_back();
     entry.thread =
@@ -27,6 +27,10 @@ class Threads {
           }
           entry.over = true;
         });
+    return true;
+  } catch (const std::system_error&) {
+    entries_.pop_back();
+    return false;
   }
 
   // Returns how many still run.

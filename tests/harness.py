@@ -3,9 +3,13 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import re
+import signal
 import socket
 import subprocess
+import sys
+import textwrap
 import time
 import urllib.error
 import urllib.request
@@ -57,6 +61,26 @@ def output_of(*command):
     return subprocess.check_output(command, text=True)
 
 
+def python(program, **options):
+    """Runs it with Winnow, NumPy and this harness at hand, and returns what it printed."""
+    header = f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n"
+    header += "import os, signal, time, numpy as np, winnow; from harness import *\n"
+    command = [sys.executable, "-c", header + textwrap.dedent(program)]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    assert (run.returncode, run.stderr) == (0, "")
+    return run.stdout
+
+
+@contextlib.contextmanager
+def paused(server):
+    server.process.send_signal(signal.SIGSTOP)
+    os.waitpid(server.process.pid, os.WUNTRACED)
+    try:
+        yield
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -99,10 +123,10 @@ class Rig:
     Its own steps select by `method`.
     """
 
-    def __init__(self, client, *, group=2, method="blocks", **spec):
+    def __init__(self, client, *, name=None, group=2, method="blocks", **spec):
         spec = {"layers": 1, "kv_heads": 2, "head_dim": 64, "dtype": "float32"} | spec
         self.client, self.method = client, method
-        self.cache = client.cache(f"rig-{next(_names)}", **spec)
+        self.cache = client.cache(name or f"rig-{next(_names)}", **spec)
         self.spec = self.cache.spec
         self.q_heads = group * self.spec.kv_heads
         shape = [item for item in spec.items() if item[0] != "channel_scales"]

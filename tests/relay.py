@@ -41,4 +41,5 @@ class Relay:
                     delay, self.delay = self.delay, 0
                     time.sleep(delay)
                 sink.sendall(data)
+        with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -1,8 +1,10 @@
 """Plain grpcio stubs, generated from proto/."""
 
+import contextlib
 import importlib
 import subprocess
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -80,3 +82,27 @@ def assert_refused(call, request, code, message):
     assert raised.value.code() == code
     assert message in raised.value.details()
     return raised.value
+
+
+@contextlib.contextmanager
+def busy_streams(server, count, token=""):
+    """Sessions that never go idle. Yields how many the server took."""
+    done = threading.Event()
+
+    def empty_messages():
+        yield b""
+        while not done.wait(0.1):
+            yield b""
+
+    with grpc.insecure_channel(server.address) as channel:
+        session = channel.stream_stream("/winnow.v1.SessionService/Session")
+        streams = []
+        with contextlib.suppress(grpc.RpcError):
+            while len(streams) < count:
+                stream = session(empty_messages(), metadata=[("authorization", f"Bearer {token}")])
+                next(stream)
+                streams.append(stream)
+        try:
+            yield len(streams)
+        finally:
+            done.set()

@@ -48,7 +48,7 @@ input()
 """
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE) as holder:
         await_lanes(server, 1)
-        with pytest.raises(winnow.ResourceExhaustedError, match=r"all 1 .* \(--max_lanes\)"):
+        with pytest.raises(winnow.ResourceExhaustedError, match=r"limit is 1 \(--max_lanes\)"):
             winnow.connect(server.address, shared_memory=True)
         holder.kill()
     await_lanes(server, 0)

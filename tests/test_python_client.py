@@ -1,6 +1,5 @@
 """Arrays as users hand them over, and the client's manners inside a Python process."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 import torch
 
 import winnow
-from harness import DTYPES
+from harness import DTYPES, paused
 
 
 def unaligned(x):
@@ -87,13 +86,9 @@ def frozen(shared_memory):
     with (
         winnow.LocalServer(device="cpu") as server,
         winnow.connect(server.address, timeout=2, shared_memory=shared_memory) as client,
+        paused(server),
     ):
-        server.process.send_signal(signal.SIGSTOP)
-        os.waitpid(server.process.pid, os.WUNTRACED)
-        try:
-            yield client
-        finally:
-            server.process.send_signal(signal.SIGCONT)
+        yield client
 
 
 def test_other_threads_run_during_a_call_and_ctrl_c_ends_it(frozen):

@@ -7,8 +7,11 @@
 namespace winnow {
 namespace {
 
+// What the caller is done with should not show in the answer.
 v1::SessionRequest StatusRequest(client::Fleet& fleet) {
-  for (const auto& core : fleet.nodes()) core->tracker.ReleaseDropped();
+  for (const auto& server : fleet.nodes()) {
+    server->leases.AwaitDropped(client::Effort::kQuick).IgnoreError();
+  }
   v1::SessionRequest call;
   call.mutable_get_status();
   return call;
@@ -53,8 +56,8 @@ absl::StatusOr<std::vector<Node>> Client::Nodes() const {
   std::vector<Node> nodes;
   for (const client::Answer& answer : fleet_->AskAll(StatusRequest(*fleet_))) {
     const absl::Status& error = answer.reply.status();
-    if (absl::IsCancelled(error)) return error;
-    nodes.push_back({answer.core->connection.address(), {}, std::string(error.message())});
+    if (absl::IsCancelled(error) || absl::IsFailedPrecondition(error)) return error;
+    nodes.push_back({answer.server->connection->address(), {}, std::string(error.message())});
     if (error.ok()) nodes.back().status = SumOf({&answer, 1});
   }
   return nodes;
@@ -67,10 +70,10 @@ absl::StatusOr<std::vector<SequenceSummary>> Client::ListSequences(const Sequenc
   call.mutable_list_sequences()->set_limit(limit);
   WINNOW_ASSIGN_OR_RETURN(const auto answers, fleet_->AskAny(call));
   std::vector<SequenceSummary> list;
-  for (const auto& [core, reply] : answers) {
+  for (const auto& [server, reply] : answers) {
     for (const v1::SequenceSummary& one : reply->list_sequences().sequences()) {
-      list.push_back({one.id(), core->connection.address(), one.tenant(), one.cache(), one.tokens(),
-                      one.reserved(), one.idle_seconds(), one.lease_seconds()});
+      list.push_back({one.id(), server->connection->address(), one.tenant(), one.cache(),
+                      one.tokens(), one.reserved(), one.idle_seconds(), one.lease_seconds()});
     }
   }
   std::ranges::stable_sort(list, std::greater(), &SequenceSummary::tokens);
@@ -95,7 +98,7 @@ absl::Status Client::Drain(bool undo) const {
   }
   v1::SessionRequest call;
   call.mutable_drain()->set_undo(undo);
-  return nodes.front()->connection.Call(call).status();
+  return nodes.front()->connection->Call(call).status();
 }
 
 }  // namespace winnow

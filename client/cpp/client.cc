@@ -3,13 +3,16 @@
 
 #include <map>
 
+#include "batch.h"
 #include "convert.h"
-#include "visit.h"
 #include "winnow/random.h"
 #include "winnow/status_macros.h"
 
 namespace winnow {
 namespace {
+
+using client::Batch;
+using client::RemoteSequence;
 
 absl::Status CheckLengths(std::span<const Cut> cuts, const char* use) {
   if (std::ranges::all_of(cuts, [](const Cut& cut) { return cut.length.has_value(); }))
@@ -19,8 +22,8 @@ absl::Status CheckLengths(std::span<const Cut> cuts, const char* use) {
 
 }  // namespace
 
-Client::Client(std::shared_ptr<client::Core> core)
-    : fleet_(std::make_shared<client::Fleet>(std::move(core))) {}
+Client::Client(std::shared_ptr<client::Server> server)
+    : fleet_(std::make_shared<client::Fleet>(std::move(server))) {}
 
 absl::StatusOr<Client> Client::Connect(const std::string& address, ClientOptions options) {
   return ConnectAll({address}, std::move(options));
@@ -39,14 +42,14 @@ absl::StatusOr<Cache> Client::DeclareCache(const std::string& name, const CacheS
   call.mutable_create_cache()->set_name(name);
   client::Encode(spec, *call.mutable_create_cache()->mutable_spec());
   WINNOW_ASSIGN_OR_RETURN(const auto answers, fleet_->AskAny(call, client::Effort::kQuick));
-  return Cache(fleet_, client::Decode(answers.front().reply->create_cache().cache()));
+  return Cache(fleet_, answers.front().reply->create_cache().cache());
 }
 
 absl::StatusOr<Cache> Client::OpenCache(const std::string& name) const {
   v1::SessionRequest call;
   call.mutable_describe_cache()->set_name(name);
   WINNOW_ASSIGN_OR_RETURN(const auto answers, fleet_->AskAny(call));
-  return Cache(fleet_, client::Decode(answers.front().reply->describe_cache().cache()));
+  return Cache(fleet_, answers.front().reply->describe_cache().cache());
 }
 
 absl::StatusOr<std::vector<CacheInfo>> Client::ListCaches() const {
@@ -74,65 +77,71 @@ absl::Status Client::DeleteCache(const std::string& name, bool force) const {
 }
 
 absl::StatusOr<std::vector<Sequence>> Client::Fork(std::span<const Cut> cuts) const {
-  const client::Visit visit(*fleet_, cuts);
+  WINNOW_ASSIGN_OR_RETURN(const Batch batch, Batch::Of(*fleet_, cuts));
+  WINNOW_RETURN_IF_ERROR(batch.CheckSubmittedWrites());
   const std::string key = RandomHex(client::kKeyDigits);
   std::map<int, Sequence> made;
-  absl::Status status = visit.CallEach(
+  absl::Status status = batch.CallEach(
       [&](int i, v1::SessionRequest& call) {
         call.mutable_fork_sequences()->set_idempotency_key(key);
         auto& item = *call.mutable_fork_sequences()->add_items();
-        item.set_sequence(visit.handle(i));
+        item.set_sequence(batch[i]->handle());
         if (cuts[i].length) item.set_length(*cuts[i].length);
       },
       [&](const client::Share& share, const v1::SessionResponse& reply) {
         for (int i = 0; const v1::Sequence& fork : reply.fork_sequences().sequences()) {
-          made.emplace(share.items[i++], Sequence(share.core, share.core->tracker.Track(fork)));
+          made.emplace(share.items[i++], Sequence(RemoteSequence::Track(share.server, fork)));
         }
       });
   std::vector<Sequence> forks;
   forks.reserve(made.size());
   for (auto& [item, fork] : made) forks.push_back(std::move(fork));
   if (status.ok()) return forks;
-  Release(forks).IgnoreError();
+  for (const Sequence& fork : forks) fork.remote_->Discard();
   status.ErasePayload(kLandedPayload);
   return status;
 }
 
 absl::Status Client::Truncate(std::span<const Cut> cuts) const {
   WINNOW_RETURN_IF_ERROR(CheckLengths(cuts, "truncation"));
-  const client::Visit visit(*fleet_, cuts);
-  return visit.CallEach(
+  WINNOW_ASSIGN_OR_RETURN(const Batch batch, Batch::Of(*fleet_, cuts));
+  return batch.CallEach(
       [&](int i, v1::SessionRequest& call) {
         auto& item = *call.mutable_truncate_sequences()->add_items();
-        item.set_sequence(visit.handle(i));
+        item.set_sequence(batch[i]->handle());
         item.set_length(*cuts[i].length);
-        item.set_serial(visit[i].tracked->NextSerial());
+        item.set_serial(batch[i]->NextSerial());
       },
       [&](const client::Share& share, const v1::SessionResponse& reply) {
         for (int i = 0; const v1::Sequence& state : reply.truncate_sequences().sequences()) {
-          client::Tracked& tracked = *visit[share.items[i++]].tracked;
-          tracked.Update(state);
-          tracked.ForgetFlights();
+          RemoteSequence& sequence = *batch[share.items[i++]];
+          sequence.Update(state);
+          sequence.ForgetSubmitted();
         }
       });
 }
 
 absl::Status Client::Reserve(std::span<const Cut> cuts) const {
   WINNOW_RETURN_IF_ERROR(CheckLengths(cuts, "a reservation"));
-  const client::Visit visit(*fleet_, cuts);
-  return visit.CallEach([&](int i, v1::SessionRequest& call) {
+  WINNOW_ASSIGN_OR_RETURN(const Batch batch, Batch::Of(*fleet_, cuts));
+  return batch.CallEach([&](int i, v1::SessionRequest& call) {
     auto& item = *call.mutable_reserve_sequences()->add_items();
-    item.set_sequence(visit.handle(i));
+    item.set_sequence(batch[i]->handle());
     item.set_length(*cuts[i].length);
   });
 }
 
 absl::Status Client::Release(std::span<const Sequence> sequences) const {
-  const client::Visit visit(*fleet_, sequences);
-  return visit.CallEach([&](int i, v1::SessionRequest& call) {
-    call.mutable_release_sequences()->add_sequences(visit.handle(i));
+  if (client::InSignalHandler()) {
+    // The calls that a release would wait for may be waiting for the handler.
+    for (const Sequence& one : sequences) RemoteSequence::Latest(one.remote_)->Discard();
+    return absl::OkStatus();
+  }
+  WINNOW_ASSIGN_OR_RETURN(const Batch batch, Batch::Of(*fleet_, sequences));
+  return batch.CallEach([&](int i, v1::SessionRequest& call) {
+    call.mutable_release_sequences()->add_sequences(batch[i]->handle());
     // Even if the call fails, the lease will now end.
-    visit[i].core->tracker.Forget(visit.handle(i));
+    batch[i]->server()->leases.Forget(batch[i]->handle());
   });
 }
 

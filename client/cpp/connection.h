@@ -6,36 +6,21 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
-#include "grpcpp/security/credentials.h"
+#include "channel.h"
 #include "session.h"
-#include "winnow/types.h"
+#include "waiter.h"
 
 namespace winnow::client {
 
 // The length of random names, such as the keys that make creation safe to retry.
 inline constexpr size_t kKeyDigits = 32;
 
-// How hard a call tries. Only the first takes a lane.
-enum class Effort : uint8_t {
-  kFull,
-  kBackground,  // Ignores `interrupted`.
-  kOnce,        // Does not wait for a server that cannot be reached.
-  kQuick,       // Nor more than a moment for one that is slow.
-};
-
-using Credentials = std::shared_ptr<grpc::ChannelCredentials>;
-
-// Also checks the rest of the options.
-absl::StatusOr<Credentials> CredentialsFor(const ClientOptions& options);
-
-// The sessions with one server. Each call in flight has one to itself.
-class Connection {
+// The sessions with one server. Each call in flight has one to itself. Thread-safe.
+class Connection : public std::enable_shared_from_this<Connection> {
  public:
-  Connection(std::string address, ClientOptions options, const Credentials& credentials);
+  Connection(Route route, ClientOptions options, Credentials credentials);
 
-  // Takes the data out of a large request's tensors.
+  // Makes a Call, and waits for it. The request is used up.
   absl::StatusOr<v1::SessionResponse> Call(v1::SessionRequest& request,
                                            Effort effort = Effort::kFull);
 
@@ -44,12 +29,14 @@ class Connection {
   void DropIdleSessions() ABSL_LOCKS_EXCLUDED(mutex_);
   void Close();
 
-  const std::string& address() const { return address_; }
+  // For a new session or a unary call.
+  Endpoint endpoint() ABSL_LOCKS_EXCLUDED(mutex_);
+  const std::string& address() const { return route_.address; }
   const ClientOptions& options() const { return options_; }
   bool closed() const { return closed_; }
   uint64_t NextId() { return next_id_++; }
   // Whether a call would not have to connect first. If it would, connecting begins.
-  bool Ready() const { return endpoint_.channel->GetState(true) == GRPC_CHANNEL_READY; }
+  bool Ready() { return endpoint().channel->GetState(true) == GRPC_CHANNEL_READY; }
 
   // As of the latest call.
   std::atomic<bool> lost = false;
@@ -58,13 +45,14 @@ class Connection {
  private:
   bool UsesLane(Effort effort) const { return options_.shared_memory && effort == Effort::kFull; }
 
-  const std::string address_;
+  const Route route_;
   const ClientOptions options_;
-  const Endpoint endpoint_;
   std::atomic<uint64_t> next_id_ = 1;
   std::atomic<bool> closed_ = false;
 
   absl::Mutex mutex_;
+  Credentials credentials_ ABSL_GUARDED_BY(mutex_);
+  Endpoint endpoint_ ABSL_GUARDED_BY(mutex_);
   // Streams, and lanes.
   std::array<std::vector<std::unique_ptr<Session>>, 2> idle_ ABSL_GUARDED_BY(mutex_);
 };

@@ -21,7 +21,20 @@ void KeepFreedMemory() {
   std::free(block);
 }
 
-v1::ExportRecord HeaderOf(const v1::Sequence& state, const CacheSpec& spec) {
+struct ChunkRead {
+  ChunkRead(const RemoteSequence& sequence, const v1::SessionRequest& request)
+      : layer(request.read_sequence().layer()),
+        position(request.read_sequence().start()),
+        call(sequence.server()->connection, request, Effort::kFull) {}
+
+  int64_t layer;
+  int64_t position;
+  Call call;
+};
+
+}  // namespace
+
+v1::ExportRecord ExportHeader(const v1::Sequence& state, const CacheSpec& spec) {
   v1::ExportRecord record;
   v1::ExportHeader& header = *record.mutable_header();
   header.set_version(kExportVersion);
@@ -32,31 +45,28 @@ v1::ExportRecord HeaderOf(const v1::Sequence& state, const CacheSpec& spec) {
   return record;
 }
 
-}  // namespace
-
-absl::StatusOr<v1::Sequence> DescribeAt(const Location& location) {
+absl::StatusOr<v1::Sequence> DescribeForExport(const RemoteSequence& sequence) {
   v1::SessionRequest call;
-  call.mutable_describe_sequences()->add_sequences(location.tracked->handle());
-  WINNOW_ASSIGN_OR_RETURN(const auto reply, location.core->connection.Call(call));
+  call.mutable_describe_sequences()->add_sequences(sequence.handle());
+  call.mutable_describe_sequences()->set_return_lineage(true);
+  WINNOW_ASSIGN_OR_RETURN(const auto reply, sequence.server()->connection->Call(call));
   return reply.describe_sequences().sequences(0);
 }
 
-absl::Status Export(Connection& connection, const v1::Sequence& state, const CacheSpec& spec,
-                    absl::FunctionRef<absl::Status(const v1::ExportRecord&)> take) {
-  const v1::ExportRecord header = HeaderOf(state, spec);
-  WINNOW_RETURN_IF_ERROR(take(header));
-
+absl::Status ExportTokens(const RemoteSequence& sequence, const v1::Sequence& state,
+                          const CacheSpec& spec, int64_t skipped,
+                          absl::FunctionRef<absl::Status(const v1::ExportRecord&)> take) {
   KeepFreedMemory();
-  std::deque<Errand> reads;
+  std::deque<ChunkRead> reads;
   v1::ExportRecord record;
   // Passing a chunk on takes as long as receiving the next.
   auto taken = std::async(std::launch::deferred, absl::OkStatus);
   const auto finish_oldest = [&]() -> absl::Status {
-    WINNOW_ASSIGN_OR_RETURN(auto reply, reads.front().call.Finish());
+    WINNOW_ASSIGN_OR_RETURN(auto reply, reads.front().call.Take());
     WINNOW_RETURN_IF_ERROR(taken.get());
     v1::ExportTokens& tokens = *record.mutable_tokens();
-    tokens.set_layer(reads.front().request.read_sequence().layer());
-    tokens.set_position(reads.front().request.read_sequence().start());
+    tokens.set_layer(reads.front().layer);
+    tokens.set_position(reads.front().position);
     tokens.mutable_k()->swap(*reply.mutable_read_sequence()->mutable_k()->mutable_data());
     tokens.mutable_v()->swap(*reply.mutable_read_sequence()->mutable_v()->mutable_data());
     reads.pop_front();
@@ -70,8 +80,8 @@ absl::Status Export(Connection& connection, const v1::Sequence& state, const Cac
   const TokenSize bytes(spec);
   const int64_t chunk = kSmallPartBytes / (bytes.k + bytes.v);
   for (int layer = 0; layer < state.lengths_size(); ++layer) {
-    for (int64_t start = header.header().starts(layer); start < state.lengths(layer);
-         start += chunk) {
+    const int64_t first = state.starts().empty() ? skipped : state.starts(layer);
+    for (int64_t start = first; start < state.lengths(layer); start += chunk) {
       if (reads.size() == kReadsInFlight) WINNOW_RETURN_IF_ERROR(finish_oldest());
       v1::SessionRequest call;
       v1::ReadSequenceRequest& read = *call.mutable_read_sequence();
@@ -79,7 +89,7 @@ absl::Status Export(Connection& connection, const v1::Sequence& state, const Cac
       read.set_layer(layer);
       read.set_start(start);
       read.set_stop(std::min(start + chunk, state.lengths(layer)));
-      reads.emplace_back(connection, std::move(call));
+      reads.emplace_back(sequence, call);
     }
   }
   while (!reads.empty()) WINNOW_RETURN_IF_ERROR(finish_oldest());

@@ -5,7 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "winnow/resolve.h"
+#include "winnow/address.h"
 #include "winnow/status.h"
 #include "winnow/status_macros.h"
 
@@ -14,22 +14,26 @@ namespace {
 
 constexpr std::chrono::seconds kNamesLast(2);
 
-// NAME:PORT, as opposed to a number, localhost, or a target with a scheme.
-bool IsName(const std::string& address) {
-  const std::string host = HostOf(address);
-  return host.size() < address.size() && !absl::StrContains(host, ':') &&
-         std::ranges::all_of(address.substr(address.rfind(':') + 1), absl::ascii_isdigit) &&
-         std::ranges::any_of(host, absl::ascii_isalpha) && host != "localhost" && host != "unix";
+// With a scheme of gRPC's own, it is passed on as it is.
+bool HasScheme(const std::string& address) {
+  return IsUnixAddress(address) || absl::StartsWith(address, "dns:/") ||
+         absl::StartsWith(address, "ipv4:") || absl::StartsWith(address, "ipv6:");
+}
+
+// As opposed to a number, or localhost.
+bool IsName(const std::string& host) {
+  return !absl::StrContains(host, ':') && std::ranges::any_of(host, absl::ascii_isalpha) &&
+         host != "localhost";
 }
 
 // A node may have an address of each family, so only one family counts.
-std::vector<std::string> AddressesOf(const std::string& name) {
-  const std::string port = name.substr(name.rfind(':'));
+std::vector<std::string> AddressesOf(const HostPort& name) {
+  std::set<std::string> numbers = Resolve(name.host, AF_INET);
+  if (numbers.empty()) numbers = Resolve(name.host, AF_INET6);
   std::vector<std::string> addresses;
-  for (const std::string& host : Resolve(HostOf(name), AF_INET)) addresses.push_back(host + port);
-  if (!addresses.empty()) return addresses;
-  for (const std::string& host : Resolve(HostOf(name), AF_INET6)) {
-    addresses.push_back(absl::StrCat("[", host, "]", port));
+  addresses.reserve(numbers.size());
+  for (const std::string& number : numbers) {
+    addresses.push_back(HostPort{number, name.port}.ToString());
   }
   return addresses;
 }
@@ -43,44 +47,53 @@ bool Unreached(const Answer& answer) {
 absl::StatusOr<std::shared_ptr<Fleet>> Fleet::Create(const std::vector<std::string>& addresses,
                                                      ClientOptions options) {
   if (addresses.empty()) return absl::InvalidArgumentError("there is no address, and must be one");
+  WINNOW_RETURN_IF_ERROR(CheckNotForked());
+  ForbidUseAfterFork();
   WINNOW_ASSIGN_OR_RETURN(Credentials credentials, CredentialsFor(options));
   std::vector<Source> sources;
   sources.reserve(addresses.size());
-  for (const std::string& address : addresses) sources.push_back({address, {address}});
+  for (const std::string& address : addresses) {
+    Source& source = sources.emplace_back(Source{.addresses = {address}});
+    if (HasScheme(address)) continue;
+    WINNOW_ASSIGN_OR_RETURN(const HostPort place, HostPort::Parse("address", address));
+    if (IsName(place.host)) source.name = place;
+    source.bypasses_proxy = BypassesProxy(place.host);
+  }
   return std::shared_ptr<Fleet>(
       new Fleet(std::move(sources), std::move(options), std::move(credentials)));
 }
 
 Fleet::Fleet(std::vector<Source> sources, ClientOptions options, Credentials credentials)
-    : fixed_(sources.size() == 1 && !IsName(sources[0].given)),
+    : fixed_(sources.size() == 1 && !sources[0].name),
       options_(std::move(options)),
       credentials_(std::move(credentials)),
       sources_(std::move(sources)) {
   home_ = nodes().front();
 }
 
-std::vector<std::shared_ptr<Core>> Fleet::nodes() {
+std::vector<std::shared_ptr<Server>> Fleet::nodes() {
   absl::MutexLock lock(&mutex_);
-  if (!sources_.empty() && !closed_ && Clock::now() >= stale_at_) Update();
+  if (!sources_.empty() && !closed_ && Clock::now() >= stale_at_ && CheckNotForked().ok()) Update();
   return nodes_;
 }
 
 void Fleet::Update() {
-  std::vector<std::shared_ptr<Core>> nodes;
+  std::vector<std::shared_ptr<Server>> nodes;
   for (Source& source : sources_) {
     ClientOptions options = options_;
-    if (IsName(source.given)) {
+    if (source.name) {
       // While a name cannot be resolved, its nodes stay as they were.
-      if (auto found = AddressesOf(source.given); !found.empty())
+      if (auto found = AddressesOf(*source.name); !found.empty())
         source.addresses = std::move(found);
       if (options.tls && options.tls->server_name.empty())
-        options.tls->server_name = HostOf(source.given);
+        options.tls->server_name = source.name->host;
     }
     for (const std::string& address : source.addresses) {
-      std::shared_ptr<Core> core = known_[address].lock();
-      if (core == nullptr)
-        known_[address] = core = std::make_shared<Core>(address, options, credentials_);
-      if (std::ranges::count(nodes, core) == 0) nodes.push_back(std::move(core));
+      std::shared_ptr<Server> server = known_[address].lock();
+      if (server == nullptr)
+        known_[address] = server =
+            Server::Create({address, source.bypasses_proxy}, options, credentials_);
+      if (std::ranges::count(nodes, server) == 0) nodes.push_back(std::move(server));
     }
   }
   nodes_ = std::move(nodes);
@@ -88,42 +101,42 @@ void Fleet::Update() {
   stale_at_ = Clock::now() + kNamesLast;
 }
 
-std::shared_ptr<Core> Fleet::home() {
+std::shared_ptr<Server> Fleet::home() {
   absl::ReleasableMutexLock lock(&mutex_);
-  if (fixed_ || !home_->connection.lost) return home_;
+  if (fixed_ || !home_->connection->lost) return home_;
   lock.Release();
   v1::SessionRequest call;
   call.mutable_get_status();
   const auto answers = AskAny(call, Effort::kQuick);
   absl::MutexLock again(&mutex_);
-  if (answers.ok() && home_->connection.lost) home_ = answers->front().core;
+  if (answers.ok() && home_->connection->lost) home_ = answers->front().server;
   return home_;
 }
 
-std::shared_ptr<Core> Fleet::Prefer(const std::shared_ptr<Core>& core) {
+std::shared_ptr<Server> Fleet::Prefer(const std::shared_ptr<Server>& server) {
   absl::MutexLock lock(&mutex_);
   for (const auto& own : nodes_) {
-    if (own == core || own->connection.address() == core->connection.address()) return own;
+    if (own == server || own->connection->address() == server->connection->address()) return own;
   }
-  return core;
+  return server;
 }
 
 std::vector<Answer> Fleet::AskOnce(const v1::SessionRequest& request, Effort effort) {
-  std::vector<std::shared_ptr<Core>> cores = nodes();
+  std::vector<std::shared_ptr<Server>> servers = nodes();
   // Whoever is in a hurry does not wait to connect to a node that was lost, unless all were.
-  const auto hopeless = [](const auto& core) {
-    return !core->connection.Ready() && core->connection.lost;
+  const auto hopeless = [](const auto& server) {
+    return !server->connection->Ready() && server->connection->lost;
   };
-  if (effort == Effort::kQuick) {
-    auto hopeful = cores;
+  if (effort == Effort::kQuick && CheckNotForked().ok()) {
+    auto hopeful = servers;
     std::erase_if(hopeful, hopeless);
-    if (!hopeful.empty()) cores = std::move(hopeful);
+    if (!hopeful.empty()) servers = std::move(hopeful);
   }
-  std::deque<Errand> errands;
-  for (const auto& core : cores) errands.emplace_back(core->connection, request, effort);
+  std::deque<Call> calls;
+  for (const auto& server : servers) calls.emplace_back(server->connection, request, effort);
   std::vector<Answer> answers;
-  answers.reserve(cores.size());
-  for (size_t i = 0; i < cores.size(); ++i) answers.push_back({cores[i], errands[i].call.Finish()});
+  answers.reserve(servers.size());
+  for (size_t i = 0; i < servers.size(); ++i) answers.push_back({servers[i], calls[i].Take()});
   return answers;
 }
 
@@ -135,7 +148,10 @@ std::vector<Answer> Fleet::AskAll(const v1::SessionRequest& request, Effort effo
     std::vector<Answer> answers = AskOnce(request, effort);
     if (!std::ranges::all_of(answers, Unreached)) return answers;
     if (effort == Effort::kOnce && Clock::now() - start >= options_.retry_for) return answers;
-    std::this_thread::sleep_for(kRetryPause);
+    Answer& first = answers.front();
+    if (const absl::Status paused = Waiter(*first.server->connection).Pause(); !paused.ok()) {
+      return {{first.server, paused}};
+    }
   }
 }
 
@@ -161,10 +177,11 @@ absl::StatusOr<std::vector<Answer>> Fleet::AskEach(const v1::SessionRequest& req
 }
 
 void Fleet::Close() {
+  if (!CheckNotForked().ok()) return;
   absl::MutexLock lock(&mutex_);
   closed_ = true;
   for (const auto& [address, known] : known_) {
-    if (const std::shared_ptr<Core> core = known.lock()) core->tracker.Stop();
+    if (const std::shared_ptr<Server> server = known.lock()) server->leases.Stop();
   }
 }
 

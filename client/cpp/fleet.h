@@ -6,12 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "tracker.h"
+#include "server.h"
+#include "winnow/address.h"
 
 namespace winnow::client {
 
 struct Answer {
-  std::shared_ptr<Core> core;
+  std::shared_ptr<Server> server;
   absl::StatusOr<v1::SessionResponse> reply;
 };
 
@@ -20,15 +21,16 @@ class Fleet {
  public:
   static absl::StatusOr<std::shared_ptr<Fleet>> Create(const std::vector<std::string>& addresses,
                                                        ClientOptions options);
-  explicit Fleet(std::shared_ptr<Core> only) : fixed_(true), nodes_{only}, home_(std::move(only)) {}
+  explicit Fleet(std::shared_ptr<Server> only)
+      : fixed_(true), nodes_{only}, home_(std::move(only)) {}
 
   // Whether it is one node for good.
   bool fixed() const { return fixed_; }
-  std::vector<std::shared_ptr<Core>> nodes() ABSL_LOCKS_EXCLUDED(mutex_);
+  std::vector<std::shared_ptr<Server>> nodes() ABSL_LOCKS_EXCLUDED(mutex_);
   // The node for what has no sequence. Another takes its place once it is lost.
-  std::shared_ptr<Core> home() ABSL_LOCKS_EXCLUDED(mutex_);
+  std::shared_ptr<Server> home() ABSL_LOCKS_EXCLUDED(mutex_);
   // This fleet's own client of that node, if it has one.
-  std::shared_ptr<Core> Prefer(const std::shared_ptr<Core>& core) ABSL_LOCKS_EXCLUDED(mutex_);
+  std::shared_ptr<Server> Prefer(const std::shared_ptr<Server>& server) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Sends it to all nodes at once, and retries only while none can be reached. Never empty.
   std::vector<Answer> AskAll(const v1::SessionRequest& request, Effort effort = Effort::kOnce);
@@ -45,8 +47,9 @@ class Fleet {
   using Clock = std::chrono::steady_clock;
 
   struct Source {
-    std::string given;
     std::vector<std::string> addresses;
+    std::optional<HostPort> name;  // That they are looked up from.
+    bool bypasses_proxy = false;
   };
 
   Fleet(std::vector<Source> sources, ClientOptions options, Credentials credentials);
@@ -61,10 +64,10 @@ class Fleet {
   absl::Mutex mutex_;
   std::vector<Source> sources_ ABSL_GUARDED_BY(mutex_);
   Clock::time_point stale_at_ ABSL_GUARDED_BY(mutex_);
-  std::vector<std::shared_ptr<Core>> nodes_ ABSL_GUARDED_BY(mutex_);
-  std::shared_ptr<Core> home_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::shared_ptr<Server>> nodes_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Server> home_ ABSL_GUARDED_BY(mutex_);
   // A node that has left its name lives on for as long as its sequences do.
-  std::map<std::string, std::weak_ptr<Core>> known_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::weak_ptr<Server>> known_ ABSL_GUARDED_BY(mutex_);
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -4,7 +4,7 @@
 
 namespace winnow::client {
 
-GrpcCall::GrpcCall(const Endpoint& endpoint) {
+GrpcCall::GrpcCall(const Endpoint& endpoint) : channel_(endpoint.channel) {
   context.AddMetadata(wire::kClientKey, endpoint.client);
   if (!endpoint.token.empty())
     context.AddMetadata(wire::kAuthorizationKey, "Bearer " + endpoint.token);

@@ -15,8 +15,8 @@ absl::Status Damaged(const absl::FormatSpec<Args...>& format, const Args&... arg
 }  // namespace
 
 Cache::Importer::~Importer() {
-  // What a server that cannot be reached still has is left to its lease.
-  if (sequence_ && reachable_) sequence_->Release().IgnoreError();
+  AwaitAppend().IgnoreError();
+  if (sequence_) sequence_->remote_->Discard();
 }
 
 absl::Status Cache::Importer::Add(const v1::ExportRecord& record) {
@@ -49,9 +49,11 @@ absl::Status Cache::Importer::Begin(const v1::ExportHeader& header) {
   v1::CreateSequencesRequest request;
   request.set_count(1);
   *request.mutable_starts() = header.starts();
+  request.mutable_lineage()->Assign(terms_.lineage.begin(), terms_.lineage.end());
   if (terms_.lease_seconds) request.set_lease_seconds(*terms_.lease_seconds);
-  WINNOW_ASSIGN_OR_RETURN(const auto made, cache_.Place(request, terms_.reserve, terms_.avoid));
+  WINNOW_ASSIGN_OR_RETURN(const auto made, cache_.Place(request, terms_.placement));
   sequence_ = made.front();
+  if (!terms_.lineage.empty()) shared_tokens_ = sequence_->remote_->Position(0);
   header_ = header;
   Advance();
   return absl::OkStatus();
@@ -89,15 +91,12 @@ absl::Status Cache::Importer::Append(const v1::ExportTokens& tokens) {
 void Cache::Importer::Advance() {
   while (layer_ < 0 || position_ == header_.lengths(layer_)) {
     if (++layer_ == header_.lengths_size()) return;
-    position_ = header_.starts(layer_);
+    position_ = std::max(header_.starts(layer_), shared_tokens_);
   }
 }
 
 absl::Status Cache::Importer::AwaitAppend() {
-  if (!append_) return absl::OkStatus();
-  const absl::Status status = std::exchange(append_, {})->Get();
-  reachable_ = !absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status);
-  return status;
+  return append_ ? std::exchange(append_, {})->Get() : absl::OkStatus();
 }
 
 std::string Cache::Importer::Where() const {

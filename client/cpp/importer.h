@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "tracker.h"
+#include "remote_sequence.h"
 #include "winnow/client.h"
 #include "winnow/v1/export.pb.h"
 
@@ -11,11 +11,10 @@ namespace winnow {
 // Makes a sequence from an export's records. Unless it is finished, that is released at the end.
 class Cache::Importer {
  public:
-  // As in Cache::Place.
   struct Terms {
     std::optional<double> lease_seconds;
-    int64_t reserve = 0;
-    std::string avoid;
+    Placement placement;
+    std::span<const uint64_t> lineage;
   };
 
   Importer(Cache cache, Terms terms) : cache_(std::move(cache)), terms_(std::move(terms)) {}
@@ -24,6 +23,8 @@ class Cache::Importer {
   ~Importer();
 
   absl::Status Add(const v1::ExportRecord& record);
+  // After the header: the first tokens, which the server had in another sequence of that lineage.
+  int64_t shared_tokens() const { return shared_tokens_; }
   // Once the server has confirmed every layer's length.
   absl::StatusOr<Sequence> Finish();
 
@@ -41,11 +42,11 @@ class Cache::Importer {
   v1::ExportHeader header_;
   std::optional<Sequence> sequence_;
   std::optional<AppendFuture> append_;
+  int64_t shared_tokens_ = 0;
   int layer_ = -1;
   int64_t position_ = 0;
   uint64_t checksum_ = 0;
   bool ended_ = false;
-  bool reachable_ = true;
 };
 
 }  // namespace winnow

@@ -4,6 +4,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "channel.h"
 #include "grpc_call.h"
 #include "winnow/lane_end.h"
 #include "winnow/status_macros.h"
@@ -14,20 +15,23 @@ namespace {
 
 class LaneSession final : public Session {
  public:
-  LaneSession(wire::Descriptor socket, std::unique_ptr<wire::LaneEnd> end)
-      : socket_(std::move(socket)), end_(std::move(end)) {}
+  LaneSession(Endpoint endpoint, wire::Descriptor socket, std::unique_ptr<wire::LaneEnd> end)
+      : endpoint_(std::move(endpoint)), socket_(std::move(socket)), end_(std::move(end)) {}
+  // A child of this process may have the socket open too.
+  ~LaneSession() override { shutdown(socket_.get(), SHUT_RDWR); }
 
   absl::Status Send(const v1::SessionRequest& request, size_t /*used*/,
                     const Patience& patience) override {
-    absl::Status status = end_->Send(request, patience);
+    absl::Status status = end_->Send(request, Pinging(patience));
     // A server that refuses a message says why before it closes the lane.
-    if (v1::SessionResponse reason; absl::IsUnavailable(status) && Receive(reason, patience).ok()) {
+    if (v1::SessionResponse reason;
+        absl::IsUnavailable(status) && end_->readable() && Receive(reason, patience).ok()) {
       return wire::FromError(reason.error());
     }
     return status;
   }
   absl::Status Receive(v1::SessionResponse& response, const Patience& patience) override {
-    return end_->Receive(response, std::numeric_limits<int>::max(), patience);
+    return end_->Receive(response, std::numeric_limits<int>::max(), Pinging(patience));
   }
   bool Readable() override { return end_->readable() || end_->abandoned(); }
 
@@ -38,32 +42,46 @@ class LaneSession final : public Session {
   }
   // Once the server has taken the last part, it is done with the one before.
   absl::StatusOr<size_t> PlacePart(const Patience& patience) override {
-    WINNOW_RETURN_IF_ERROR(end_->Drain(patience));
+    WINNOW_RETURN_IF_ERROR(end_->Drain(Pinging(patience)));
     return part_offset_ = part_bytes() - part_offset_;
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
+  // A frozen server closes no socket. So a wait that has heard nothing for long asks it over gRPC.
+  Patience Pinging(const Patience& patience) {
+    heard_ = Clock::now();
+    return [this, &patience]() -> absl::Status {
+      WINNOW_RETURN_IF_ERROR(patience());
+      if (Clock::now() - heard_ < kSilenceBeforePing * endpoint_.keepalive) return absl::OkStatus();
+      absl::Status given_up;
+      const auto answer = Renew(endpoint_, {}, [&] {
+        const bool silent = Clock::now() - heard_ > endpoint_.keepalive;
+        return given_up = silent ? absl::UnavailableError("it does not answer") : patience();
+      });
+      heard_ = Clock::now();
+      // A refusal is a sign of life too.
+      return absl::IsUnavailable(answer.status()) ? answer.status() : given_up;
+    };
+  }
+
+  const Endpoint endpoint_;
   wire::Descriptor socket_;
   std::unique_ptr<wire::LaneEnd> end_;
   size_t part_offset_ = 0;
+  Clock::time_point heard_;
 };
-
-absl::StatusOr<v1::OpenLaneResponse> GetTicket(const Endpoint& endpoint, const Patience& patience) {
-  GrpcCall call(endpoint);
-  v1::OpenLaneResponse response;
-  grpc::Status status;
-  const auto reader =
-      v1::LaneService::Stub(endpoint.channel).AsyncOpenLane(&call.context, {}, &call.queue);
-  reader->Finish(&response, &status, &call);
-  if (!call.Await(patience) || !status.ok()) return call.Explain(status);
-  if (response.ticket().size() == lane::kTicketBytes) return response;
-  return absl::DataLossError("the server's ticket is malformed");
-}
 
 }  // namespace
 
 OpenedSession OpenLaneSession(const Endpoint& endpoint, const Patience& patience) {
-  WINNOW_ASSIGN_OR_RETURN(const v1::OpenLaneResponse ticket, GetTicket(endpoint, patience));
+  WINNOW_ASSIGN_OR_RETURN(const v1::OpenLaneResponse ticket,
+                          GrpcCall(endpoint).Unary(&v1::LaneService::Stub::AsyncOpenLane,
+                                                   v1::OpenLaneRequest(), patience));
+  if (ticket.ticket().size() != lane::kTicketBytes) {
+    return absl::DataLossError("the server's ticket is malformed");
+  }
   absl::StatusOr<wire::Descriptor> socket = wire::ConnectTo(ticket.socket());
   if (!socket.ok()) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -79,7 +97,7 @@ OpenedSession OpenLaneSession(const Endpoint& endpoint, const Patience& patience
       auto end, wire::LaneEnd::Map(wire::LaneEnd::Side::kClient, socket->get(), answer.file.get()));
   if (end->region().size() < 2 * kSmallPartBytes)
     return absl::DataLossError("the lane is too small");
-  return std::make_unique<LaneSession>(*std::move(socket), std::move(end));
+  return std::make_unique<LaneSession>(endpoint, *std::move(socket), std::move(end));
 }
 
 }  // namespace winnow::client

@@ -18,7 +18,7 @@ constexpr char kVersion[] = "1";
 
 absl::Status BlockMatrix::Save(const std::string& path) const {
   // One call, so that the positions are those of the values.
-  client::OperatorCall call(core_, /*keep=*/false);
+  client::OperatorCall call(server_, /*keep=*/false);
   v1::ReadMatrixRequest& request = *call->mutable_read_matrix();
   request.set_matrix(*handle_);
   request.set_index(true);
@@ -27,32 +27,38 @@ absl::Status BlockMatrix::Save(const std::string& path) const {
   v1::ReadMatrixResponse& matrix = *reply.mutable_read_matrix();
 
   const std::array shape = {spec_.height, spec_.width};
-  client::Safetensors file = {.metadata = {{kFormatKey, kVersion}}};
-  file.tensors["shape"] = {
+  std::map<std::string, Tensor> tensors;
+  tensors["shape"] = {
       DType::kInt64, {2}, std::string(reinterpret_cast<const char*>(shape.data()), sizeof shape)};
-  file.tensors["positions"] = client::Take(*matrix.mutable_index()->mutable_positions());
-  file.tensors["values"] = client::Take(*matrix.mutable_values());
-  return file.Save(path);
+  tensors["positions"] = client::Take(*matrix.mutable_index()->mutable_positions());
+  tensors["values"] = client::Take(*matrix.mutable_values());
+  return client::SaveSafetensors(path, {{kFormatKey, kVersion}}, tensors);
 }
 
 absl::StatusOr<BlockMatrix> Operators::LoadMatrix(const std::string& path) const {
-  WINNOW_ASSIGN_OR_RETURN(auto file, client::Safetensors::Load(path));
+  WINNOW_ASSIGN_OR_RETURN(auto file, client::SafetensorsFile::Open(path));
   if (const std::string& version = file.metadata[kFormatKey]; version != kVersion) {
     return absl::InvalidArgumentError(
         absl::StrFormat(R"(in %s, the metadata's %s is "%s", and must be "%s")", path, kFormatKey,
                         absl::CEscape(version.substr(0, 16)), kVersion));
   }
-  const Tensor& shape = file.tensors["shape"];
-  const Tensor& values = file.tensors["values"];
-  if (shape.dtype != DType::kInt64 || shape.shape != Shape{2} || values.shape.size() != 3 ||
-      !file.tensors.contains("positions")) {
+  auto& entries = file.entries;
+  if (const TensorView& sides = entries["shape"].view;
+      sides.dtype != DType::kInt64 || sides.shape != Shape{2} ||
+      entries["values"].view.shape.size() != 3 || !entries.contains("positions")) {
     return absl::InvalidArgumentError(
         path +
         " must have shape (int64 [2]), positions ([slots, 2]) and values ([slots, height, width])");
   }
+  client::SizeCheck sizes(*server_->connection);
+  WINNOW_RETURN_IF_ERROR(sizes.Add("positions", entries["positions"].view));
+  WINNOW_RETURN_IF_ERROR(sizes.Add("values", entries["values"].view));
+  WINNOW_ASSIGN_OR_RETURN(const Tensor shape, file.Read(entries["shape"]));
+  WINNOW_ASSIGN_OR_RETURN(const Tensor positions, file.Read(entries["positions"]));
+  WINNOW_ASSIGN_OR_RETURN(const Tensor values, file.Read(entries["values"]));
   return CreateMatrix({values.dtype, shape.as<int64_t>()[0], shape.as<int64_t>()[1],
                        values.shape[1], values.shape[2]},
-                      {.positions = file.tensors["positions"].view(), .values = values.view()});
+                      {.positions = positions.view(), .values = values.view()});
 }
 
 }  // namespace winnow

@@ -22,45 +22,55 @@ absl::Status AtTarget(const absl::Status& status) {
       absl::StrCat("the sequence stays where it was, since the target failed: ", status.message())};
 }
 
+// Only this client's calls have waited for the move. So the original goes only if it is as it was
+// copied, and another client's write is either in the copy or refused. False if it has changed.
+bool ReleaseIfUnchanged(const client::RemoteSequence& source, const v1::Sequence& copied) {
+  v1::SessionRequest call;
+  call.mutable_release_sequences()->add_sequences(copied.handle());
+  call.mutable_release_sequences()->add_versions(copied.version());
+  const auto reply = source.server()->connection->Call(call, client::Effort::kUninterrupted);
+  // With no answer, the copy may be all there is.
+  if (!ItemsAtFault(reply.status()).empty()) return false;
+  source.server()->leases.Forget(copied.handle());
+  return true;
+}
+
 }  // namespace
 
 absl::Status Sequence::Move(const Client& target) const {
-  client::Location source = {core_, tracked_};
-  while (!source.tracked->BeginMove()) {
-    if (client::Location next = source.tracked->AwaitMove(); next.tracked != nullptr) source = next;
-  }
-  client::Location destination;
-  const absl::Cleanup reopen = [&] { source.tracked->EndMove(destination); };
-  source.tracked->AwaitFlights();
+  WINNOW_ASSIGN_OR_RETURN(const auto source, client::RemoteSequence::BeginMove(remote_));
+  client::RemoteSequence::Pointer destination;
+  const absl::Cleanup reopen = [&] { source->EndMove(destination); };
+  WINNOW_RETURN_IF_ERROR(source->AwaitSubmitted());
+  WINNOW_RETURN_IF_ERROR(source->FindFailedWrite());
 
-  const absl::StatusOr<v1::Sequence> state = client::DescribeAt(source);
+  const absl::StatusOr<v1::Sequence> state = client::DescribeForExport(*source);
   WINNOW_RETURN_IF_ERROR(AtSource(state.status()));
-  const absl::StatusOr<Cache> own = Client(source.core).OpenCache(state->cache());
+  const absl::StatusOr<Cache> own = Client(source->server()).OpenCache(state->cache());
   WINNOW_RETURN_IF_ERROR(AtSource(own.status()));
   absl::StatusOr<Cache> cache = target.DeclareCache(own->name(), own->spec());
   if (absl::IsAlreadyExists(cache.status())) cache = target.OpenCache(own->name());
   WINNOW_RETURN_IF_ERROR(AtTarget(cache.status()));
 
-  Cache::Importer importer(
-      *cache, {state->lease_seconds(), state->reserved(), source.core->connection.address()});
+  const Cache::Placement placement = {state->reserved(), source->server()->connection->address(),
+                                      std::ranges::max(state->lengths())};
+  Cache::Importer importer(*cache, {state->lease_seconds(), placement,
+                                    std::span(state->lineage().data(), state->lineage_size())});
+  WINNOW_RETURN_IF_ERROR(AtTarget(importer.Add(client::ExportHeader(*state, own->spec()))));
   absl::Status imported;
-  const absl::Status exported = client::Export(
-      source.core->connection, *state, own->spec(),
+  const absl::Status exported = client::ExportTokens(
+      *source, *state, own->spec(), importer.shared_tokens(),
       [&](const v1::ExportRecord& record) { return imported = importer.Add(record); });
   WINNOW_RETURN_IF_ERROR(imported.ok() ? AtSource(exported) : AtTarget(imported));
-
-  // Only this client's calls have waited. If the source has gone by now, the copy is all there is.
-  const absl::StatusOr<v1::Sequence> after = client::DescribeAt(source);
-  if (after.ok() && after->serial() != state->serial()) {
-    return absl::FailedPreconditionError(
-        "the sequence stays where it was, since another client wrote to it during the move");
-  }
   const absl::StatusOr<Sequence> copy = importer.Finish();
   WINNOW_RETURN_IF_ERROR(AtTarget(copy.status()));
 
-  destination = {copy->core_, copy->tracked_};
-  source.core->tracker.Drop(state->handle());
-  if (after.ok()) source.core->tracker.ReleaseDropped();
+  if (!ReleaseIfUnchanged(*source, *state)) {
+    copy->remote_->Discard();
+    return absl::FailedPreconditionError(
+        "the sequence stays where it was, since another client wrote to it during the move");
+  }
+  destination = copy->remote_;
   return absl::OkStatus();
 }
 

@@ -8,15 +8,15 @@ namespace winnow::client {
 namespace {
 
 struct Held {
-  Held(std::shared_ptr<Core> client, std::string name, bool is_owned)
-      : core(std::move(client)), handle(std::move(name)), owned(is_owned) {}
+  Held(std::shared_ptr<Server> client, std::string name, bool is_owned)
+      : server(std::move(client)), handle(std::move(name)), owned(is_owned) {}
   Held(const Held&) = delete;
   Held& operator=(const Held&) = delete;
   ~Held() {
-    if (owned) core->tracker.Drop(handle);
+    if (owned) server->leases.Drop(handle);
   }
 
-  std::shared_ptr<Core> core;
+  std::shared_ptr<Server> server;
   std::string handle;
   bool owned;
 };
@@ -31,7 +31,8 @@ std::string OperatorCall::NewKey() { return RandomHex(kKeyDigits); }
 
 void OperatorCall::Put(wire::Message& message, const std::string& field,
                        const std::optional<TensorView>& view) {
-  if (!view) return;
+  if (view && status_.ok()) status_ = sizes_.Add(field, *view);
+  if (!view || !status_.ok()) return;
   status_.Update(
       Encode(*view, field, TensorAt(message, message.GetDescriptor()->FindFieldByName(field))));
 }
@@ -47,8 +48,8 @@ void OperatorCall::Put(v1::Pattern& message, const SparsePattern& pattern) {
 absl::StatusOr<v1::SessionResponse> OperatorCall::Send() {
   WINNOW_RETURN_IF_ERROR(status_);
   // The call may need the room of results that the caller is done with.
-  core_->tracker.ReleaseDropped();
-  return core_->connection.Call(request_);
+  WINNOW_RETURN_IF_ERROR(server_->leases.AwaitDropped());
+  return server_->connection->Call(request_);
 }
 
 absl::StatusOr<std::vector<Tensor>> OperatorCall::Results() {
@@ -72,8 +73,8 @@ absl::StatusOr<Tensor> OperatorCall::Result() {
 }
 
 Handle OperatorCall::Hold(const std::string& handle, double lease_seconds, bool owned) const {
-  const auto held = std::make_shared<Held>(core_, handle, owned);
-  const auto holder = core_->tracker.Hold(handle, held, absl::Seconds(lease_seconds));
+  const auto held = std::make_shared<Held>(server_, handle, owned);
+  const auto holder = server_->leases.Hold(handle, held, absl::Seconds(lease_seconds));
   return {holder, &static_cast<const Held*>(holder.get())->handle};
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "tracker.h"
+#include "server.h"
+#include "size_check.h"
 #include "winnow/operators.h"
 
 namespace winnow::client {
@@ -8,7 +9,8 @@ namespace winnow::client {
 // A call of OperatorsService. It keeps the first error in its arguments for Send().
 class OperatorCall {
  public:
-  OperatorCall(std::shared_ptr<Core> core, bool keep) : core_(std::move(core)), keep_(keep) {}
+  OperatorCall(std::shared_ptr<Server> server, bool keep)
+      : server_(std::move(server)), keep_(keep) {}
 
   v1::SessionRequest* operator->() { return &request_; }
   // For a request that has the field `keep`.
@@ -32,9 +34,10 @@ class OperatorCall {
   Handle Hold(const std::string& handle, double lease_seconds, bool owned = true) const;
 
  private:
-  std::shared_ptr<Core> core_;
+  std::shared_ptr<Server> server_;
   bool keep_;
   v1::SessionRequest request_;
+  SizeCheck sizes_{*server_->connection};
   absl::Status status_;
 };
 

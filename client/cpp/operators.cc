@@ -18,13 +18,13 @@ void Put(OperatorCall& call, v1::SparseAttentionInputs& out, const SparseAttenti
 }  // namespace
 
 absl::StatusOr<Tensor> Operators::Store(const TensorView& tensor) const {
-  OperatorCall call(core_, /*keep=*/true);
+  OperatorCall call(server_, /*keep=*/true);
   call.Put(call.Begin(call->mutable_store_tensor()), "tensor", tensor);
   return call.Result();
 }
 
 absl::StatusOr<Handle> Operators::StorePattern(const SparsePattern& pattern, int64_t keys) const {
-  OperatorCall call(core_, /*keep=*/true);
+  OperatorCall call(server_, /*keep=*/true);
   auto& request = call.Begin(call->mutable_store_pattern());
   call.Put(*request.mutable_pattern(), pattern);
   request.set_keys(keys);
@@ -33,22 +33,22 @@ absl::StatusOr<Handle> Operators::StorePattern(const SparsePattern& pattern, int
 }
 
 absl::StatusOr<Tensor> Operators::Read(const TensorView& stored) const {
-  OperatorCall call(core_, /*keep=*/false);
+  OperatorCall call(server_, /*keep=*/false);
   call.Put(*call->mutable_read_tensor(), "tensor", stored);
   return call.Result();
 }
 
 absl::Status Operators::Release(const Handle& handle) const {
   if (handle == nullptr) return absl::InvalidArgumentError("handle is null");
-  OperatorCall call(core_, /*keep=*/false);
+  OperatorCall call(server_, /*keep=*/false);
   call->mutable_release_sequences()->add_sequences(*handle);
-  core_->tracker.Forget(*handle);
+  server_->leases.Forget(*handle);
   return call.Send().status();
 }
 
 absl::StatusOr<Tensor> Operators::BlockMeans(const TensorView& keys,
                                              const TensorView& block_table) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_block_means());
   call.Put(request, "keys", keys);
   call.Put(request, "block_table", block_table);
@@ -57,7 +57,7 @@ absl::StatusOr<Tensor> Operators::BlockMeans(const TensorView& keys,
 
 absl::StatusOr<TopKResult> Operators::TopK(const TensorView& scores, const TensorView& offsets,
                                            const TensorView& k, bool sorted) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_top_k());
   call.Put(request, "scores", scores);
   call.Put(request, "offsets", offsets);
@@ -69,7 +69,7 @@ absl::StatusOr<TopKResult> Operators::TopK(const TensorView& scores, const Tenso
 
 absl::StatusOr<Tensor> Operators::SparseDotProduct(const TensorView& q, const TensorView& k,
                                                    const SparsePattern& pattern) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_sparse_dot_product());
   call.Put(request, "q", q);
   call.Put(request, "k", k);
@@ -81,7 +81,7 @@ absl::StatusOr<Gradients> Operators::SparseDotProductBackward(const TensorView& 
                                                               const TensorView& k,
                                                               const SparsePattern& pattern,
                                                               const TensorView& grad) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_sparse_dot_product_backward());
   call.Put(request, "q", q);
   call.Put(request, "k", k);
@@ -93,7 +93,7 @@ absl::StatusOr<Gradients> Operators::SparseDotProductBackward(const TensorView& 
 absl::StatusOr<Tensor> Operators::SparseWeightedAverage(const TensorView& weights,
                                                         const TensorView& v,
                                                         const SparsePattern& pattern) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_sparse_weighted_average());
   call.Put(request, "weights", weights);
   call.Put(request, "v", v);
@@ -105,7 +105,7 @@ absl::StatusOr<Gradients> Operators::SparseWeightedAverageBackward(const TensorV
                                                                    const TensorView& v,
                                                                    const SparsePattern& pattern,
                                                                    const TensorView& grad) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_sparse_weighted_average_backward());
   call.Put(request, "weights", weights);
   call.Put(request, "v", v);
@@ -116,7 +116,7 @@ absl::StatusOr<Gradients> Operators::SparseWeightedAverageBackward(const TensorV
 
 absl::StatusOr<Clusters> Operators::ClusterQueries(const TensorView& q,
                                                    const ClusterOptions& options) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_cluster_queries());
   call.Put(request, "q", q);
   call.Put(request, "lengths", options.lengths);
@@ -130,7 +130,7 @@ absl::StatusOr<Clusters> Operators::ClusterQueries(const TensorView& q,
 
 absl::StatusOr<Tensor> Operators::Aggregate(const TensorView& x, const TensorView& groups,
                                             const TensorView& factors) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_aggregate());
   call.Put(request, "x", x);
   call.Put(request, "groups", groups);
@@ -140,7 +140,7 @@ absl::StatusOr<Tensor> Operators::Aggregate(const TensorView& x, const TensorVie
 
 absl::StatusOr<Tensor> Operators::Broadcast(const TensorView& y, const TensorView& groups,
                                             const TensorView& factors) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_broadcast());
   call.Put(request, "y", y);
   call.Put(request, "groups", groups);
@@ -150,7 +150,7 @@ absl::StatusOr<Tensor> Operators::Broadcast(const TensorView& y, const TensorVie
 
 absl::StatusOr<Tensor> Operators::Softmax(const TensorView& x, SoftmaxOptions options,
                                           const std::optional<TensorView>& mask) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_softmax());
   call.Put(request, "x", x);
   call.Put(request, "mask", mask);
@@ -161,7 +161,7 @@ absl::StatusOr<Tensor> Operators::Softmax(const TensorView& x, SoftmaxOptions op
 
 absl::StatusOr<Tensor> Operators::SoftmaxBackward(const TensorView& y, const TensorView& grad,
                                                   SoftmaxOptions options) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_softmax_backward());
   call.Put(request, "y", y);
   call.Put(request, "grad", grad);
@@ -172,7 +172,7 @@ absl::StatusOr<Tensor> Operators::SoftmaxBackward(const TensorView& y, const Ten
 
 absl::StatusOr<SparseAttentionResult> Operators::SparseAttention(
     const SparseAttentionInputs& inputs, bool return_scores, bool return_probabilities) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_sparse_attention());
   Put(call, *request.mutable_inputs(), inputs);
   request.set_return_scores(return_scores);
@@ -186,7 +186,7 @@ absl::StatusOr<SparseAttentionResult> Operators::SparseAttention(
 
 absl::StatusOr<Gradients> Operators::SparseAttentionBackward(const SparseAttentionInputs& inputs,
                                                              const TensorView& grad) const {
-  OperatorCall call(core_, keep_);
+  OperatorCall call(server_, keep_);
   auto& request = call.Begin(call->mutable_sparse_attention_backward());
   call.Put(request, "grad", grad);
   Put(call, *request.mutable_inputs(), inputs);

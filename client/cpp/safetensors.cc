@@ -1,5 +1,7 @@
 #include "safetensors.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -7,7 +9,6 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "files.h"
 #include "google/protobuf/struct.pb.h"
 #include "google/protobuf/util/json_util.h"
 #include "winnow/status_macros.h"
@@ -22,6 +23,7 @@ using google::protobuf::Value;
 constexpr std::array<absl::string_view, 7> kDTypes = {"F16", "BF16", "F32", "F64",
                                                       "I32", "I64",  "U8"};
 constexpr char kMetadata[] = "__metadata__";
+constexpr uint64_t kMostHeaderBytes = 1 << 20;
 
 const Value& Member(const Value& object, const std::string& name) {
   const auto& fields = object.struct_value().fields();
@@ -39,7 +41,8 @@ Shape Sizes(const Value& list) {
   return sizes;
 }
 
-absl::StatusOr<Tensor> Parse(const Value& entry, absl::string_view data) {
+// The file's data is these bytes of it.
+absl::StatusOr<SafetensorsFile::Entry> Parse(const Value& entry, int64_t start, int64_t size) {
   const std::string& dtype = Member(entry, "dtype").string_value();
   const auto* known = std::ranges::find(kDTypes, dtype);
   if (known == kDTypes.end()) {
@@ -47,41 +50,49 @@ absl::StatusOr<Tensor> Parse(const Value& entry, absl::string_view data) {
                                                       absl::CEscape(dtype.substr(0, 16)),
                                                       absl::StrJoin(kDTypes, ", ")));
   }
-  Tensor tensor = {static_cast<DType>(known - kDTypes.begin() + 1), Sizes(Member(entry, "shape"))};
+  const TensorView tensor = {.dtype = static_cast<DType>(known - kDTypes.begin() + 1),
+                             .shape = Sizes(Member(entry, "shape"))};
   const Shape ends = Sizes(Member(entry, "data_offsets"));
   double bytes = SizeOf(tensor.dtype);
-  for (const int64_t size : tensor.shape) bytes *= size < 0 ? NAN : static_cast<double>(size);
-  if (ends.size() != 2 || ends[0] < 0 || ends[1] > std::ssize(data) ||
+  for (const int64_t side : tensor.shape) bytes *= side < 0 ? NAN : static_cast<double>(side);
+  if (ends.size() != 2 || ends[0] < 0 || ends[1] > size ||
       bytes != static_cast<double>(ends[1] - ends[0])) {
     return absl::InvalidArgumentError(
         absl::StrFormat("has shape [%s] and data_offsets [%s], which must agree and lie within the "
                         "%d bytes of data",
-                        absl::StrJoin(tensor.shape, ", "), absl::StrJoin(ends, ", "), data.size()));
+                        absl::StrJoin(tensor.shape, ", "), absl::StrJoin(ends, ", "), size));
   }
-  tensor.bytes = std::string(data.substr(ends[0], ends[1] - ends[0]));
-  return tensor;
+  return SafetensorsFile::Entry{tensor, start + ends[0], ends[1] - ends[0]};
 }
 
 }  // namespace
 
-absl::StatusOr<Safetensors> Safetensors::Load(const std::string& path) {
-  WINNOW_ASSIGN_OR_RETURN(const std::string contents, ReadFile(path));
+absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
+  SafetensorsFile file = {path, {std::fopen(path.c_str(), "rbe"), std::fclose}};
+  std::FILE* stream = file.file.get();
+  struct stat status = {};
   uint64_t length = 0;
-  const size_t start = contents.copy(reinterpret_cast<char*>(&length), sizeof length);
-  Struct header;
-  if (length == 0 || length > contents.size() - start ||
-      !google::protobuf::util::JsonStringToMessage(contents.substr(start, length), &header).ok()) {
-    return absl::InvalidArgumentError(path + " does not begin with a whole safetensors header");
+  if (stream == nullptr || fstat(fileno(stream), &status) != 0 ||
+      (std::fread(&length, sizeof length, 1, stream) != 1 && std::ferror(stream) != 0)) {
+    return absl::ErrnoToStatus(errno, "cannot read " + path);
   }
-  Safetensors file;
+  const auto start = static_cast<int64_t>(sizeof length + std::min(length, kMostHeaderBytes));
+  std::string text(start - sizeof length, '\0');
+  Struct header;
+  if (length == 0 || start > status.st_size ||
+      std::fread(text.data(), 1, text.size(), stream) != length ||
+      !google::protobuf::util::JsonStringToMessage(text, &header).ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s does not begin with a whole safetensors header of at most %d bytes",
+                        path, kMostHeaderBytes));
+  }
   for (const auto& [name, entry] : header.fields()) {
     if (name == kMetadata) {
       for (const auto& [key, text] : entry.struct_value().fields()) {
         file.metadata[key] = text.string_value();
       }
-    } else if (auto tensor = Parse(entry, absl::string_view(contents).substr(start + length));
-               tensor.ok()) {
-      file.tensors[name] = *std::move(tensor);
+    } else if (auto tensor = Parse(entry, start, status.st_size - start); tensor.ok()) {
+      file.entries[name] = *std::move(tensor);
     } else {
       return absl::InvalidArgumentError(absl::StrFormat(
           "in %s, \"%s\" %s", path, absl::CEscape(name.substr(0, 64)), tensor.status().message()));
@@ -90,7 +101,18 @@ absl::StatusOr<Safetensors> Safetensors::Load(const std::string& path) {
   return file;
 }
 
-absl::Status Safetensors::Save(const std::string& path) const {
+absl::StatusOr<Tensor> SafetensorsFile::Read(const Entry& entry) const {
+  Tensor tensor = {entry.view.dtype, entry.view.shape, std::string(entry.bytes, '\0')};
+  errno = ENODATA;
+  if (fseeko(file.get(), entry.offset, SEEK_SET) == 0 &&
+      std::fread(tensor.bytes.data(), 1, entry.bytes, file.get()) == tensor.bytes.size()) {
+    return tensor;
+  }
+  return absl::ErrnoToStatus(errno, "cannot read " + path);
+}
+
+absl::Status SaveSafetensors(const std::string& path, const Metadata& metadata,
+                             const std::map<std::string, Tensor>& tensors) {
   std::string header =
       absl::StrFormat(R"({"%s":{"%s"})", kMetadata,
                       absl::StrJoin(metadata, R"(",")", absl::PairFormatter(R"(":")")));

@@ -6,11 +6,13 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
+#include "batch.h"
 #include "exporter.h"
 #include "files.h"
 #include "google/protobuf/io/zero_copy_stream_impl.h"
 #include "google/protobuf/util/delimited_message_util.h"
 #include "importer.h"
+#include "winnow/random.h"
 #include "winnow/status_macros.h"
 
 namespace winnow {
@@ -45,24 +47,39 @@ absl::StatusOr<bool> ReadRecord(io::FileInputStream& file, std::string& bytes,
   return true;
 }
 
+// A read-only fork, which stays as it is while the sequence goes on.
+absl::StatusOr<std::pair<client::RemoteSequence::Pointer, v1::Sequence>> TakeSnapshot(
+    const Sequence& sequence) {
+  WINNOW_ASSIGN_OR_RETURN(const client::Batch batch, client::Batch::Of(sequence));
+  WINNOW_RETURN_IF_ERROR(batch.CheckSubmittedWrites());
+  v1::SessionRequest call;
+  v1::ForkSequencesRequest& request = *call.mutable_fork_sequences();
+  request.add_items()->set_sequence(batch[0]->handle());
+  request.set_idempotency_key(RandomHex(client::kKeyDigits));
+  request.set_read_only(true);
+  WINNOW_ASSIGN_OR_RETURN(const v1::SessionResponse reply, batch.Call(call));
+  const v1::Sequence& state = reply.fork_sequences().sequences(0);
+  return std::pair(client::RemoteSequence::Track(batch[0]->server(), state), state);
+}
+
 }  // namespace
 
 absl::Status Sequence::Save(const std::string& path) const {
-  // A fork stays as it is while this one goes on.
-  WINNOW_ASSIGN_OR_RETURN(const Sequence fork, Fork());
-  const absl::Cleanup release = [&] { fork.Release().IgnoreError(); };
-  WINNOW_ASSIGN_OR_RETURN(const v1::Sequence state,
-                          client::DescribeAt({fork.core_, fork.tracked_}));
-  WINNOW_ASSIGN_OR_RETURN(const Cache cache, Client(fork.core_).OpenCache(state.cache()));
+  WINNOW_ASSIGN_OR_RETURN(const auto snapshot, TakeSnapshot(*this));
+  const auto& [fork, state] = snapshot;
+  const absl::Cleanup release = [&] { fork->Discard(); };
+  WINNOW_ASSIGN_OR_RETURN(const Cache cache, Client(fork->server()).OpenCache(state.cache()));
   return client::WriteAtomically(path, [&](std::FILE* file) {
     io::FileOutputStream output(fileno(file), kFileBufferBytes);
-    return client::Export(fork.core_->connection, state, cache.spec(), [&](const auto& record) {
+    const auto write = [&](const v1::ExportRecord& record) {
       const bool written =
           google::protobuf::util::SerializeDelimitedToZeroCopyStream(record, &output) &&
           (!record.has_end() || output.Flush());
       return written ? absl::OkStatus()
                      : absl::ErrnoToStatus(output.GetErrno(), "cannot write " + path);
-    });
+    };
+    WINNOW_RETURN_IF_ERROR(write(client::ExportHeader(state, cache.spec())));
+    return client::ExportTokens(*fork, state, cache.spec(), 0, write);
   });
 }
 

@@ -43,6 +43,7 @@ struct Endpoint {
   std::shared_ptr<grpc::Channel> channel;
   std::string client;  // The name under which the server gives turns.
   std::string token;
+  std::chrono::duration<double> keepalive;
 };
 
 using OpenedSession = absl::StatusOr<std::unique_ptr<Session>>;

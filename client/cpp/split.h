@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "visit.h"
+#include "batch.h"
 
 namespace winnow::client {
 

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "absl/status/statusor.h"
 #include "winnow/status.h"
@@ -40,11 +41,30 @@ T Unwrap(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+// As nb::gil_scoped_release. Once Python is exiting, it ends a daemon thread that asks for the GIL
+// by unwinding its stack, which would abort the process. Such a thread sleeps instead.
+class WithoutGil {
+ public:
+  WithoutGil() = default;
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* state_ = PyEval_SaveThread();
+};
+
 // Runs a call without the GIL, and raises its error.
 template <typename Call>
 auto Wait(const Call& call) {
   return Unwrap([&] {
-    const nb::gil_scoped_release release;
+    const WithoutGil released;
     return call();
   }());
 }

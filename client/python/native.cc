@@ -10,9 +10,13 @@ Client Connect(const std::vector<std::string>& addresses, double timeout, double
                bool shared_memory, int max_in_flight, double keepalive, const std::string& token,
                const Maybe<Tls>& tls) {
   using Seconds = std::chrono::duration<double>;
-  const auto interrupted = [] {
+  const auto main_thread =
+      nb::cast<uint64_t>(nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  // Only that thread runs signal handlers. Once one has raised, all the rest of the call gives up.
+  const auto interrupted = [main_thread] {
+    if (PyThread_get_thread_ident() != main_thread) return false;
     const nb::gil_scoped_acquire acquire;
-    return PyErr_CheckSignals() != 0;
+    return PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
   };
   return Wait([&] {
     return Client::ConnectAll(
@@ -45,7 +49,10 @@ auto OnBatch(Result (Cache::*method)(std::span<const Item>, Args...) const) {
 
 template <typename Future>
 void BindFuture(nb::module_& m, const char* name) {
-  nb::class_<Future>(m, name).def("ready", &Future::Ready).def("get", Blocking(&Future::Get));
+  nb::class_<Future>(m, name)
+      .def("ready", &Future::Ready)
+      .def("wait", Blocking(&Future::Wait))
+      .def("get", Blocking(&Future::Get));
 }
 
 void BindOptions(nb::module_& m) {
@@ -219,8 +226,8 @@ void BindClient(nb::module_& m) {
       .def("list_sequences", Blocking(&Client::ListSequences))
       .def("evict", Blocking(&Client::Evict))
       .def("drain", Blocking(&Client::Drain))
-      .def("ops", &Client::ops, nb::call_guard<nb::gil_scoped_release>())
-      .def("close", &Client::Close, nb::call_guard<nb::gil_scoped_release>());
+      .def("ops", Blocking(&Client::ops))
+      .def("close", &Client::Close, nb::call_guard<WithoutGil>());
   m.def("connect", Connect);
 }
 

@@ -2,7 +2,10 @@ groups:
   - name: winnow
     rules:
       - alert: WinnowDown
-        expr: up{job=~".*winnow.*"} == 0
+        # A pod that is gone has no series at all. One that came back has its name, and a new address.
+        expr: |
+          up{job=~".*winnow.*"} == 0
+          or (max_over_time(up{job=~".*winnow.*"}[1h]) unless on (job, namespace, pod) up)
         for: 2m
         labels: { severity: critical }
         annotations:

@@ -23,7 +23,7 @@ struct Keys {
   Address representation() const { return pool.Unit(tables, head, unit); }
   void Load(int i, Channels& key) const {
     Widen(pool.Token(tables, head, unit * g.unit_tokens() + i).key, g.dtype, key.data());
-    for (int c = 0; c < g.head_dim; ++c) key[c] *= scales[c];
+    for (int c = 0; c < g.head_dim; ++c) key[c] = Representable(key[c]) * scales[c];
   }
 
   template <typename Combine>

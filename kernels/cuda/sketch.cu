@@ -35,7 +35,7 @@ __device__ float SketchByThread(const Geometry& g, StoredRow key, Center center,
     for (int c = 0; c < kDim; c += 8) {
       float k[8];
       Octet<Element>::At(key, c / 8).Widen(k);
-      for (int i = 0; i < 8; ++i) r[c + i] = k[i];
+      for (int i = 0; i < 8; ++i) r[c + i] = Representable(k[i]);
     }
   });
 #pragma unroll
@@ -68,7 +68,7 @@ __device__ float SketchByWarp(const Geometry& g, StoredRow key, Center center, f
     float k[8];
     WithStoredType(g, [&]<typename Element>(Element) { Octet<Element>::At(key, octet).Widen(k); });
     for (int i = 0, c = 8 * octet; i < 8; ++i, ++c)
-      r[c] = fmaf(k[i], center.scales[c], -center.mean[c]);
+      r[c] = fmaf(Representable(k[i]), center.scales[c], -center.mean[c]);
   }
   Rotate(r, g.head_dim);
   float norm1 = 0;

@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/find.cuh"
 #include "kernels/cuda/octet.cuh"
+#include "kernels/sketch.h"
 
 namespace winnow::cuda {
 
@@ -57,7 +58,8 @@ class UnitKeys {
         float x[8];
         batch[i].Widen(x);
         if (key < end) keep(key, octet, batch[i]);
-        for (int c = 0; c < 8; ++c) own[c] = combine(own[c], key < end ? x[c] : identity);
+        for (int c = 0; c < 8; ++c)
+          own[c] = combine(own[c], key < end ? Representable(x[c]) : identity);
       }
     }
 

@@ -107,7 +107,8 @@ void OutgoingChunks::Fill(size_t index, v1::Chunk& chunk) const {
   chunk.mutable_data()->assign(tensors_[tensor].bytes, offset, kChunkBytes);
 }
 
-absl::StatusOr<int64_t> AttachChunk(const v1::Chunk& chunk, Message& envelope, int64_t room_bytes) {
+absl::Status AttachChunk(const v1::Chunk& chunk, Message& envelope,
+                         absl::FunctionRef<absl::Status(int64_t)> take) {
   v1::Tensor* tensor = FindTensor(&envelope, chunk.field());
   if (tensor == nullptr) {
     return absl::InvalidArgumentError(
@@ -120,15 +121,10 @@ absl::StatusOr<int64_t> AttachChunk(const v1::Chunk& chunk, Message& envelope, i
     return absl::InvalidArgumentError(absl::StrFormat(
         "the chunks of %s hold more than the %d bytes of its shape", chunk.field(), expected));
   }
-  const int64_t growth = std::cmp_less(data.capacity(), expected) ? expected : 0;
-  if (growth > room_bytes) {
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("%s takes %d bytes, and only %d are left of the limit on a request's size",
-                        chunk.field(), expected, room_bytes));
-  }
+  if (std::cmp_less(data.capacity(), expected)) WINNOW_RETURN_IF_ERROR(take(expected));
   data.reserve(expected);
   data.append(chunk.data());
-  return growth;
+  return absl::OkStatus();
 }
 
 }  // namespace winnow::wire

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "google/protobuf/message.h"
@@ -71,8 +72,9 @@ class OutgoingChunks {
   std::vector<Piece> pieces_;
 };
 
-// Adds a chunk to its tensor in `envelope`. Returns by how much that grew the memory held, having
-// refused before allocating if that is more than `room_bytes`.
-absl::StatusOr<int64_t> AttachChunk(const v1::Chunk& chunk, Message& envelope, int64_t room_bytes);
+// Adds a chunk to its tensor in `envelope`. For a tensor's first, it asks `take` for the bytes of
+// all before it allocates them.
+absl::Status AttachChunk(const v1::Chunk& chunk, Message& envelope,
+                         absl::FunctionRef<absl::Status(int64_t)> take);
 
 }  // namespace winnow::wire

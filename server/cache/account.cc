@@ -4,30 +4,28 @@
 
 namespace winnow {
 
-Page::Page(const Page& other) : account_(other.account_), address_(other.address_) {
-  if (*this) ++account_->arena_.references(address_);
-}
-
 Page::~Page() {
-  if (!*this || --account_->arena_.references(address_) > 0) return;
-  account_->used_bytes_ -= account_->arena_.Free(address_);
-  --account_->pages_in_use_;
+  if (!*this || --held_->references > 0) return;
+  Account& account = *held_->kind.account;
+  const int64_t bytes = account.Rounded(held_->kind.bytes);
+  account.arena_.Free(held_->address, bytes);
+  account.used_bytes_ -= bytes;
+  --account.pages_in_use_;
+  delete held_;
 }
 
-int Page::number() const { return account_->arena_.NumberOf(address_); }
+int Page::number() const { return held_->kind.account->arena_.NumberOf(held_->address); }
 
-bool Page::shared() const { return account_->arena_.references(address_) > 1; }
-
-absl::StatusOr<Page> Account::Allocate(int64_t bytes, bool many) {
-  bytes = RoundUp(bytes, arena_.alignment());
-  Address address = bytes <= limit_bytes_ - used_bytes_ ? arena_.Allocate(bytes, many) : nullptr;
+absl::StatusOr<Page> Account::Allocate(int64_t bytes) {
+  const int64_t taken = Rounded(bytes);
+  Address address = taken <= limit_bytes_ - used_bytes_ ? arena_.Allocate(taken) : nullptr;
   if (address == nullptr) {
     return absl::ResourceExhaustedError(absl::StrFormat(
-        "the pool has no room for %d more bytes in one piece, among %s", bytes, DescribeRoom()));
+        "the pool has no room for %d more bytes in one piece, among %s", taken, DescribeRoom()));
   }
-  used_bytes_ += bytes;
+  used_bytes_ += taken;
   ++pages_in_use_;
-  return Page(this, address);
+  return Page(new Page::Held{{this, bytes}, address});
 }
 
 std::string Account::DescribeRoom() const {

@@ -13,32 +13,48 @@ namespace winnow {
 
 class Account;
 
+struct PageKind {
+  Account* account;
+  int64_t bytes;
+
+  auto operator<=>(const PageKind&) const = default;
+};
+
 // A counted reference to a page, or to none. The page is freed with its last reference.
 class Page {
  public:
   Page() = default;
-  Page(const Page& other);
-  Page(Page&& other) noexcept
-      : account_(other.account_), address_(std::exchange(other.address_, nullptr)) {}
+  Page(const Page& other) : held_(other.held_) {
+    if (*this) ++held_->references;
+  }
+  Page(Page&& other) noexcept : held_(std::exchange(other.held_, nullptr)) {}
   Page& operator=(Page other) noexcept {
-    std::swap(account_, other.account_);
-    std::swap(address_, other.address_);
+    std::swap(held_, other.held_);
     return *this;
   }
   ~Page();
 
-  explicit operator bool() const { return address_ != nullptr; }
-  Address address() const { return address_; }
-  int number() const;  // In its arena.
+  explicit operator bool() const { return held_ != nullptr; }
+  Address address() const { return *this ? held_->address : nullptr; }
   // A shared page must be copied before it is written.
-  bool shared() const;
+  bool shared() const { return *this && held_->references > 1; }
+  // These two need a page.
+  PageKind kind() const { return held_->kind; }
+  int number() const;  // In its arena.
 
  private:
   friend class Account;
-  Page(Account* account, Address address) : account_(account), address_(address) {}
 
-  Account* account_ = nullptr;
-  Address address_ = nullptr;
+  // Unlike a shared_ptr's, a reference to this is one word, and a fork copies thousands.
+  struct Held {
+    PageKind kind;
+    Address address;
+    int64_t references = 1;
+  };
+
+  explicit Page(Held* held) : held_(held) {}
+
+  Held* held_ = nullptr;
 };
 
 // One tenant's share of an arena. It must outlive its pages. Not thread-safe.
@@ -52,8 +68,10 @@ class Account {
   Account(const Account&) = delete;
   Account& operator=(const Account&) = delete;
 
-  // RESOURCE_EXHAUSTED if there is no room. `many` is as for the arena.
-  absl::StatusOr<Page> Allocate(int64_t bytes, bool many = false);
+  // RESOURCE_EXHAUSTED if there is no room.
+  absl::StatusOr<Page> Allocate(int64_t bytes);
+  // What a page of this size takes.
+  int64_t Rounded(int64_t bytes) const { return RoundUp(bytes, arena_.alignment()); }
   const Arena& arena() const { return arena_; }
 
   int64_t total_bytes() const { return std::min(limit_bytes_, arena_.total_bytes()); }

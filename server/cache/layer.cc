@@ -15,6 +15,15 @@ PageKind RepresentationPage(const Layout& layout, Memory& memory) {
   return {&memory.device, layout.geometry.representation_page_bytes()};
 }
 
+// The indices of the pages that a write of these tokens changes.
+Range KvPages(const Geometry& g, Range tokens) {
+  return {tokens.begin / g.page_tokens, CeilDiv(tokens.end, g.page_tokens)};
+}
+
+Range RepresentationPages(const Geometry& g, Range tokens) {
+  return {tokens.begin / g.page_tokens, CeilDiv(tokens.end / g.unit_tokens(), g.page_units())};
+}
+
 int HotTokensFor(const Layout& layout, int length) {
   return HotPage::TokensFor(layout.geometry, length, layout.hot_tokens);
 }
@@ -27,12 +36,14 @@ absl::StatusOr<Layer::Reservation> Layer::Reserve(const Layout& layout, Memory& 
   const Range added = {length_, length_ + tokens};
   Reservation reservation = {.tokens = tokens};
   if (tokens == 0) return reservation;
+  const Range reserved = {0, spares.length};
   WINNOW_ASSIGN_OR_RETURN(reservation.kv, kv_.Reserve(spares, KvPage(layout, memory), memory.device,
-                                                      added.pieces(g.page_tokens)));
-  if (const Range units = g.UnitsCompletedBy(added); units.size() > 0) {
+                                                      KvPages(g, added), KvPages(g, reserved).end));
+  if (g.UnitsCompletedBy(added).size() > 0) {
     WINNOW_ASSIGN_OR_RETURN(reservation.representations,
                             representations_.Reserve(spares, RepresentationPage(layout, memory),
-                                                     memory.device, units.pieces(g.page_units())));
+                                                     memory.device, RepresentationPages(g, added),
+                                                     RepresentationPages(g, reserved).end));
   }
   if (const int hot = HotTokensFor(layout, std::max(added.end, spares.length));
       hot > hot_.tokens()) {
@@ -44,17 +55,25 @@ absl::StatusOr<Layer::Reservation> Layer::Reserve(const Layout& layout, Memory& 
   return reservation;
 }
 
-Spares::Counts Layer::CountGrowth(const Layout& layout, Memory& memory, int length) const {
+Spares::Counts Layer::CountWrites(const Layout& layout, Memory& memory, Range tokens,
+                                  int forks) const {
   Spares::Counts counts;
-  if (length <= length_) return counts;
+  if (tokens.size() <= 0) return counts;
   const Geometry& g = layout.geometry;
-  kv_.CountGrowth(KvPage(layout, memory), memory.device, CeilDiv(length, g.page_tokens), counts);
-  representations_.CountGrowth(RepresentationPage(layout, memory), memory.device,
-                               CeilDiv(length / g.unit_tokens(), g.page_units()), counts);
-  if (const int hot = HotTokensFor(layout, length); hot > hot_.tokens()) {
+  kv_.CountWrites(KvPage(layout, memory), memory.device, KvPages(g, tokens), forks, counts);
+  representations_.CountWrites(RepresentationPage(layout, memory), memory.device,
+                               RepresentationPages(g, tokens), forks, counts);
+  if (const int hot = HotTokensFor(layout, tokens.end); hot > hot_.tokens()) {
     ++counts[{&memory.device, HotTokens::Bytes(g, hot)}];
   }
   return counts;
+}
+
+int Layer::FirstUnshared(const Layout& layout) const {
+  const int page_tokens = layout.geometry.page_tokens;
+  int page = CeilDiv(length_, page_tokens);
+  while (page > first_stored_ / page_tokens && !kv_[page - 1].shared()) --page;
+  return std::min(page * page_tokens, length_);
 }
 
 void Layer::Commit(Reservation reservation, PendingChanges& changes) {
@@ -74,12 +93,12 @@ Descriptor Layer::Describe(const Layout& layout, const Memory& memory) const {
           .window = layout.window};
 }
 
-void Layer::Truncate(const Layout& layout, int length) {
+void Layer::Truncate(const Layout& layout, int length, Spares& spares) {
   if (length >= length_) return;
   // What the kept pages hold past the new end is never read, and is overwritten as the layer grows.
   const Geometry& g = layout.geometry;
-  kv_.Truncate(CeilDiv(length, g.page_tokens));
-  representations_.Truncate(CeilDiv(length / g.unit_tokens(), g.page_units()));
+  kv_.Truncate(KvPages(g, {0, length}).end, spares);
+  representations_.Truncate(RepresentationPages(g, {0, length}).end, spares);
   length == 0 ? void(hot_ = {}) : hot_.Truncate(length);
   length_ = length;
   first_stored_ = std::min(first_stored_, length);

@@ -35,7 +35,7 @@ struct Layout {
 // The pages of one layer of one sequence. A copy is a fork.
 //
 // The representations of a page's keys have a page of their own. That lets them stay on the device
-// when keys and values do not, and keeps the larger page at a size that fills a slab.
+// when keys and values do not.
 class Layer {
  public:
   struct Reservation {
@@ -55,13 +55,14 @@ class Layer {
 
   absl::StatusOr<Reservation> Reserve(const Layout& layout, Memory& memory, Spares& spares,
                                       int tokens) const;
-  // The spares with which all writes up to this length succeed.
-  Spares::Counts CountGrowth(const Layout& layout, Memory& memory, int length) const;
+  // The spares with which all writes to these tokens succeed, even after so many more forks. They
+  // start at its length, or where it may be truncated to.
+  Spares::Counts CountWrites(const Layout& layout, Memory& memory, Range tokens, int forks) const;
   // Lengthens the layer. The device must then make the changes, and write the tokens.
   void Commit(Reservation reservation, PendingChanges& changes);
 
   // Does nothing to a layer that is no longer than this already.
-  void Truncate(const Layout& layout, int length);
+  void Truncate(const Layout& layout, int length, Spares& spares);
   // The least length above zero whose window is still stored.
   int ShortestTruncation(const Layout& layout) const;
 
@@ -71,6 +72,10 @@ class Layer {
   int length() const { return length_; }
   // The first token that is still stored. It starts a page.
   int first_stored() const { return first_stored_; }
+  // The first token of the last pages that it shares with nobody, or else its length.
+  int FirstUnshared(const Layout& layout) const;
+  // Of a copy.
+  int64_t host_bytes() const { return kv_.host_bytes() + representations_.host_bytes(); }
   const PageTable& kv() const { return kv_; }
   const PageTable& representations() const { return representations_; }
   // Its tables, for a launch whose tables count from the start of this memory.

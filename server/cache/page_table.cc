@@ -1,5 +1,7 @@
 #include "server/cache/page_table.h"
 
+#include <bit>
+
 #include "winnow/status_macros.h"
 
 namespace winnow {
@@ -7,17 +9,19 @@ namespace {
 
 constexpr int64_t kEntryBytes = sizeof(int);
 
-// Growing fourfold keeps down the number of page sizes, each of which occupies a slab.
-int CapacityFor(int entries) {
-  int capacity = 128;
-  while (capacity < entries) capacity *= 4;
-  return capacity;
+int64_t ArrayBytes(int entries) {
+  return std::bit_ceil<unsigned>(std::max(entries, 128)) * kEntryBytes;
 }
 
 }  // namespace
 
+bool PageTable::NeedsArray(int size) const {
+  return !array_ || array_.shared() || array_.kind().bytes < size * kEntryBytes;
+}
+
 absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Spares& spares, PageKind kind,
-                                                          Account& device, Range indices) const {
+                                                          Account& device, Range indices,
+                                                          int reserved) const {
   Reservation reservation = {.indices = indices, .page_bytes = kind.bytes};
   if (indices.size() == 0) return reservation;
   for (int i = indices.begin; i < indices.end; ++i) {
@@ -25,22 +29,27 @@ absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Spares& spares, PageKi
     WINNOW_ASSIGN_OR_RETURN(Page page, spares.Take(kind));
     reservation.pages.push_back(std::move(page));
   }
-  if (indices.end > capacity_ || array_.shared()) {
+  if (NeedsArray(indices.end)) {
     WINNOW_ASSIGN_OR_RETURN(reservation.array,
-                            spares.Take({&device, CapacityFor(indices.end) * kEntryBytes}));
+                            spares.Take({&device, ArrayBytes(std::max(indices.end, reserved))}));
   }
   return reservation;
 }
 
-void PageTable::CountGrowth(PageKind kind, Account& device, int pages,
-                            Spares::Counts& counts) const {
-  if (pages == 0) return;
-  // A fork costs a copy of the last page, and of the array.
-  counts[kind] += pages - size() + 1;
-  for (int capacity = CapacityFor(size()); capacity <= CapacityFor(pages);
-       capacity = CapacityFor(capacity + 1)) {
-    counts[{&device, capacity * kEntryBytes}] += 2;
+int PageTable::CountShared(Range indices) const {
+  int count = 0;
+  for (int i = std::max(indices.begin, dropped_); i < std::min(indices.end, size()); ++i) {
+    count += (*this)[i].shared() ? 1 : 0;
   }
+  return count;
+}
+
+void PageTable::CountWrites(PageKind kind, Account& device, Range indices, int forks,
+                            Spares::Counts& counts) const {
+  if (indices.end == 0) return;
+  // A fork costs a copy of the last page, and of the array.
+  counts[kind] += std::max(0, indices.end - size()) + CountShared(indices) + forks;
+  counts[{&device, ArrayBytes(indices.end)}] += (NeedsArray(indices.end) ? 1 : 0) + forks;
 }
 
 void PageTable::Commit(Reservation reservation, PendingChanges& changes) {
@@ -52,7 +61,6 @@ void PageTable::Commit(Reservation reservation, PendingChanges& changes) {
       changes.copies.push_back({array_, reservation.array.address(), index * kEntryBytes});
     }
     array_ = std::move(reservation.array);
-    capacity_ = CapacityFor(indices.end);
   }
   for (Page& page : reservation.pages) {
     if (index < size()) {
@@ -66,12 +74,11 @@ void PageTable::Commit(Reservation reservation, PendingChanges& changes) {
   }
 }
 
-void PageTable::Truncate(int size) {
-  if (size == 0) {
-    *this = {};
-  } else {
-    pages_.resize(size - skipped_);
+void PageTable::Truncate(int size, Spares& spares) {
+  for (; !pages_.empty() && this->size() > size; pages_.pop_back()) {
+    spares.Keep(std::move(pages_.back()));
   }
+  if (size == 0) spares.Keep(std::exchange(*this, {}).array_);
 }
 
 void PageTable::DropBefore(int index) {

@@ -47,29 +47,35 @@ class PageTable {
     Page array;               // None if the current one will do.
   };
 
-  // The range starts at the last page or just after it. The array is charged to `device`.
-  absl::StatusOr<Reservation> Reserve(Spares& spares, PageKind kind, Account& device,
-                                      Range indices) const;
-  // Adds all that growing to this many pages may take, even if the table is forked on the way.
-  void CountGrowth(PageKind kind, Account& device, int pages, Spares::Counts& counts) const;
+  // The range starts at the last page or just after it. A new array is charged to `device`, and has
+  // room for the `reserved` pages too.
+  absl::StatusOr<Reservation> Reserve(Spares& spares, PageKind kind, Account& device, Range indices,
+                                      int reserved) const;
+  // Adds all that writing these pages may take, if the table is forked so often on the way.
+  void CountWrites(PageKind kind, Account& device, Range indices, int forks,
+                   Spares::Counts& counts) const;
   // Makes those pages writable, once the device has made the changes.
   void Commit(Reservation reservation, PendingChanges& changes);
 
-  void Truncate(int size);
+  void Truncate(int size, Spares& spares);
   // Frees the pages before `index`. The others keep their indices.
   void DropBefore(int index);
 
   const Page& operator[](int index) const { return pages_[index - skipped_]; }
   int* array() const { return reinterpret_cast<int*>(array_.address()); }
+  int CountShared(Range indices) const;
+  // Of a copy.
+  int64_t host_bytes() const { return std::ssize(pages_) * int64_t{sizeof(Page)}; }
 
  private:
   int size() const { return skipped_ + static_cast<int>(pages_.size()); }
+  // Whether the array must be replaced before a table of this size is written.
+  bool NeedsArray(int size) const;
 
   std::vector<Page> pages_;
   int skipped_ = 0;  // Indices before pages_[0].
   int dropped_ = 0;
   Page array_;
-  int capacity_ = 0;
 };
 
 }  // namespace winnow

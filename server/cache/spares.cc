@@ -4,30 +4,40 @@ namespace winnow {
 
 absl::StatusOr<Page> Spares::Take(PageKind kind) {
   const auto found = pages_.find(kind);
-  if (found == pages_.end() || found->second.empty()) return kind.Allocate();
+  if (found == pages_.end() || found->second.empty()) return kind.account->Allocate(kind.bytes);
   Page page = std::move(found->second.back());
   found->second.pop_back();
   whole_ = false;
   return page;
 }
 
-bool Spares::Fit(const Counts& wanted) {
-  std::erase_if(pages_, [&](const auto& entry) { return !wanted.contains(entry.first); });
-  for (auto& [kind, pages] : pages_) pages.resize(std::min(std::ssize(pages), wanted.at(kind)));
+void Spares::Keep(Page page) {
+  if (length == 0 || !page || page.shared()) return;
+  const PageKind kind = page.kind();
+  pages_[kind].push_back(std::move(page));
+  whole_ = false;
+}
 
-  whole_ = true;
+bool Spares::Cover(const Counts& wanted) {
+  bool all_fit = true;
   for (const auto& [kind, count] : wanted) {
     std::vector<Page>& pages = pages_[kind];
     // What cannot fit is not even begun.
     bool fits = (count - std::ssize(pages)) * kind.bytes <= kind.account->free_bytes();
     while (fits && std::ssize(pages) < count) {
-      absl::StatusOr<Page> page = kind.Allocate();
+      absl::StatusOr<Page> page = kind.account->Allocate(kind.bytes);
       fits = page.ok();
       if (fits) pages.push_back(*std::move(page));
     }
-    whole_ &= fits;
+    all_fit &= fits;
   }
-  return whole_;
+  return all_fit;
+}
+
+bool Spares::Fit(const Counts& wanted) {
+  std::erase_if(pages_, [&](const auto& entry) { return !wanted.contains(entry.first); });
+  for (auto& [kind, pages] : pages_) pages.resize(std::min(std::ssize(pages), wanted.at(kind)));
+  return whole_ = Cover(wanted);
 }
 
 }  // namespace winnow

@@ -7,21 +7,17 @@
 
 namespace winnow {
 
-struct PageKind {
-  Account* account;
-  int64_t bytes;
-
-  absl::StatusOr<Page> Allocate() const { return account->Allocate(bytes, /*many=*/true); }
-  auto operator<=>(const PageKind&) const = default;
-};
-
 // Where a layer's new pages come from: those that were set aside for it, and then the pool.
 class Spares {
  public:
   using Counts = std::map<PageKind, int64_t>;
 
   absl::StatusOr<Page> Take(PageKind kind);
-  // Gives back what it has beyond these, and takes what it lacks. False if not all of that fits.
+  // Takes back a page that the layer has dropped, if it has a reservation and nobody else the page.
+  void Keep(Page page);
+  // Takes what it lacks of these. False if not all of that fits.
+  bool Cover(const Counts& wanted);
+  // The same, after giving back what it has beyond them.
   bool Fit(const Counts& wanted);
 
   // Whether no page has been taken or found lacking since Fit().
@@ -29,6 +25,9 @@ class Spares {
 
   // The layer's length that these are for.
   int length = 0;
+  // They also stand in for the layer's shared pages from this token on, which a truncation would
+  // drop without freeing them.
+  int shared_from = kMaxTokens;
 
  private:
   std::map<PageKind, std::vector<Page>> pages_;

@@ -34,6 +34,9 @@ class Backend {
   // Such as "NVIDIA H200".
   virtual std::string device_name() const = 0;
 
+  // Attending with this many query heads takes it about twice as long as reading the keys does.
+  virtual int heads_per_pass() const = 0;
+
   // For start-up only. The memory is aligned to 256 bytes.
   virtual absl::StatusOr<Buffer> Allocate(size_t bytes) = 0;
   // Host memory that kernels can use, at the same address.

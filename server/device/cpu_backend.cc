@@ -90,6 +90,8 @@ class CpuBackend final : public Backend {
     return absl::StrCat("CPU, ", omp_get_max_threads(), " threads");
   }
 
+  int heads_per_pass() const override { return 8; }
+
   // Pages become resident as they are first written.
   absl::StatusOr<Buffer> Allocate(size_t bytes) override {
     void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,

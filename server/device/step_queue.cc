@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/cuda/operators/run.h"
 #include "winnow/status_macros.h"
 
@@ -70,8 +71,13 @@ absl::Status StepQueue::Start(const StepParams& params) {
   CopyBytes(copies, on);
   WINNOW_RETURN_IF_ERROR(kernels_.Run(call, stream(), Haste::kResult));
   ReadPages(params.pool, reads, on);
+  const Target target = {stream(), limits_};
   for (const Operation& operation : params.operations) {
-    std::visit([&](const auto& one) { Run(one, {stream(), limits_}); }, operation);
+    std::visit([&](const auto& one) { Run(one, target); }, operation);
+  }
+  if (target.cleared_error != cudaSuccess) {
+    return absl::InternalError(
+        absl::StrCat("a launch failed: ", cudaGetErrorString(target.cleared_error)));
   }
 
   std::ranges::fill(reports(slot), 0);

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "absl/container/flat_hash_set.h"
+#include "server/engine/caches.h"
 #include "server/engine/check.h"
 
 namespace winnow {
@@ -12,6 +13,27 @@ namespace {
 absl::Status CheckAdmin(const Identity& caller) {
   if (caller.admin) return absl::OkStatus();
   return absl::PermissionDeniedError("this call needs an admin's token");
+}
+
+// The most tokens for which a new sequence finds pages in this much of an account.
+int64_t CountTokensThatFit(const CacheState& cache, const Account& account, int64_t free_bytes) {
+  const Layout& layout = cache.layout;
+  const Geometry& g = layout.geometry;
+  const bool on_device = &account == &cache.memory.device;
+  // What a layer takes of the account for each page of tokens.
+  const int64_t unit =
+      (on_device == (layout.hot_tokens == 0) ? account.Rounded(g.kv_page_bytes()) : 0) +
+      (on_device ? account.Rounded(g.representation_page_bytes()) : 0);
+  const int64_t units =
+      std::min(account.arena().CountRoomFor(unit), free_bytes / unit) / layout.layers;
+  // Tables, hot tokens and a reservation's margin come on top.
+  int64_t bytes = 0;
+  const int64_t longest = std::min<int64_t>(units, kMaxTokens / g.page_tokens);
+  const Range tokens = {0, static_cast<int>(longest) * g.page_tokens};
+  for (const auto& [kind, count] : Layer().CountWrites(layout, cache.memory, tokens, 1)) {
+    if (kind.account == &account) bytes += count * account.Rounded(kind.bytes);
+  }
+  return std::max<int64_t>(0, units - (CeilDiv(bytes, unit) - longest)) * g.page_tokens;
 }
 
 class Filter {
@@ -48,7 +70,20 @@ class Filter {
 }  // namespace
 
 Usage UsageSeenBy(State& state, const Identity& caller) {
-  return caller.admin ? state.usage() : state.TenantOf(caller).usage();
+  const Tenant& tenant = state.TenantOf(caller);
+  const Usage whole = caller.admin ? state.usage() : tenant.usage();
+  Usage usable = whole;
+  for (const auto& [name, cache] : tenant.caches) {
+    const auto narrow = [&](Usage::Tier Usage::* tier, const Account& account,
+                            int64_t token_bytes) {
+      if (token_bytes == 0) return;
+      const int64_t tokens = CountTokensThatFit(*cache, account, (whole.*tier).free_bytes);
+      (usable.*tier).free_bytes = std::min((usable.*tier).free_bytes, tokens * token_bytes);
+    };
+    narrow(&Usage::device, tenant.memory.device, BytesPerToken(cache->layout));
+    narrow(&Usage::host, tenant.memory.host, HostBytesPerToken(cache->layout));
+  }
+  return usable;
 }
 
 absl::StatusOr<std::vector<SequenceSummary>> ListSequences(const State& state,

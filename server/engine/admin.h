@@ -8,7 +8,8 @@
 
 namespace winnow {
 
-// An admin sees the whole server, and others their own tenant's share.
+// An admin sees the whole server, and others their own tenant's share. The free bytes are those
+// that a new sequence could fill, in any of the caller's caches.
 Usage UsageSeenBy(State& state, const Identity& caller);
 
 // The rest need an admin. This lists the longest first, and all of them with a limit of 0.

@@ -20,9 +20,9 @@ class BatchJob final : public Job {
       : use_(use), request_(request), call_(call), reply_(reply), unseen_(unseen) {}
 
   bool lengthy() const override {
-    return std::ranges::any_of(request_.items, [](const BatchRequest::Item& item) {
-      return item.tokens > kMostDecodeTokens;
-    });
+    return costly_ || std::ranges::any_of(request_.items, [](const BatchRequest::Item& item) {
+             return item.tokens > kMostDecodeTokens;
+           });
   }
 
   absl::Status Start(State& state, Tenant& tenant, const Launch& launch) override {
@@ -39,13 +39,10 @@ class BatchJob final : public Job {
       const bool for_scores = std::holds_alternative<Scores*>(reply_);
       WINNOW_ASSIGN_OR_RETURN(QueryPlan plan,
                               QueryPlan::Create(batch_, request_, call_.region, for_scores));
-      WINNOW_ASSIGN_OR_RETURN(querier_, Querier::Create(std::move(plan), reply_, call_, launch,
-                                                        state.options.max_request_bytes));
+      WINNOW_ASSIGN_OR_RETURN(querier_, Querier::Create(std::move(plan), reply_, call_, launch));
+      costly_ = querier_->cost() > state.options.launch_bytes();
     }
-    if (writer_) {
-      WINNOW_RETURN_IF_ERROR(writer_->TakePages());
-      writer_->Record();
-    }
+    if (writer_) WINNOW_RETURN_IF_ERROR(writer_->TakePages());
     if (!unseen_) LearnScales();
     return absl::OkStatus();
   }
@@ -57,11 +54,17 @@ class BatchJob final : public Job {
   }
 
   void Finish(State& state, Tenant& /*tenant*/, Seconds compute) override {
+    if (writer_) writer_->Record();
     if (querier_) querier_->CompleteReply(compute);
     if (unseen_) return;
     batch_.Finish(state.options.now());
     state.options.observer->OnBatch(batch_.size());
     if (querier_) querier_->Account(state);
+  }
+
+  bool undoable() const override { return !writer_ || writer_->undoable(); }
+  void Undo() override {
+    if (writer_) writer_->Undo();
   }
 
  private:
@@ -85,6 +88,7 @@ class BatchJob final : public Job {
   const CallOptions& call_;
   Querier::Reply reply_;
   bool unseen_;
+  bool costly_ = false;
   Batch batch_;
   Writer::NewRows rows_;
   std::optional<Writer> writer_;

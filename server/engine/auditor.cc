@@ -12,10 +12,11 @@ namespace {
 // An Attend that fails if its tokens may have been rewritten.
 class AuditJob final : public Job {
  public:
-  AuditJob(const Audit& audit, const Selection& selection, AttentionResult& result)
+  AuditJob(const Audit& audit, const Selection& selection, AttentionResult& result,
+           const CallOptions& call)
       : audit_(audit),
         request_(audit.Request(selection)),
-        attend_(AttendUnseen(request_, result, call_)) {}
+        attend_(AttendUnseen(request_, result, call)) {}
 
   absl::Status Start(State& state, Tenant& tenant, const Launch& launch) override {
     const auto sequence = tenant.handles.Find<SequenceState>(audit_.sequence);
@@ -32,7 +33,6 @@ class AuditJob final : public Job {
  private:
   const Audit& audit_;
   const BatchRequest request_;
-  const CallOptions call_{};
   std::unique_ptr<Job> attend_;
 };
 
@@ -79,11 +79,11 @@ void ReportAudit(const Audit& audit, std::vector<float> kept, const AttentionRes
 void Auditor::Serve() {
   Observer& observer = *state_.options.observer;
   while (const std::optional<Audit> audit = state_.audits.Take()) {
+    RequestMemory memory(state_.host_memory, audit->identity);
+    const CallOptions call = {.identity = audit->identity, .memory = &memory};
     const auto run = [&](const Selection& selection, AttentionResult& result) {
-      auto job = std::make_unique<AuditJob>(*audit, selection, result);
-      return scheduler_
-          .RunWhenIdle(std::move(job), {audit->sequence}, {.identity = audit->identity})
-          .ok();
+      auto job = std::make_unique<AuditJob>(*audit, selection, result, call);
+      return scheduler_.RunWhenIdle(std::move(job), {audit->sequence}, call).ok();
     };
     AttentionResult dense;
     AttentionResult repeat;

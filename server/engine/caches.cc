@@ -77,8 +77,10 @@ absl::StatusOr<std::optional<Tensor>> ParseScales(const LayoutRequest& spec, con
 }
 
 std::shared_ptr<CacheState> NewCache(const std::string& name, const Layout& layout,
-                                     const std::optional<Tensor>& scales, Memory& memory) {
-  auto cache = std::make_shared<CacheState>(CacheState{name, layout, memory, scales});
+                                     const std::optional<Tensor>& scales, Memory& memory,
+                                     Quota::Hold overhead) {
+  auto cache =
+      std::make_shared<CacheState>(CacheState{name, layout, memory, scales, std::move(overhead)});
   const std::span<const float> all = scales ? scales->as<float>() : std::span<const float>();
   const size_t each = all.size() / layout.layers;
   for (int layer = 0; layer < layout.layers; ++layer) {
@@ -86,6 +88,14 @@ std::shared_ptr<CacheState> NewCache(const std::string& name, const Layout& layo
     cache->scales.emplace_back(layout.geometry, std::vector(own.begin(), own.end()));
   }
   return cache;
+}
+
+// Its channel scales, and the sums from which it learns them.
+int64_t HostBytesOfCache(const Layout& layout) {
+  constexpr int64_t kBytesPerChannel = 32;
+  const Geometry& g = layout.geometry;
+  const int64_t scales = g.sketched() ? kBytesPerChannel * g.kv_heads * g.head_dim : 0;
+  return int64_t{sizeof(CacheState)} + layout.layers * (int64_t{sizeof(LayerScales)} + scales);
 }
 
 int64_t KvBytesPerToken(const Layout& layout) {
@@ -108,7 +118,9 @@ absl::StatusOr<std::shared_ptr<CacheState>> CreateCache(const State& state, Tena
     }
     WINNOW_RETURN_IF_ERROR(
         CheckLimit("caches", std::ssize(caches) + 1, state.options.max_caches, "max_caches"));
-    caches[name] = NewCache(name, layout, scales, tenant.memory);
+    WINNOW_ASSIGN_OR_RETURN(Quota::Hold overhead, state.host_memory.overhead.Take(
+                                                      tenant.identity, HostBytesOfCache(layout)));
+    caches[name] = NewCache(name, layout, scales, tenant.memory, std::move(overhead));
   }
   const std::shared_ptr<CacheState>& cache = caches[name];
   const bool same_scales = scales && cache->given_scales
@@ -120,10 +132,10 @@ absl::StatusOr<std::shared_ptr<CacheState>> CreateCache(const State& state, Tena
       cache->layout == layout ? "modified: channel_scales" : difference(cache->layout, layout)));
 }
 
-absl::StatusOr<Tensor> ChannelScalesOf(const State& state, const CacheState& cache) {
+absl::StatusOr<Tensor> ChannelScalesOf(const CacheState& cache, RequestMemory& memory) {
   Tensor all;
-  WINNOW_RETURN_IF_ERROR(Allocate(all, "channel_scales", DType::kFloat32, ScalesShape(cache.layout),
-                                  state.options.max_request_bytes));
+  WINNOW_RETURN_IF_ERROR(
+      Allocate(all, "channel_scales", DType::kFloat32, ScalesShape(cache.layout), memory));
   const std::span<float> values = Elements<float>(all);
   std::ranges::fill(values, 1);
   for (size_t layer = 0; layer < cache.scales.size(); ++layer) {

@@ -39,7 +39,7 @@ absl::StatusOr<std::shared_ptr<CacheState>> CreateCache(const State& state, Tena
 absl::Status DeleteCache(Tenant& tenant, const std::string& name, bool force);
 
 // Those that each layer's next sparse step will use, for a cache of sketches.
-absl::StatusOr<Tensor> ChannelScalesOf(const State& state, const CacheState& cache);
+absl::StatusOr<Tensor> ChannelScalesOf(const CacheState& cache, RequestMemory& memory);
 
 // What one more token takes in all layers: of the device's pool, and of the host's.
 int64_t BytesPerToken(const Layout& layout);

@@ -122,13 +122,14 @@ absl::StatusOr<int64_t> Describe(Tensor& tensor, const std::string& field, DType
 }
 
 absl::Status Allocate(Tensor& tensor, const std::string& field, DType dtype, Shape shape,
-                      int64_t limit_bytes) {
+                      RequestMemory& memory) {
   WINNOW_ASSIGN_OR_RETURN(const int64_t bytes, Describe(tensor, field, dtype, std::move(shape)));
-  if (bytes > limit_bytes) {
+  if (bytes > memory.max_request_bytes()) {
     return absl::ResourceExhaustedError(
         absl::StrFormat("%s would take %d bytes, and the limit is %d (--max_request_size)", field,
-                        bytes, limit_bytes));
+                        bytes, memory.max_request_bytes()));
   }
+  WINNOW_RETURN_IF_ERROR(memory.Add(bytes));
   tensor.bytes.resize(bytes);
   return absl::OkStatus();
 }

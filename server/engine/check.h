@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_format.h"
+#include "server/engine/host_memory.h"
 #include "server/engine/input_tensor.h"
 #include "server/engine/region.h"
 #include "winnow/invalid.h"
@@ -77,9 +78,9 @@ class Indices {
 // Gives a result its dtype and shape, and returns the size of its data.
 absl::StatusOr<int64_t> Describe(Tensor& tensor, const std::string& field, DType dtype,
                                  Shape shape);
-// Also sizes its data, unless that takes more than `limit_bytes`.
+// Also sizes its data, if the request may take that much.
 absl::Status Allocate(Tensor& tensor, const std::string& field, DType dtype, Shape shape,
-                      int64_t limit_bytes);
+                      RequestMemory& memory);
 
 template <typename T = std::byte>
 std::span<T> Elements(Tensor& tensor) {

@@ -16,6 +16,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Create(std::unique_ptr<Backend> 
   if (options.host_memory_bytes > 0) {
     WINNOW_ASSIGN_OR_RETURN(host_memory, backend->AllocateHost(options.host_memory_bytes));
   }
+  if (options.max_overhead_bytes == 0) options.max_overhead_bytes = DefaultOverheadBytes();
   return std::unique_ptr<Engine>(new Engine(std::move(backend), std::move(memory),
                                             std::move(host_memory), std::move(launches),
                                             std::move(options)));
@@ -27,31 +28,17 @@ Engine::Engine(std::unique_ptr<Backend> backend, Buffer memory, Buffer host_memo
       memory_(std::move(memory)),
       host_memory_(std::move(host_memory)),
       state_(std::move(options), *backend_, memory_.get(), host_memory_.get()),
-      scheduler_(state_, std::move(launches)) {
-  state_.options.observer->OnUsage(state_.usage());
-}
+      scheduler_(state_, std::move(launches)) {}
 
 int64_t Engine::ExpireLeases() {
-  // The time is taken before queueing, so that a renewal that was in time is ahead in line.
   int64_t expired = 0;
-  Look([&, time = options().now()](State& state) {
-    for (const auto& [name, tenant] : state.tenants) expired += tenant->handles.Expire(time);
-  });
-  return expired;
-}
-
-Usage Engine::usage() {
-  Usage usage{};
-  Look([&](const State& state) { usage = state.usage(); });
-  return usage;
-}
-
-void Engine::Look(absl::FunctionRef<void(State&)> work) {
   auto job = std::make_unique<ImmediateJob>([&](State& state, Tenant& /*tenant*/) {
-    work(state);
+    const Clock::time_point now = state.options.now();
+    for (const auto& [name, tenant] : state.tenants) expired += tenant->handles.Expire(now);
     return absl::OkStatus();
   });
   scheduler_.Continue(std::move(job), {}, {}).IgnoreError();  // Only the device can fail it.
+  return expired;
 }
 
 }  // namespace winnow

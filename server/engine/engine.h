@@ -4,6 +4,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/device/backend.h"
+#include "server/engine/admin.h"
 #include "server/engine/auditor.h"
 #include "server/engine/options.h"
 #include "server/engine/scheduler.h"
@@ -21,21 +22,29 @@ class Engine {
 
   // As in Backend, for a call's Region.
   absl::StatusOr<Buffer> Pin(std::span<std::byte> host) { return backend_->Pin(host); }
-  Quota& quota() { return quota_; }
+  HostMemory& host_memory() { return state_.host_memory; }
 
   // Releases what has outlived its lease, and returns how much that was. The owner of the engine
-  // calls this from time to time.
+  // calls this from time to time. It waits in line.
   int64_t ExpireLeases();
+  // Refuses new requests, undoes the lengthy ones, and waits for the others.
+  void Stop() { scheduler_.Stop(); }
 
-  // Of all tenants. Like ExpireLeases(), this waits in line.
-  Usage usage();
-
+  // None of the rest waits for any work.
+  //
+  // Takes stored objects too, and returns the indices of those that are lost.
+  std::vector<int> Renew(const Identity& caller, std::span<const absl::string_view> handles) {
+    return state_.Renew(caller, handles);
+  }
+  absl::Status Drain(const Identity& caller, bool undo) {
+    return winnow::Drain(state_, caller, undo);
+  }
   // Drains, for good.
   void Close() { state_.admission = Admission::kClosing; }
   bool draining() const { return state_.draining(); }
-  // Refuses new requests, and waits for the others.
-  void Stop() { scheduler_.Stop(); }
-  // An error once the device has failed or hung. This waits for nothing.
+  // Of all tenants.
+  Usage usage() const { return scheduler_.usage(); }
+  // An error once the device has failed or hung.
   absl::Status health() const { return scheduler_.health(); }
   // Also while it drains.
   absl::Status readiness() const {
@@ -47,14 +56,10 @@ class Engine {
   Engine(std::unique_ptr<Backend> backend, Buffer memory, Buffer host_memory,
          Pipeline::Launches launches, EngineOptions options);
 
-  // Runs it as the leader, however full the queue is.
-  void Look(absl::FunctionRef<void(State&)> work);
-
   std::unique_ptr<Backend> backend_;
   Buffer memory_;
   Buffer host_memory_;
   State state_;
-  Quota quota_{state_.options.max_queue_bytes};
   Scheduler scheduler_;
   Auditor auditor_{state_, scheduler_};
 };

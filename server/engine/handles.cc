@@ -29,22 +29,37 @@ std::string HandleTable::NewBoot() { return RandomHex(kBootDigits); }
 void HandleTable::Add(const std::shared_ptr<Leased>& object, const std::string& origin) {
   object->origin = origin;
   object->handle = boot_ + RandomHex(kSecretDigits);
-  objects_[object->handle] = object;
   if (!object->origin.empty()) origins_[object->origin] = object->handle;
+  absl::MutexLock lock(&changing_);
+  objects_[object->handle] = object;
 }
 
+// In these two, the objects outlive the lock, since freeing their pages takes a while.
 void HandleTable::Remove(absl::string_view handle) {
-  if (const auto node = objects_.extract(handle)) origins_.erase(node.mapped()->origin);
+  const std::shared_ptr<Leased> object = Find<Leased>(handle);
+  if (object == nullptr) return;
+  origins_.erase(object->origin);
+  absl::MutexLock lock(&changing_);
+  objects_.erase(handle);
 }
 
 int64_t HandleTable::RemoveIf(absl::FunctionRef<bool(const Leased&)> condition) {
-  const int64_t before = std::ssize(objects_);
+  std::vector<std::shared_ptr<Leased>> removed;
+  absl::MutexLock lock(&changing_);
   absl::erase_if(objects_, [&](const auto& entry) {
     if (!condition(*entry.second)) return false;
     origins_.erase(entry.second->origin);
+    removed.push_back(entry.second);
     return true;
   });
-  return before - std::ssize(objects_);
+  return std::ssize(removed);
+}
+
+bool HandleTable::Renew(absl::string_view handle, Clock::time_point now) {
+  absl::MutexLock lock(&changing_);
+  const auto found = objects_.find(handle);
+  if (found != objects_.end()) found->second->last_use = now;
+  return found != objects_.end();
 }
 
 void HandleTable::ForEach(absl::FunctionRef<void(const Leased&)> visit) const {
@@ -62,7 +77,8 @@ std::string HandleTable::ExplainLoss(absl::string_view handle) const {
 
 int64_t HandleTable::Expire(Clock::time_point time) {
   return RemoveIf([&](const Leased& object) {
-    return time - object.last_use > object.lease && objects_.at(object.handle).use_count() == 1;
+    return time - object.last_use.load() > object.lease &&
+           objects_.at(object.handle).use_count() == 1;
   });
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -7,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "server/engine/options.h"
 
 namespace winnow {
@@ -19,7 +21,8 @@ struct Leased {
   // Names the request that made it, so that a retry finds it. May be empty.
   std::string origin;
   Seconds lease{};
-  Clock::time_point last_use;
+  std::atomic<Clock::time_point> last_use;
+  Quota::Hold overhead;  // The host memory that it takes.
 };
 
 absl::Status CheckKey(absl::string_view idempotency_key);
@@ -28,6 +31,8 @@ absl::Status CheckKey(absl::string_view idempotency_key);
 absl::StatusOr<Seconds> ChooseLease(std::optional<double> seconds, const EngineOptions& options);
 
 // A handle is "<boot>-<secret>", both random: the first tells this run of the server from others.
+//
+// One thread at a time may use a table, and any other may call Renew() meanwhile.
 class HandleTable {
  public:
   static std::string NewBoot();
@@ -59,6 +64,9 @@ class HandleTable {
     return found == objects_.end() ? nullptr : std::dynamic_pointer_cast<T>(found->second);
   }
 
+  // False if there is no such object.
+  bool Renew(absl::string_view handle, Clock::time_point now);
+
   // Why Find() found nothing, without repeating the handle.
   std::string ExplainLoss(absl::string_view handle) const;
 
@@ -73,6 +81,7 @@ class HandleTable {
   void Add(const std::shared_ptr<Leased>& object, const std::string& origin);
 
   std::string boot_;
+  absl::Mutex changing_;  // Held to change `objects_`, and by Renew() to read it.
   absl::flat_hash_map<std::string, std::shared_ptr<Leased>> objects_;
   absl::flat_hash_map<std::string, std::string> origins_;
 };

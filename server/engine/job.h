@@ -12,7 +12,8 @@ class Job {
  public:
   virtual ~Job() = default;
 
-  // Whether it runs in slices, between the launches of those that are not.
+  // Whether it runs in slices, between the launches of those that are not. Start() may find that it
+  // must.
   virtual bool lengthy() const { return false; }
   // Validates the request, and takes all that it needs. On an error nothing has changed; after
   // success nothing can fail but the device, which is what INTERNAL means here.
@@ -22,6 +23,11 @@ class Job {
   virtual bool Stage(Launch& /*launch*/) { return true; }
   // `compute` is the device's time in the launches that it had a part in.
   virtual void Finish(State& /*state*/, Tenant& /*tenant*/, Seconds /*compute*/) {}
+
+  // A lengthy job that is no longer wanted is staged only until it is undoable. Once its launches
+  // have run, Undo() takes the place of Finish(), and leaves all as it was before Start().
+  virtual bool undoable() const { return true; }
+  virtual void Undo() {}
 };
 
 // A job that Start() completes.

@@ -83,6 +83,7 @@ class Launch {
     query_tokens_ += tokens.descriptor.tokens;
   }
 
+  int heads_per_pass() const { return backend_->heads_per_pass(); }
   // It is above 0, and no other filling of any launch has it.
   uint64_t number() const { return number_; }
   bool empty() const { return entries() == 0; }

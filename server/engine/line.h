@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <vector>
 
@@ -18,11 +19,12 @@ struct Ticket {
   const CallOptions& call;
   bool lengthy;
   Clock::time_point arrival;
+  std::array<uint64_t, 2> parties = {absl::HashOf(call.identity.tenant), call.client};
 
   bool started = false;
   bool launched = false;
-  bool staged = false;
-  int launches = 0;  // In flight.
+  bool staged = false;  // Or given up, if `status` is an error.
+  int launches = 0;     // In flight.
   Seconds compute{};
 
   bool done = false;
@@ -41,20 +43,21 @@ class Line {
   // In order of arrival.
   const std::vector<Ticket*>& tickets() const { return tickets_; }
 
-  // Lists those that have more to stage, and share no sequence with an earlier one. The client that
-  // has waited longest comes first.
+  // Lists those that have more to stage, and share no sequence with an earlier one. The tenant that
+  // has waited longest comes first, and of its clients the one that has.
   const std::vector<Ticket*>& Ready();
-  // Sends its client to the back.
-  void NoteServed(const Ticket& ticket) { clients_[ticket.call.client].turn = ++turns_; }
+  // Sends its tenant and its client to the back.
+  void NoteServed(const Ticket& ticket);
 
  private:
-  struct Client {
+  // A tenant or a client.
+  struct Party {
     int tickets = 0;
     uint64_t turn = 0;
   };
 
   std::vector<Ticket*> tickets_;
-  absl::flat_hash_map<uint64_t, Client> clients_;
+  absl::flat_hash_map<uint64_t, Party> parties_;
   uint64_t turns_ = 0;
 
   // Kept for their memory.

@@ -29,6 +29,7 @@ absl::Status EngineOptions::Check() const {
       {"max_tenant_host_memory, in bytes,", max_tenant_host_memory_bytes, 0},
       {"max_queue", max_queue, 1, kMiB},
       {"max_queue_size, in bytes,", max_queue_bytes, kMiB},
+      {"max_overhead, in bytes,", max_overhead_bytes, max_overhead_bytes == 0 ? 0 : 16 * kMiB},
       {"slice, in bytes,", slice_bytes, kMiB},
   };
   for (const auto& [name, value, least, most] : ranges) {

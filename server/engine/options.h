@@ -1,10 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <climits>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -30,7 +32,6 @@ struct Usage {
   int64_t caches = 0;
   int64_t sequences = 0;
   int64_t stored = 0;
-  bool draining = false;
 };
 
 // Hears what the engine does. Calls come from any thread, and must be quick.
@@ -43,13 +44,12 @@ class Observer {
   virtual void OnBatch(int /*sequences*/) {}
   virtual void OnLaunch(int /*requests*/, Seconds /*compute*/) {}
   virtual void OnAttention(int64_t /*bytes_read*/, int64_t /*dense_bytes*/) {}
-  // Of a cache in host memory: blocks that were looked for among the hot ones, and all bytes that
+  // Of a cache in host memory: tokens that were looked for among the hot ones, and all bytes that
   // came from the host.
   virtual void OnFetch(int64_t /*hits*/, int64_t /*misses*/, int64_t /*bytes*/) {}
   // What a sparse step truly kept of each query head's mass, and its output's relative error.
   virtual void OnAudit(std::span<const float> /*kept_mass*/, double /*output_error*/) {}
   virtual void OnAuditDropped() {}
-  virtual void OnUsage(const Usage&) {}
   // These three come from the transports. The first is the time that a session's call spent
   // receiving the messages after its first, and sending its reply.
   virtual void OnTransfer(Seconds /*elapsed*/) {}
@@ -83,8 +83,10 @@ struct EngineOptions {
   int max_queue = 1024;
   // And those that would bring the queue beyond this much host memory.
   int64_t max_queue_bytes = int64_t{32} << 30;
-  // While others decode, a launch of long appends, prefills or reads may take as long as the device
-  // takes to read this much.
+  // All host memory beside the pools and the workspaces. 0 is DefaultOverheadBytes().
+  int64_t max_overhead_bytes = 0;
+  // While others decode, a launch of lengthy jobs may take as long as the device takes to read this
+  // much.
   int64_t slice_bytes = 1 << 30;
   Seconds lease{60};
   Seconds max_lease{24 * 3600};
@@ -98,19 +100,18 @@ struct EngineOptions {
   Observer* observer = nullptr;
 
   absl::Status Check() const;
+  // The same as slice_bytes for any other launch. A job that takes longer is lengthy.
+  int64_t launch_bytes() const { return 16 * slice_bytes; }
   // As gRPC and Protobuf take it.
   int message_limit() const {
     return static_cast<int>(std::min<int64_t>({max_message_bytes, max_request_bytes, INT_MAX}));
   }
 };
 
-// Who is calling. Without authentication, that is everyone.
-struct Identity {
-  std::string tenant = "default";
-  bool admin = true;
-};
+class RequestMemory;
 
-// What a transport knows about a call. A call that has started runs to its end regardless.
+// What a transport knows about a call. Once a call is cancelled or past its deadline, it is dropped
+// if it has not started, and undone at its next slice if it is lengthy.
 struct CallOptions {
   Clock::time_point deadline = Clock::time_point::max();
   // May be null. It is called from other threads while the caller waits.
@@ -118,10 +119,12 @@ struct CallOptions {
   // Calls with the same number share their turns.
   uint64_t client = 0;
   Identity identity;
+  // May be null. Set once the caller's token no longer stands for that identity.
+  std::shared_ptr<const std::atomic<bool>> revoked;
   Region region;
   std::optional<uint64_t> output_offset;  // In the region.
-  // What the request has taken of Engine::quota() while it arrived. May be null.
-  Quota::Hold* hold = nullptr;
+  // messages::Execute() provides it, if the transport has not.
+  RequestMemory* memory = nullptr;
 };
 
 }  // namespace winnow

@@ -9,8 +9,6 @@ namespace {
 
 // Slices stay short for this long after a decode step. Longer ones are more efficient.
 constexpr std::chrono::milliseconds kDecodingLasts(100);
-constexpr int kSlicesWhenAlone = 16;
-constexpr int64_t kNoLimit = int64_t{1} << 60;
 
 // Asking a transport takes a system call, which a job that starts at once is spared.
 constexpr std::chrono::milliseconds kAskIfCancelledAfter(1);
@@ -76,8 +74,8 @@ bool Pipeline::Dispatch() {
                          !(decoding && in_flight_ > 0 && slot(0).lengthy);
   Slot& next = slot(in_flight_);
   next.lengthy = may_slice && (decoded_last_ || std::ranges::all_of(ready, &Ticket::lengthy));
-  const int64_t slice = state_.options.slice_bytes * (decoding ? 1 : kSlicesWhenAlone);
-  next.launch.allowance = next.lengthy ? slice : kNoLimit;
+  next.launch.allowance =
+      next.lengthy && decoding ? state_.options.slice_bytes : state_.options.launch_bytes();
   if (!Fill(next, ready)) return false;
   decoded_last_ = !next.lengthy;
   if (next.tickets.empty()) return true;
@@ -88,18 +86,27 @@ bool Pipeline::Dispatch() {
   return true;
 }
 
+absl::Status Pipeline::CheckWanted(const Ticket& ticket, Clock::time_point now) const {
+  const CallOptions& call = ticket.call;
+  if (ticket.lengthy && stopping_) return absl::UnavailableError("the server is shutting down");
+  if (now > call.deadline) {
+    return absl::DeadlineExceededError("the request's timeout passed before it was done");
+  }
+  if (now - ticket.arrival > kAskIfCancelledAfter && call.cancelled && call.cancelled()) {
+    return absl::CancelledError("the request was cancelled before it was done");
+  }
+  return absl::OkStatus();
+}
+
 bool Pipeline::Drop(Clock::time_point now) {
   bool any = false;
   for (Ticket* ticket : line_.tickets()) {
-    if (ticket->started || ticket->done) continue;
-    const CallOptions& call = ticket->call;
-    if (now > call.deadline) {
-      End(*ticket,
-          absl::DeadlineExceededError("the request's timeout passed before it could start"));
-    } else if (now - ticket->arrival > kAskIfCancelledAfter && call.cancelled && call.cancelled()) {
-      End(*ticket, absl::CancelledError("the request was cancelled before it could start"));
-    }
-    any |= ticket->done;
+    if (ticket->staged || ticket->done) continue;
+    if (ticket->started && !(ticket->lengthy && ticket->job->undoable())) continue;
+    ticket->status = CheckWanted(*ticket, now);
+    if (ticket->status.ok()) continue;
+    ticket->staged = any = true;
+    TryFinish(*ticket);
   }
   return any;
 }
@@ -117,6 +124,8 @@ bool Pipeline::Fill(Slot& slot, const std::vector<Ticket*>& ready) {
         if (!health_.ok()) break;
         continue;
       }
+      ticket->lengthy = ticket->job->lengthy();
+      if (ticket->lengthy != slot.lengthy) continue;
     }
     const int64_t entries = launch.entries();
     ticket->staged = ticket->job->Stage(launch);
@@ -138,8 +147,12 @@ bool Pipeline::Fill(Slot& slot, const std::vector<Ticket*>& ready) {
 
 void Pipeline::TryFinish(Ticket& ticket) {
   if (!ticket.staged || ticket.launches > 0) return;
-  ticket.job->Finish(state_, state_.TenantOf(ticket.call.identity), ticket.compute);
-  End(ticket, absl::OkStatus());
+  if (ticket.status.ok()) {
+    ticket.job->Finish(state_, state_.TenantOf(ticket.call.identity), ticket.compute);
+  } else if (ticket.started) {
+    ticket.job->Undo();
+  }
+  End(ticket, ticket.status);
 }
 
 void Pipeline::Fail(const absl::Status& error) {

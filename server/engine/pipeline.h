@@ -26,6 +26,9 @@ class Pipeline {
   // Starts what it can, without waiting for the device. Returns whether it got anywhere.
   bool Dispatch();
 
+  // From now on, no lengthy job is wanted. Any thread may call this.
+  void StopLengthyJobs() { stopping_ = true; }
+
   // The device's error, once it has had one. All jobs fail with it from then on.
   const absl::Status& health() const { return health_; }
   // How long the device has been at its oldest launch. Any thread may ask.
@@ -41,7 +44,8 @@ class Pipeline {
   };
 
   Slot& slot(int age) { return slots_[(oldest_ + age) % slots_.size()]; }
-  // Ends the jobs that are no longer wanted, and have not started.
+  absl::Status CheckWanted(const Ticket& ticket, Clock::time_point now) const;
+  // Gives up the jobs that are no longer wanted, and are lengthy or have not started.
   bool Drop(Clock::time_point now);
   // Returns whether any job got anywhere.
   bool Fill(Slot& slot, const std::vector<Ticket*>& ready);
@@ -57,6 +61,7 @@ class Pipeline {
   bool decoded_last_ = false;
   Clock::time_point decoding_until_ = Clock::time_point::min();
   absl::Status health_;
+  std::atomic<bool> stopping_ = false;
   std::atomic<Clock::time_point> running_since_ = kIdle;
 };
 

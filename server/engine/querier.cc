@@ -7,9 +7,6 @@ namespace {
 
 // A query token takes at most this many pieces of each part of the workspace.
 constexpr int64_t kPadding = 8 * Launch::kAlignment;
-// Dense queries of one item read the keys once for this many heads, and then take twice as long
-// over them as reading does.
-constexpr int kColumnsPerPass = 128;
 
 absl::Status CheckScoreOptions(const QueryPlan& plan) {
   if (plan.named || plan.options->return_blocks || plan.options->return_tokens ||
@@ -37,7 +34,7 @@ Querier::Querier(QueryPlan plan, Reply reply, const CallOptions& call)
 }
 
 absl::StatusOr<Querier> Querier::Create(QueryPlan plan, Reply reply, const CallOptions& call,
-                                        const Launch& launch, int64_t reply_limit_bytes) {
+                                        const Launch& launch) {
   Querier querier(std::move(plan), reply, call);
   const QueryPlan& p = querier.plan_;
   if (querier.scores_ != nullptr) WINNOW_RETURN_IF_ERROR(CheckScoreOptions(p));
@@ -48,6 +45,9 @@ absl::StatusOr<Querier> Querier::Create(QueryPlan plan, Reply reply, const CallO
       const Pick pick = querier.PickAt({i, token});
       widest = std::max(widest, pick.count);
       longest = std::max(longest, pick.entries.end);
+      if (!querier.IsDense(pick) || token % querier.TokensPerPass(launch) == 0) {
+        querier.cost_ += querier.CostOf(pick, launch);
+      }
       if (const Launch::Need need = querier.NeedOf(pick); !launch.CouldFit(need)) {
         return absl::ResourceExhaustedError(absl::StrFormat(
             "one query token needs %d bytes in, %d out and %d of scratch, and gets at most 1/8, "
@@ -57,9 +57,8 @@ absl::StatusOr<Querier> Querier::Create(QueryPlan plan, Reply reply, const CallO
     }
     return absl::OkStatus();
   }));
-  WINNOW_RETURN_IF_ERROR(querier.result_ != nullptr
-                             ? querier.AllocateResult(widest, reply_limit_bytes)
-                             : querier.AllocateScores(longest, reply_limit_bytes));
+  WINNOW_RETURN_IF_ERROR(querier.result_ != nullptr ? querier.AllocateResult(widest)
+                                                    : querier.AllocateScores(longest));
   return querier;
 }
 
@@ -95,6 +94,16 @@ int64_t Querier::BytesRead(const Pick& pick) const {
   return KvBytes(pick) + g.kv_heads * scored * unit_bytes / g.unit_tokens();
 }
 
+int Querier::TokensPerPass(const Launch& launch) const {
+  return CeilDiv(launch.heads_per_pass(), plan_.q_heads / geometry().kv_heads);
+}
+
+int64_t Querier::CostOf(const Pick& pick, const Launch& launch) const {
+  const int passes = CeilDiv(plan_.q_heads / geometry().kv_heads, launch.heads_per_pass());
+  return passes * (IsDense(pick) ? 2 : 1) * BytesRead(pick) +
+         (on_host() ? Launch::kTransferCost * KvBytes(pick) : 0);
+}
+
 const Batch::Item* Querier::Seek(Cursor& cursor) const {
   for (; cursor.item < plan_.batch->size(); cursor = {cursor.item + 1, 0}) {
     const Batch::Item& item = plan_.batch->items[cursor.item];
@@ -104,14 +113,13 @@ const Batch::Item* Querier::Seek(Cursor& cursor) const {
 }
 
 int64_t Querier::Admit(Launch& launch) {
-  const int tokens_per_pass = CeilDiv(kColumnsPerPass, plan_.q_heads / geometry().kv_heads);
+  const int tokens_per_pass = TokensPerPass(launch);
   Launch::Need need = {.entries = 0};
   const Batch& batch = *plan_.batch;
   int scaled = -1;  // The last item whose scales are staged.
   for (Cursor at = next_; Seek(at) != nullptr; ++at.token) {
     const Pick pick = PickAt(at);
-    const bool dense = pick.exact() && !plan_.named;
-    const bool rides = dense && need.entries > 0 && at.token % tokens_per_pass > 0;
+    const bool rides = IsDense(pick) && need.entries > 0 && at.token % tokens_per_pass > 0;
     const bool allowed = launch.allowance > Launch::kTransferCost * (need.inputs + need.outputs);
     const Launch::Need more = need + NeedOf(pick);
     if (!(allowed || rides) || !launch.Fits(more)) break;
@@ -125,9 +133,7 @@ int64_t Querier::Admit(Launch& launch) {
       scales_[at.item] = *scales;
     }
     need = more;
-    if (rides) continue;
-    launch.allowance -= (dense ? 2 : 1) * BytesRead(pick);
-    if (on_host()) launch.allowance -= Launch::kTransferCost * KvBytes(pick);
+    if (!rides) launch.allowance -= CostOf(pick, launch);
   }
   return need.entries;
 }

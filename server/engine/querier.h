@@ -17,9 +17,11 @@ class Querier {
 
   // Sizes the reply, having checked that it and each query are within the limits.
   static absl::StatusOr<Querier> Create(QueryPlan plan, Reply reply, const CallOptions& call,
-                                        const Launch& launch, int64_t reply_limit_bytes);
+                                        const Launch& launch);
 
   const QueryPlan& plan() const { return plan_; }
+  // Of all its queries, as in Launch::allowance.
+  int64_t cost() const { return cost_; }
 
   // As in Job.
   bool Stage(Launch& launch);
@@ -60,8 +62,13 @@ class Querier {
   }
   // What the device reads for it, apart from the launch's inputs.
   int64_t BytesRead(const Pick& pick) const;
-  absl::Status AllocateResult(int widest, int64_t limit_bytes);
-  absl::Status AllocateScores(int longest, int64_t limit_bytes);
+  // Exact queries of one item share a pass over the keys. This is for how many tokens, and what the
+  // first of those costs.
+  int TokensPerPass(const Launch& launch) const;
+  int64_t CostOf(const Pick& pick, const Launch& launch) const;
+  bool IsDense(const Pick& pick) const { return pick.exact() && !plan_.named; }
+  absl::Status AllocateResult(int widest);
+  absl::Status AllocateScores(int longest);
 
   // Moves on to the first token from there, and returns its item, or null after the last.
   const Batch::Item* Seek(Cursor& cursor) const;
@@ -91,6 +98,7 @@ class Querier {
   std::byte* output_ = nullptr;
   Tensor* lists_ = nullptr;  // The reply's blocks or tokens, if it has either.
 
+  int64_t cost_ = 0;
   Cursor next_;
   std::vector<ChannelScales> scales_;  // Per item, in the launch that is being filled.
   int64_t bytes_read_ = 0;

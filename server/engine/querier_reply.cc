@@ -28,7 +28,8 @@ void SortLists(Tensor& tokens, Tensor& weights) {
 
 }  // namespace
 
-absl::Status Querier::AllocateResult(int widest, int64_t limit_bytes) {
+absl::Status Querier::AllocateResult(int widest) {
+  RequestMemory& memory = *call_->memory;
   const Geometry& g = geometry();
   const int64_t tokens = plan_.batch->tokens;
   Tensor& output = result_->output;
@@ -38,13 +39,14 @@ absl::Status Querier::AllocateResult(int widest, int64_t limit_bytes) {
                             Describe(output, "output", g.dtype, std::move(shape)));
     WINNOW_ASSIGN_OR_RETURN(output_, call_->region.Output(*offset, bytes));
   } else {
-    WINNOW_RETURN_IF_ERROR(Allocate(output, "output", g.dtype, std::move(shape), limit_bytes));
+    WINNOW_RETURN_IF_ERROR(Allocate(output, "output", g.dtype, std::move(shape), memory));
     output_ = Elements(output).data();
   }
   WINNOW_RETURN_IF_ERROR(
-      Allocate(result_->lse, "lse", DType::kFloat32, {tokens, plan_.q_heads}, limit_bytes));
+      Allocate(result_->lse, "lse", DType::kFloat32, {tokens, plan_.q_heads}, memory));
   if (plan_.options->return_mass) {
-    result_->mass = result_->lse;
+    WINNOW_RETURN_IF_ERROR(
+        Allocate(result_->mass.emplace(), "mass", DType::kFloat32, result_->lse.shape, memory));
     std::ranges::fill(Elements<float>(*result_->mass), -kInfinity);
   }
   if (std::ranges::any_of(plan_.selectors, &Selector::mass)) dropped_.resize(tokens * g.kv_heads);
@@ -54,18 +56,19 @@ absl::Status Querier::AllocateResult(int widest, int64_t limit_bytes) {
   const Shape lists = {tokens, g.kv_heads, widest};
   lists_ = &(by_token ? result_->tokens : result_->blocks).emplace();
   WINNOW_RETURN_IF_ERROR(
-      Allocate(*lists_, by_token ? "tokens" : "blocks", DType::kInt32, lists, limit_bytes));
+      Allocate(*lists_, by_token ? "tokens" : "blocks", DType::kInt32, lists, memory));
   std::ranges::fill(Elements<int>(*lists_), -1);
   if (!by_token) return absl::OkStatus();
-  return Allocate(result_->weights.emplace(), "weights", DType::kFloat32, lists, limit_bytes);
+  return Allocate(result_->weights.emplace(), "weights", DType::kFloat32, lists, memory);
 }
 
-absl::Status Querier::AllocateScores(int longest, int64_t limit_bytes) {
+absl::Status Querier::AllocateScores(int longest) {
+  RequestMemory& memory = *call_->memory;
   const int64_t tokens = plan_.batch->tokens;
   WINNOW_RETURN_IF_ERROR(Allocate(scores_->scores, "scores", DType::kFloat32,
-                                  {tokens, geometry().kv_heads, longest}, limit_bytes));
+                                  {tokens, geometry().kv_heads, longest}, memory));
   std::ranges::fill(Elements<float>(scores_->scores), -kInfinity);
-  return Allocate(scores_->counts, "counts", DType::kInt32, {tokens}, limit_bytes);
+  return Allocate(scores_->counts, "counts", DType::kInt32, {tokens}, memory);
 }
 
 void Querier::CountFetches(int64_t dropped) {

@@ -1,51 +1,75 @@
+// What all tenants draw on: places in the queue, sessions, host memory.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
+#include <string>
+#include <utility>
 
-#include "absl/status/status.h"
-#include "absl/strings/str_format.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
 
 namespace winnow {
 
-// Bounds the host memory of all the requests that are arriving, waiting or running. Thread-safe.
+// Who is calling. Without authentication, that is everyone.
+struct Identity {
+  std::string tenant = "default";
+  bool admin = true;
+  bool sole_tenant = true;
+
+  bool operator==(const Identity&) const = default;
+};
+
+// A limit, of which each tenant gets a fair share: at most three times what it leaves free. So a
+// greedy one gets three quarters, two get three sevenths each, and a newcomer finds room. This is
+// Choudhury and Hahne's dynamic threshold (1998). A server's sole tenant gets all. Thread-safe.
 class Quota {
  public:
-  // One request's part, which returns when this goes.
+  // One holder's part, which returns when this goes.
   class Hold {
    public:
-    explicit Hold(Quota& quota) : quota_(quota) {}
-    Hold(const Hold&) = delete;
-    Hold& operator=(const Hold&) = delete;
-    ~Hold() { quota_.used_ -= bytes_; }
-
-    int64_t bytes() const { return bytes_; }
-
-    // A request that is alone may take any amount.
-    absl::Status GrowTo(int64_t bytes) {
-      if (bytes <= bytes_) return absl::OkStatus();
-      int64_t used = quota_.used_;
-      do {
-        if (const int64_t others = used - bytes_; others > 0 && others + bytes > quota_.limit_) {
-          return absl::ResourceExhaustedError(absl::StrFormat(
-              "the request takes %d bytes, and the queue holds %d of at most %d (--max_queue_size)",
-              bytes, others, quota_.limit_));
-        }
-      } while (!quota_.used_.compare_exchange_weak(used, used - bytes_ + bytes));
-      bytes_ = bytes;
-      return absl::OkStatus();
+    Hold() = default;
+    Hold(Quota& quota, Identity identity) : quota_(&quota), identity_(std::move(identity)) {}
+    Hold(Hold&& other) noexcept
+        : quota_(other.quota_),
+          identity_(std::move(other.identity_)),
+          amount_(std::exchange(other.amount_, 0)) {}
+    Hold& operator=(Hold other) noexcept {
+      std::swap(quota_, other.quota_);
+      std::swap(identity_, other.identity_);
+      std::swap(amount_, other.amount_);
+      return *this;
     }
+    ~Hold();
+
+    int64_t amount() const { return amount_; }
+    // RESOURCE_EXHAUSTED if that much more does not fit.
+    absl::Status Add(int64_t amount);
 
    private:
-    Quota& quota_;
-    int64_t bytes_ = 0;
+    Quota* quota_ = nullptr;
+    Identity identity_;
+    int64_t amount_ = 0;
   };
 
-  explicit Quota(int64_t limit_bytes) : limit_(limit_bytes) {}
+  struct Terms {
+    const char* things;  // These two are for errors.
+    const char* flag;
+    int64_t limit;
+    bool lone_holder_may_exceed = false;
+  };
+
+  explicit Quota(Terms terms) : terms_(terms) {}
+
+  absl::StatusOr<Hold> Take(const Identity& identity, int64_t amount = 1);
+  int64_t limit() const { return terms_.limit; }
+  int64_t used();
 
  private:
-  const int64_t limit_;
-  std::atomic<int64_t> used_ = 0;
+  const Terms terms_;
+  absl::Mutex mutex_;
+  int64_t used_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::flat_hash_map<std::string, int64_t> by_tenant_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace winnow

@@ -9,17 +9,18 @@ namespace {
 
 class LayerJob : public Job {
  public:
-  LayerJob(absl::string_view handle, int64_t layer) : handle_(handle), layer_(layer) {}
+  LayerJob(absl::string_view handle, int64_t layer, RequestMemory& memory)
+      : handle_(handle), layer_(layer), memory_(memory) {}
 
   bool lengthy() const final { return true; }
   absl::Status Start(State& state, Tenant& tenant, const Launch& /*launch*/) final {
     WINNOW_ASSIGN_OR_RETURN(sequence_, tenant.UseSequence(handle_, state.options.now()));
     WINNOW_RETURN_IF_ERROR(CheckRange("layer", layer_, 0, std::ssize(sequence_->layers) - 1));
-    return Prepare(state.options.max_request_bytes);
+    return Prepare(memory_);
   }
 
  protected:
-  virtual absl::Status Prepare(int64_t limit_bytes) = 0;
+  virtual absl::Status Prepare(RequestMemory& memory) = 0;
 
   const Geometry& geometry() const { return sequence_->cache->layout.geometry; }
   const PagePool& pool() const { return sequence_->cache->pool; }
@@ -30,14 +31,15 @@ class LayerJob : public Job {
  private:
   absl::string_view handle_;
   int64_t layer_;
+  RequestMemory& memory_;
   std::shared_ptr<SequenceState> sequence_;
 };
 
 class TokensJob final : public LayerJob {
  public:
   TokensJob(absl::string_view handle, int64_t layer, int64_t start, std::optional<int64_t> stop,
-            KeysAndValues& result)
-      : LayerJob(handle, layer), start_(start), stop_(stop), result_(result) {}
+            KeysAndValues& result, RequestMemory& memory)
+      : LayerJob(handle, layer, memory), start_(start), stop_(stop), result_(result) {}
 
   bool Stage(Launch& launch) override {
     const Geometry& g = geometry();
@@ -62,7 +64,7 @@ class TokensJob final : public LayerJob {
   }
 
  private:
-  absl::Status Prepare(int64_t limit_bytes) override {
+  absl::Status Prepare(RequestMemory& memory) override {
     const Geometry& g = geometry();
     const int64_t stop = stop_.value_or(layer().length());
     WINNOW_RETURN_IF_ERROR(CheckRange("stop", stop, 0, layer().length()));
@@ -73,10 +75,10 @@ class TokensJob final : public LayerJob {
     }
     left_ = {static_cast<int>(start_), static_cast<int>(stop)};
     WINNOW_RETURN_IF_ERROR(
-        Allocate(result_.k, "k", g.dtype, {left_.size(), g.kv_heads, g.head_dim}, limit_bytes));
+        Allocate(result_.k, "k", g.dtype, {left_.size(), g.kv_heads, g.head_dim}, memory));
     if (g.value_in_key) return absl::OkStatus();
     return Allocate(result_.v.emplace(), "v", g.dtype, {left_.size(), g.kv_heads, g.value_dim},
-                    limit_bytes);
+                    memory);
   }
 
   int64_t start_;
@@ -88,8 +90,9 @@ class TokensJob final : public LayerJob {
 // Fetches the pages as they are, and then unpacks them.
 class RepresentationsJob final : public LayerJob {
  public:
-  RepresentationsJob(absl::string_view handle, int64_t layer, Representations& result)
-      : LayerJob(handle, layer), result_(result) {}
+  RepresentationsJob(absl::string_view handle, int64_t layer, Representations& result,
+                     RequestMemory& memory)
+      : LayerJob(handle, layer, memory), result_(result) {}
 
   bool Stage(Launch& launch) override {
     if (!contents_.empty() && !StageSketching(launch)) return false;
@@ -131,7 +134,7 @@ class RepresentationsJob final : public LayerJob {
     return launch.entries() == entries;
   }
 
-  absl::Status Prepare(int64_t limit_bytes) override {
+  absl::Status Prepare(RequestMemory& memory) override {
     const Geometry& g = geometry();
     units_ = {layer().first_stored() / g.unit_tokens(), layer().length() / g.unit_tokens()};
     if (units_.size() > 0) pages_ = units_.pieces(g.page_units());
@@ -140,21 +143,21 @@ class RepresentationsJob final : public LayerJob {
     const Shape rows = {units_.size(), g.kv_heads, g.head_dim};
     const int64_t tokens = int64_t{units_.size()} * g.unit_tokens();
     if (g.representation == Representation::kMinMax) {
-      WINNOW_RETURN_IF_ERROR(
-          Allocate(result_.minima.emplace(), "minima", g.dtype, rows, limit_bytes));
-      WINNOW_RETURN_IF_ERROR(
-          Allocate(result_.maxima.emplace(), "maxima", g.dtype, rows, limit_bytes));
+      WINNOW_RETURN_IF_ERROR(Allocate(result_.minima.emplace(), "minima", g.dtype, rows, memory));
+      WINNOW_RETURN_IF_ERROR(Allocate(result_.maxima.emplace(), "maxima", g.dtype, rows, memory));
     } else {
       WINNOW_RETURN_IF_ERROR(Allocate(result_.means.emplace(), "means",
-                                      g.sketched() ? DType::kFloat32 : g.dtype, rows, limit_bytes));
+                                      g.sketched() ? DType::kFloat32 : g.dtype, rows, memory));
     }
     if (g.sketched()) {
       WINNOW_RETURN_IF_ERROR(Allocate(result_.signs.emplace(), "signs", DType::kUInt8,
-                                      {tokens, g.kv_heads, g.head_dim / 8}, limit_bytes));
+                                      {tokens, g.kv_heads, g.head_dim / 8}, memory));
       WINNOW_RETURN_IF_ERROR(Allocate(result_.magnitudes.emplace(), "magnitudes", DType::kFloat32,
-                                      {tokens, g.kv_heads}, limit_bytes));
+                                      {tokens, g.kv_heads}, memory));
     }
-    contents_.resize(int64_t{pages_.size()} * g.representation_page_bytes());
+    const int64_t bytes = int64_t{pages_.size()} * g.representation_page_bytes();
+    WINNOW_RETURN_IF_ERROR(memory.Add(bytes));
+    contents_.resize(bytes);
     return absl::OkStatus();
   }
 
@@ -202,13 +205,14 @@ class RepresentationsJob final : public LayerJob {
 }  // namespace
 
 std::unique_ptr<Job> ReadSequence(absl::string_view sequence, int64_t layer, int64_t start,
-                                  std::optional<int64_t> stop, KeysAndValues& result) {
-  return std::make_unique<TokensJob>(sequence, layer, start, stop, result);
+                                  std::optional<int64_t> stop, KeysAndValues& result,
+                                  RequestMemory& memory) {
+  return std::make_unique<TokensJob>(sequence, layer, start, stop, result, memory);
 }
 
 std::unique_ptr<Job> ReadRepresentations(absl::string_view sequence, int64_t layer,
-                                         Representations& result) {
-  return std::make_unique<RepresentationsJob>(sequence, layer, result);
+                                         Representations& result, RequestMemory& memory) {
+  return std::make_unique<RepresentationsJob>(sequence, layer, result, memory);
 }
 
 }  // namespace winnow

@@ -12,8 +12,9 @@ namespace winnow {
 
 // By default, it stops at the layer's length.
 std::unique_ptr<Job> ReadSequence(absl::string_view sequence, int64_t layer, int64_t start,
-                                  std::optional<int64_t> stop, KeysAndValues& result);
+                                  std::optional<int64_t> stop, KeysAndValues& result,
+                                  RequestMemory& memory);
 std::unique_ptr<Job> ReadRepresentations(absl::string_view sequence, int64_t layer,
-                                         Representations& result);
+                                         Representations& result, RequestMemory& memory);
 
 }  // namespace winnow

@@ -4,11 +4,13 @@
 
 #include "absl/strings/str_format.h"
 #include "winnow/spin.h"
+#include "winnow/status_macros.h"
 
 namespace winnow {
 
 absl::Status Scheduler::Run(std::unique_ptr<Job> job, Sequences sequences,
                             const CallOptions& call) {
+  WINNOW_ASSIGN_OR_RETURN(const Quota::Hold place, places_.Take(call.identity));
   return Serve(std::move(job), std::move(sequences), call, /*refusable=*/true);
 }
 
@@ -32,10 +34,6 @@ absl::Status Scheduler::Serve(std::unique_ptr<Job> job, Sequences sequences,
   {
     absl::MutexLock lock(&mutex_);
     if (refusable && stopping_) return absl::UnavailableError("the server is shutting down");
-    if (refusable && pending_ >= state_.options.max_queue) {
-      return absl::ResourceExhaustedError(absl::StrFormat(
-          "%d requests are in the queue, which is the limit (--max_queue)", pending_));
-    }
     led = pending_++ > 0;
     arrivals_.push_back(&ticket);
     any_arrivals_ = true;
@@ -62,10 +60,11 @@ void Scheduler::Lead(const Ticket& own) {
 void Scheduler::Release(const Ticket& own) {
   std::vector<Ticket*> woken = pipeline_.line().Sweep();
   if (woken.empty()) return;
-  state_.options.observer->OnUsage(state_.usage());
+  const Usage usage = state_.usage();
   {
     absl::MutexLock lock(&mutex_);
     health_ = pipeline_.health();
+    usage_ = usage;
     pending_ -= static_cast<int>(woken.size());
     if (own.done && pending_ > 0) {
       // The latest to arrive is the likeliest to be awake, and to stay longest.
@@ -81,6 +80,7 @@ void Scheduler::Release(const Ticket& own) {
 void Scheduler::Stop() {
   absl::MutexLock lock(&mutex_);
   stopping_ = true;
+  pipeline_.StopLengthyJobs();
   mutex_.Await(absl::Condition(this, &Scheduler::Idle));
 }
 
@@ -92,6 +92,11 @@ absl::Status Scheduler::health() const {
   }
   absl::MutexLock lock(&mutex_);
   return health_;
+}
+
+Usage Scheduler::usage() const {
+  absl::MutexLock lock(&mutex_);
+  return usage_;
 }
 
 int Scheduler::pending() const {

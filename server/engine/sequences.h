@@ -19,6 +19,14 @@ struct NewSequences {
   std::optional<double> lease_seconds;
   absl::string_view idempotency_key;
   std::span<const int64_t> starts;  // Per layer, or empty.
+  std::span<const uint64_t> lineage;
+  absl::string_view relative;  // From FindRelative(). It may have changed or gone since.
+};
+
+// The sequence that has most tokens in common with a lineage.
+struct Relative {
+  std::string handle;
+  int common_tokens = 0;
 };
 
 struct ForkItem {
@@ -37,19 +45,20 @@ struct ReservationItem {
   int64_t length = 0;
 };
 
+Relative FindRelative(const Tenant& tenant, absl::string_view cache,
+                      std::span<const uint64_t> lineage);
 absl::StatusOr<Sequences> CreateSequences(const State& state, Tenant& tenant,
                                           const NewSequences& request);
 absl::StatusOr<Sequences> ForkSequences(const State& state, Tenant& tenant,
                                         std::span<const ForkItem> items,
-                                        absl::string_view idempotency_key);
+                                        absl::string_view idempotency_key, bool read_only);
 absl::StatusOr<Sequences> TruncateSequences(const State& state, const Tenant& tenant,
                                             std::span<const TruncationItem> items);
 absl::Status ReserveSequences(const State& state, const Tenant& tenant,
                               std::span<const ReservationItem> items);
-// These two take stored objects too. The first returns the indices of those that are lost.
-std::vector<int> RenewSequences(const State& state, const Tenant& tenant,
-                                std::span<const absl::string_view> handles);
-void ReleaseSequences(Tenant& tenant, std::span<const absl::string_view> handles);
+// Takes stored objects too.
+absl::Status ReleaseSequences(Tenant& tenant, std::span<const absl::string_view> handles,
+                              std::span<const uint64_t> versions);
 
 absl::Status CheckBatch(const State& state, absl::string_view field, int64_t size);
 

@@ -31,18 +31,55 @@ int SequenceState::length() const {
   return std::ranges::max(layers | std::views::transform(&Layer::length));
 }
 
+int SequenceState::whole_length() const {
+  return std::ranges::min(layers | std::views::transform(&Layer::length));
+}
+
+int64_t SequenceState::HostBytes(const Layout& layout) {
+  return 2 * sizeof(SequenceState) +
+         layout.layers * (sizeof(Layer) + sizeof(Spares) + sizeof(Change));
+}
+
+bool SequenceState::FitSpares(int layer) {
+  Spares& own = spares[layer];
+  const int length = layers[layer].length();
+  const Range tokens = {std::min(length, own.shared_from), own.length};
+  const int forks = length < own.length ? 1 : 0;
+  return own.Fit(layers[layer].CountWrites(cache->layout, cache->memory, tokens, forks));
+}
+
 bool SequenceState::Reserve(int length) {
   bool fits = true;
-  for (size_t i = 0; i < layers.size(); ++i) {
+  for (int i = 0; i < std::ssize(layers); ++i) {
     spares[i].length = length;
-    fits &= spares[i].Fit(layers[i].CountGrowth(cache->layout, cache->memory, length));
+    if (length == 0) spares[i].shared_from = kMaxTokens;
+    fits &= FitSpares(i);
   }
   return fits;
 }
 
 void SequenceState::Restock(int layer) {
   if (reserved() == 0 || (spares[layer].whole() && layers[layer].length() < reserved())) return;
-  spares[layer].Fit(layers[layer].CountGrowth(cache->layout, cache->memory, reserved()));
+  FitSpares(layer);
+}
+
+bool SequenceState::PrepareCut(int length) {
+  const int page_tokens = cache->layout.geometry.page_tokens;
+  const Range dropped = {CeilDiv(length, page_tokens), CeilDiv(reserved(), page_tokens)};
+  for (int i = 0; i < std::ssize(layers); ++i) {
+    // Pages that are its own come back to it.
+    if (layers[i].kv().CountShared(dropped) == 0) continue;
+    const auto wanted =
+        layers[i].CountWrites(cache->layout, cache->memory, {length, reserved()}, 0);
+    if (!spares[i].Cover(wanted)) return false;
+  }
+  return true;
+}
+
+void SequenceState::Cut(int length) {
+  for (int i = 0; i < std::ssize(layers); ++i) layers[i].Truncate(cache->layout, length, spares[i]);
+  lineage.Truncate(length);
+  Reserve(reserved());
 }
 
 absl::StatusOr<std::shared_ptr<CacheState>> Tenant::FindCache(absl::string_view name) const {
@@ -66,25 +103,42 @@ Usage Tenant::usage() const {
   return usage;
 }
 
-State::State(EngineOptions engine_options, Backend& device, Address memory, Address host_memory)
+State::State(EngineOptions engine_options, Backend& device, Address memory, Address host_pool)
     : options(std::move(engine_options)),
       backend(device),
       arena(std::span(memory, options.memory_bytes)),
-      host_arena(std::span(host_memory, options.host_memory_bytes)) {}
+      host_arena(std::span(host_pool, options.host_memory_bytes)) {}
 
 Tenant& State::TenantOf(const Identity& identity) {
-  std::unique_ptr<Tenant>& own = tenants[identity.tenant];
-  if (own == nullptr) {
-    own.reset(
-        new Tenant{.memory = {{arena, "memory", options.max_tenant_memory_bytes},
-                              {host_arena, "host_memory", options.max_tenant_host_memory_bytes}},
-                   .handles = HandleTable(boot)});
+  if (const auto known = tenants.find(identity.tenant); known != tenants.end()) {
+    known->second->identity.sole_tenant = identity.sole_tenant;
+    return *known->second;
   }
+  absl::MutexLock lock(&adding_tenant);
+  std::unique_ptr<Tenant>& own = tenants[identity.tenant];
+  own.reset(
+      new Tenant{.identity = identity,
+                 .memory = {{arena, "memory", options.max_tenant_memory_bytes},
+                            {host_arena, "host_memory", options.max_tenant_host_memory_bytes}},
+                 .handles = HandleTable(boot)});
   return *own;
 }
 
+std::vector<int> State::Renew(const Identity& caller, std::span<const absl::string_view> handles) {
+  absl::ReleasableMutexLock lock(&adding_tenant);
+  const auto found = tenants.find(caller.tenant);
+  Tenant* tenant = found == tenants.end() ? nullptr : found->second.get();
+  lock.Release();
+  const Clock::time_point now = options.now();
+  std::vector<int> lost;
+  for (int i = 0; i < std::ssize(handles); ++i) {
+    if (tenant == nullptr || !tenant->handles.Renew(handles[i], now)) lost.push_back(i);
+  }
+  return lost;
+}
+
 Usage State::usage() const {
-  Usage all = {.device = TierOf(arena), .host = TierOf(host_arena), .draining = draining()};
+  Usage all = {.device = TierOf(arena), .host = TierOf(host_arena)};
   for (const auto& [name, one] : tenants) {
     const Usage own = one->usage();
     all.caches += own.caches;

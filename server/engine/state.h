@@ -1,5 +1,5 @@
-// What the engine holds. Only the scheduler's current leader may touch it, but for the audits and
-// the admission.
+// What the engine holds. Only the scheduler's current leader may touch it, but for Renew(), the
+// audits, the admission and the host memory.
 #pragma once
 
 #include <atomic>
@@ -13,7 +13,9 @@
 #include "server/device/backend.h"
 #include "server/engine/audits.h"
 #include "server/engine/handles.h"
+#include "server/engine/host_memory.h"
 #include "server/engine/layer_scales.h"
+#include "server/engine/lineage.h"
 #include "server/engine/options.h"
 
 namespace winnow {
@@ -24,6 +26,7 @@ struct CacheState {
   Layout layout;
   Memory& memory;  // Its tenant's.
   std::optional<Tensor> given_scales;
+  Quota::Hold overhead;
   std::vector<LayerScales> scales;
   PagePool pool = layout.PoolIn(memory);
   int64_t sequences = 0;
@@ -42,13 +45,20 @@ struct SequenceState : Leased {
   SequenceState& operator=(const SequenceState&) = delete;
   ~SequenceState() override { --cache->sequences; }
 
-  // Of its longest layer.
+  // The host memory that a new one takes, without the tables and the lineage that a fork copies.
+  static int64_t HostBytes(const Layout& layout);
+
+  // Of its longest layer, and of its shortest.
   int length() const;
+  int whole_length() const;
   int reserved() const { return spares.front().length; }
   // Sets pages aside for every layer to reach this length. False if not all of them fit.
   bool Reserve(int length);
   // Makes up for the spares that a write has taken, once it has let go of the pages they replaced.
   void Restock(int layer);
+  // Sets aside what its reservation would lack after a truncation. False if that does not fit.
+  bool PrepareCut(int length);
+  void Cut(int length);
 
   const std::string id;  // For operators, who are not shown handles.
   Clock::time_point last_batch;
@@ -58,11 +68,19 @@ struct SequenceState : Leased {
   std::vector<Change> changes;
   uint64_t serial = 0;  // The highest of any layer.
   uint64_t truncation_serial = 0;
+  uint64_t version = 0;  // Counts its writes and truncations.
+  bool read_only = false;
+  Lineage lineage;
+
+ private:
+  bool FitSpares(int layer);
 };
 
 // What the host knows of a Stored. It never changes, so any thread may read it.
 struct About {
   virtual ~About() = default;
+  // What it takes beyond a few words.
+  virtual int64_t host_bytes() const { return 0; }
 };
 
 // A tensor, a pattern or a matrix. Its pages are never written either: a change replaces them.
@@ -91,6 +109,7 @@ struct Tenant {
                                                              Clock::time_point now) const;
   Usage usage() const;
 
+  Identity identity;
   Memory memory;
   std::map<std::string, std::shared_ptr<CacheState>, std::less<>> caches;
   int64_t stored = 0;
@@ -100,11 +119,12 @@ struct Tenant {
 enum class Admission : uint8_t { kOpen, kDraining, kClosing };
 
 struct State {
-  State(EngineOptions engine_options, Backend& device, Address memory,
-        Address host_memory = nullptr);
+  State(EngineOptions engine_options, Backend& device, Address memory, Address host_pool = nullptr);
 
   // It is made on first use, and lasts as long as the state.
   Tenant& TenantOf(const Identity& identity);
+  // As in Engine.
+  std::vector<int> Renew(const Identity& caller, std::span<const absl::string_view> handles);
   // Of all tenants.
   Usage usage() const;
   bool draining() const { return admission != Admission::kOpen; }
@@ -114,6 +134,9 @@ struct State {
   const std::string boot = HandleTable::NewBoot();
   Arena arena;
   Arena host_arena;
+  // Jobs see the state as const unless they change it, and taking some of this is no change.
+  mutable HostMemory host_memory{options};
+  absl::Mutex adding_tenant;  // Renew() holds it to find one.
   std::map<std::string, std::unique_ptr<Tenant>> tenants;
   std::atomic<Admission> admission = Admission::kOpen;
   Audits audits{options};

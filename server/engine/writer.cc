@@ -25,6 +25,7 @@ absl::Status CheckTensors(const Batch& batch, const InputTensor& k,
 absl::StatusOr<bool> IsNewWrite(const Batch::Item& item) {
   const BatchRequest::Item& request = *item.request;
   const SequenceState::Change& latest = item.sequence->changes[request.layer];
+  if (item.sequence->read_only) return Unready("its sequence is read-only");
   if (request.serial == 0) return Invalid("serial is 0, and must be above 0");
   if (request.serial == latest.serial && request.position == latest.written.begin &&
       item.tokens == latest.written.size()) {
@@ -90,6 +91,15 @@ void Writer::Record() const {
     item.sequence->changes[item.request->layer] = {serial,
                                                    {item.length - item.tokens, item.length}};
     item.sequence->serial = std::max(item.sequence->serial, serial);
+    ++item.sequence->version;
+  }
+}
+
+void Writer::Undo() const {
+  for (const Write& write : writes_) {
+    const Batch::Item& item = batch_->items[write.item];
+    item.layer->Truncate(batch_->layout(), item.length - item.tokens,
+                         item.sequence->spares[item.request->layer]);
   }
 }
 

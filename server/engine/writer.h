@@ -28,6 +28,12 @@ class Writer {
   // Tells the sequences of the writes, so that they know a repeat.
   void Record() const;
 
+  // As in Job. The layers can be shortened again once their new tables are on the device.
+  bool undoable() const {
+    return staged_copies_ == changes_.copies.size() && staged_entries_ == changes_.entries.size();
+  }
+  void Undo() const;
+
   // As Job::Stage, for these rows. All the earlier ones must have been staged.
   bool Stage(Launch& launch, const NewRows& rows, const Region& region);
 

@@ -51,7 +51,8 @@ class Stream final : public SessionStream {
 
 }  // namespace
 
-absl::Status ServeLane(Engine& engine, int socket, int64_t region_bytes, CallOptions caller) {
+absl::Status ServeLane(Engine& engine, int socket, int64_t region_bytes, SessionTable::Place& place,
+                       CallOptions caller) {
   WINNOW_ASSIGN_OR_RETURN(const wire::Descriptor memory,
                           CreateMemory(int64_t{lane::kRegionOffset} + region_bytes));
   WINNOW_ASSIGN_OR_RETURN(const auto end,
@@ -61,7 +62,7 @@ absl::Status ServeLane(Engine& engine, int socket, int64_t region_bytes, CallOpt
 
   Stream stream(*end, pinned.get(), engine.options().message_limit());
   caller.cancelled = [&] { return end->abandoned(); };
-  ServeSession(engine, stream, std::move(caller));
+  ServeSession(engine, stream, place, std::move(caller));
   return absl::OkStatus();
 }
 

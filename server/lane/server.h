@@ -2,11 +2,11 @@
 
 #include <memory>
 #include <string>
-#include <thread>
 
 #include "server/engine/engine.h"
 #include "server/lane/tickets.h"
-#include "winnow/unix_socket.h"
+#include "server/listener.h"
+#include "server/threads.h"
 
 namespace winnow {
 
@@ -18,30 +18,29 @@ struct LaneOptions {
   int max_lanes = 64;
 };
 
-// Serves an engine through shared memory, with a thread per lane. See common/winnow/lane.h.
+// Serves an engine through shared memory, with a thread per lane. See common/winnow/lane.h. When
+// this goes, it closes all lanes, once their calls are answered.
 class LaneServer {
  public:
   static absl::StatusOr<std::unique_ptr<LaneServer>> Start(Engine& engine, LaneOptions options);
-  // Closes all lanes, once their calls are answered.
-  ~LaneServer();
 
-  const std::string& socket() const { return name_; }
+  const std::string& socket() const { return listener_->unix_name(); }
   absl::StatusOr<std::string> IssueTicket(const CallOptions& caller) {
     return tickets_.Issue(caller);
   }
 
  private:
-  LaneServer(Engine& engine, LaneOptions options, std::string name, wire::Descriptor listener);
+  LaneServer(Engine& engine, LaneOptions options, std::unique_ptr<Listener> listener);
 
-  void Accept(const std::stop_token& stop);
+  void Accept(wire::Descriptor socket);
   absl::Status Serve(int socket);
 
   Engine& engine_;
   const LaneOptions options_;
-  const std::string name_;
-  const wire::Descriptor listener_;
-  LaneTickets tickets_;
-  std::jthread acceptor_;
+  SessionTable lanes_;
+  LaneTickets tickets_{engine_.options(), lanes_};
+  Threads threads_;
+  std::unique_ptr<Listener> listener_;
 };
 
 }  // namespace winnow

@@ -2,36 +2,29 @@
 
 #include "winnow/lane.h"
 #include "winnow/random.h"
+#include "winnow/status_macros.h"
 
 namespace winnow {
 
 absl::StatusOr<std::string> LaneTickets::Issue(const CallOptions& caller) {
-  absl::MutexLock lock(&mutex_);
   Expire();
-  if (open_ + std::ssize(issued_) >= places_) {
-    return absl::ResourceExhaustedError(
-        absl::StrFormat("all %d shared-memory lanes are taken (--max_lanes)", places_));
-  }
+  WINNOW_ASSIGN_OR_RETURN(auto place, lanes_.Take(caller.identity));
   std::string ticket = RandomHex(lane::kTicketBytes);
-  issued_[ticket] = {caller, options_.now() + kLifetime};
+  absl::MutexLock lock(&mutex_);
+  issued_[ticket] = {caller, std::move(place), options_.now() + kLifetime};
   return ticket;
 }
 
-std::optional<CallOptions> LaneTickets::Redeem(const std::string& ticket) {
-  absl::MutexLock lock(&mutex_);
+std::optional<LaneTickets::Holder> LaneTickets::Redeem(const std::string& ticket) {
   Expire();
-  const auto issued = issued_.extract(ticket);
-  if (!issued) return std::nullopt;
-  options_.observer->OnLanes(++open_);
-  return issued.mapped().caller;
-}
-
-void LaneTickets::Close() {
   absl::MutexLock lock(&mutex_);
-  options_.observer->OnLanes(--open_);
+  auto issued = issued_.extract(ticket);
+  if (!issued) return std::nullopt;
+  return std::move(issued.mapped());
 }
 
 void LaneTickets::Expire() {
+  absl::MutexLock lock(&mutex_);
   absl::erase_if(issued_,
                  [now = options_.now()](const auto& entry) { return entry.second.expiry < now; });
 }

@@ -4,39 +4,35 @@
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
-#include "server/engine/options.h"
+#include "server/session_table.h"
 
 namespace winnow {
 
-// Who may open a lane. A ticket holds a place from its issue until it expires, or its lane closes.
-// Thread-safe.
+// Who may open a lane. A ticket holds a place from its issue until it expires. Thread-safe.
 class LaneTickets {
  public:
   static constexpr std::chrono::seconds kLifetime{10};
 
-  LaneTickets(const EngineOptions& options, int places) : options_(options), places_(places) {}
-
-  absl::StatusOr<std::string> Issue(const CallOptions& caller) ABSL_LOCKS_EXCLUDED(mutex_);
-  // Returns its caller, once.
-  std::optional<CallOptions> Redeem(const std::string& ticket) ABSL_LOCKS_EXCLUDED(mutex_);
-  // For each that was redeemed.
-  void Close() ABSL_LOCKS_EXCLUDED(mutex_);
-
- private:
-  struct Issued {
+  struct Holder {
     CallOptions caller;
+    std::unique_ptr<SessionTable::Place> place;
     Clock::time_point expiry;
   };
 
-  void Expire() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  LaneTickets(const EngineOptions& options, SessionTable& lanes)
+      : options_(options), lanes_(lanes) {}
+
+  absl::StatusOr<std::string> Issue(const CallOptions& caller) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Once.
+  std::optional<Holder> Redeem(const std::string& ticket) ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  void Expire() ABSL_LOCKS_EXCLUDED(mutex_);
 
   const EngineOptions& options_;
-  const int places_;
+  SessionTable& lanes_;
   absl::Mutex mutex_;
-  absl::flat_hash_map<std::string, Issued> issued_ ABSL_GUARDED_BY(mutex_);
-  int open_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::flat_hash_map<std::string, Holder> issued_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace winnow

@@ -1,6 +1,7 @@
 // AdminService's methods.
 #include "server/engine/admin.h"
 
+#include "server/engine/check.h"
 #include "server/messages/fields.h"
 #include "server/messages/method.h"
 #include "winnow/status_macros.h"
@@ -9,28 +10,23 @@
 namespace winnow::messages {
 namespace {
 
-// As Immediate(), for a handler that needs to know who is calling.
-template <typename Request, typename Response>
-Method Admin(absl::Status (*handle)(State&, const Identity&, const Request&, Response&)) {
-  return MethodOf<Request, Response>(
-      [=](Scheduler& scheduler, const Request& request, Response& response, const auto& call) {
-        const auto work = [&](State& state, Tenant& /*tenant*/) {
-          return handle(state, call.identity, request, response);
-        };
-        return scheduler.Run(std::make_unique<ImmediateJob>(work), {}, call);
-      });
+absl::StatusOr<SequenceFilter> Decode(const v1::SequenceFilter& in) {
+  // Leaving out a condition would evict more than was meant.
+  if (const auto& unknown = v1::SequenceFilter::GetReflection()->GetUnknownFields(in);
+      !unknown.empty()) {
+    return Invalid("filter has field %d, which this server does not know",
+                   unknown.field(0).number());
+  }
+  return SequenceFilter{.ids = {in.ids().begin(), in.ids().end()},
+                        .tenant = If(in.has_tenant(), in.tenant()),
+                        .cache = If(in.has_cache(), in.cache()),
+                        .idle_seconds = If(in.has_idle_seconds(), in.idle_seconds())};
 }
 
-SequenceFilter Decode(const v1::SequenceFilter& in) {
-  return {.ids = {in.ids().begin(), in.ids().end()},
-          .tenant = If(in.has_tenant(), in.tenant()),
-          .cache = If(in.has_cache(), in.cache()),
-          .idle_seconds = If(in.has_idle_seconds(), in.idle_seconds())};
-}
-
-absl::Status GetStatus(State& state, const Identity& caller,
-                       const v1::GetStatusRequest& /*request*/, v1::GetStatusResponse& response) {
-  const Usage usage = UsageSeenBy(state, caller);
+absl::Status GetStatus(const Scope& scope, const v1::GetStatusRequest& /*request*/,
+                       v1::GetStatusResponse& response) {
+  State& state = scope.state;
+  const Usage usage = UsageSeenBy(state, scope.call.identity);
   response.set_version(WINNOW_VERSION);
   response.set_device(state.backend.device());
   response.set_device_name(state.backend.device_name());
@@ -42,15 +38,16 @@ absl::Status GetStatus(State& state, const Identity& caller,
   response.set_caches(usage.caches);
   response.set_sequences(usage.sequences);
   response.set_draining(state.draining());
+  response.set_max_tensor_bytes(state.options.max_tensor_bytes);
+  response.set_max_request_bytes(state.options.max_request_bytes);
   return absl::OkStatus();
 }
 
-absl::Status ListSequences(State& state, const Identity& caller,
-                           const v1::ListSequencesRequest& request,
+absl::Status ListSequences(const Scope& scope, const v1::ListSequencesRequest& request,
                            v1::ListSequencesResponse& response) {
-  WINNOW_ASSIGN_OR_RETURN(
-      const auto list,
-      winnow::ListSequences(state, caller, Decode(request.filter()), request.limit()));
+  WINNOW_ASSIGN_OR_RETURN(const SequenceFilter filter, Decode(request.filter()));
+  WINNOW_ASSIGN_OR_RETURN(const auto list, winnow::ListSequences(scope.state, scope.call.identity,
+                                                                 filter, request.limit()));
   for (const SequenceSummary& summary : list) {
     v1::SequenceSummary& out = *response.add_sequences();
     out.set_id(summary.id);
@@ -64,24 +61,24 @@ absl::Status ListSequences(State& state, const Identity& caller,
   return absl::OkStatus();
 }
 
-absl::Status EvictSequences(State& state, const Identity& caller,
-                            const v1::EvictSequencesRequest& request,
+absl::Status EvictSequences(const Scope& scope, const v1::EvictSequencesRequest& request,
                             v1::EvictSequencesResponse& response) {
+  WINNOW_ASSIGN_OR_RETURN(const SequenceFilter filter, Decode(request.filter()));
   WINNOW_ASSIGN_OR_RETURN(const int64_t evicted,
-                          winnow::EvictSequences(state, caller, Decode(request.filter())));
+                          winnow::EvictSequences(scope.state, scope.call.identity, filter));
   response.set_evicted(evicted);
   return absl::OkStatus();
 }
 
-absl::Status Drain(State& state, const Identity& caller, const v1::DrainRequest& request,
-                   v1::DrainResponse& /*response*/) {
-  return winnow::Drain(state, caller, request.undo());
+absl::Status Drain(Engine& engine, const v1::DrainRequest& request, v1::DrainResponse& /*response*/,
+                   const CallOptions& call) {
+  return engine.Drain(call.identity, request.undo());
 }
 
 }  // namespace
 
 std::vector<Method> AdminMethods() {
-  return {Admin(GetStatus), Admin(ListSequences), Admin(EvictSequences), Admin(Drain)};
+  return {Control(GetStatus), Control(ListSequences), Control(EvictSequences), Direct(Drain)};
 }
 
 }  // namespace winnow::messages

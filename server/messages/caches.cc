@@ -1,8 +1,9 @@
 // CacheService's methods about caches.
-#include "server/engine/caches.h"
+#include "server/messages/caches.h"
 
+#include "server/engine/caches.h"
+#include "server/engine/sequences.h"
 #include "server/messages/fields.h"
-#include "server/messages/method.h"
 #include "winnow/status_macros.h"
 #include "winnow/wire.h"
 
@@ -54,7 +55,8 @@ std::string SpecDifference(const Layout& before, const Layout& after) {
   return wire::Difference(ToSpec(before), ToSpec(after));
 }
 
-void Encode(const CacheState& cache, v1::Cache& out) {
+void Encode(const State& state, const CacheState& cache, v1::Cache& out) {
+  out.set_server_run(state.boot);
   out.set_name(cache.name);
   *out.mutable_spec() = ToSpec(cache.layout);
   if (std::optional<Tensor> scales = cache.given_scales) {
@@ -65,38 +67,47 @@ void Encode(const CacheState& cache, v1::Cache& out) {
   out.set_host_bytes_per_token(HostBytesPerToken(cache.layout));
 }
 
-absl::Status CreateCache(State& state, Tenant& tenant, const v1::CreateCacheRequest& request,
+absl::Status CreateCache(const Scope& scope, const v1::CreateCacheRequest& request,
                          v1::CreateCacheResponse& response) {
-  WINNOW_ASSIGN_OR_RETURN(
-      const auto cache,
-      winnow::CreateCache(state, tenant, request.name(), Decode(request.spec()), SpecDifference));
-  Encode(*cache, *response.mutable_cache());
+  WINNOW_ASSIGN_OR_RETURN(const auto cache, DeclareCache(scope, request.name(), request.spec()));
+  Encode(scope.state, *cache, *response.mutable_cache());
   return absl::OkStatus();
 }
 
-absl::Status DescribeCache(State& state, Tenant& tenant, const v1::DescribeCacheRequest& request,
+absl::Status DescribeCache(const Scope& scope, const v1::DescribeCacheRequest& request,
                            v1::DescribeCacheResponse& response) {
-  WINNOW_ASSIGN_OR_RETURN(const auto cache, tenant.FindCache(request.name()));
-  Encode(*cache, *response.mutable_cache());
+  WINNOW_ASSIGN_OR_RETURN(const auto cache, scope.tenant.FindCache(request.name()));
+  Encode(scope.state, *cache, *response.mutable_cache());
   if (request.return_channel_scales() && cache->layout.geometry.sketched()) {
-    WINNOW_ASSIGN_OR_RETURN(Tensor scales, ChannelScalesOf(state, *cache));
+    WINNOW_ASSIGN_OR_RETURN(Tensor scales, ChannelScalesOf(*cache, *scope.call.memory));
     Move(scales, *response.mutable_channel_scales());
+  }
+  if (!request.lineage().empty()) {
+    response.set_common_tokens(
+        FindRelative(scope.tenant, request.name(), View(request.lineage())).common_tokens);
   }
   return absl::OkStatus();
 }
 
-absl::Status ListCaches(State& /*state*/, Tenant& tenant, const v1::ListCachesRequest& /*request*/,
+absl::Status ListCaches(const Scope& scope, const v1::ListCachesRequest& /*request*/,
                         v1::ListCachesResponse& response) {
-  for (const auto& [name, cache] : tenant.caches) Encode(*cache, *response.add_caches());
+  for (const auto& [name, cache] : scope.tenant.caches)
+    Encode(scope.state, *cache, *response.add_caches());
   return absl::OkStatus();
 }
 
-absl::Status DeleteCache(State& /*state*/, Tenant& tenant, const v1::DeleteCacheRequest& request,
+absl::Status DeleteCache(const Scope& scope, const v1::DeleteCacheRequest& request,
                          v1::DeleteCacheResponse& /*response*/) {
-  return winnow::DeleteCache(tenant, request.name(), request.force());
+  return winnow::DeleteCache(scope.tenant, request.name(), request.force());
 }
 
 }  // namespace
+
+absl::StatusOr<std::shared_ptr<CacheState>> DeclareCache(const Scope& scope,
+                                                         const std::string& name,
+                                                         const v1::CacheSpec& spec) {
+  return winnow::CreateCache(scope.state, scope.tenant, name, Decode(spec), SpecDifference);
+}
 
 std::vector<Method> CacheMethods() {
   return {Immediate(CreateCache), Immediate(DescribeCache), Immediate(ListCaches),

@@ -27,20 +27,32 @@ const Method* FindMethod(const Descriptor* request) {
 }
 
 // Runs it unless it is too large or the queue is full, and tells the observer.
-absl::Status Admit(Engine& engine, const std::string& method, const Message& request,
-                   const CallOptions& call, absl::FunctionRef<absl::Status()> run) {
+absl::Status Admit(Engine& engine, const Method& method, const Message& request,
+                   const CallOptions& call,
+                   absl::FunctionRef<absl::Status(const CallOptions&)> run) {
+  if (call.memory == nullptr) {
+    RequestMemory memory(engine.host_memory(), call.identity);
+    CallOptions own = call;
+    own.memory = &memory;
+    return Admit(engine, method, request, own, run);
+  }
   const EngineOptions& options = engine.options();
   const Clock::time_point start = options.now();
-  Quota::Hold own(engine.quota());
-  Quota::Hold& hold = call.hold == nullptr ? own : *call.hold;
   absl::Status status = CheckTensorLimits(request, options);
-  if (status.ok()) status = hold.GrowTo(static_cast<int64_t>(request.ByteSizeLong()));
-  if (status.ok()) status = run();
-  options.observer->OnRequest(method, status.code(), options.now() - start);
+  if (status.ok() && !method.control) {
+    status = call.memory->Add(static_cast<int64_t>(request.ByteSizeLong()) - call.memory->bytes());
+  }
+  if (status.ok()) status = run(call);
+  options.observer->OnRequest(method.name, status.code(), options.now() - start);
   return status;
 }
 
 }  // namespace
+
+bool IsControl(const Descriptor* request) {
+  const Method* method = FindMethod(request);
+  return method != nullptr && method->control;
+}
 
 absl::Status Execute(Engine& engine, const Message& request, Message& response,
                      const CallOptions& call) {
@@ -49,8 +61,8 @@ absl::Status Execute(Engine& engine, const Message& request, Message& response,
     return absl::UnimplementedError(absl::StrFormat("no call takes %s and returns %s",
                                                     request.GetTypeName(), response.GetTypeName()));
   }
-  return Admit(engine, method->name, request, call,
-               [&] { return method->run(engine.scheduler(), request, response, call); });
+  return Admit(engine, *method, request, call,
+               [&](const CallOptions& own) { return method->run(engine, request, response, own); });
 }
 
 absl::Status ExecuteInParts(Engine& engine, const v1::AppendRequest& request,
@@ -60,9 +72,11 @@ absl::Status ExecuteInParts(Engine& engine, const v1::AppendRequest& request,
     if (part == nullptr) return std::nullopt;
     return AppendPart{part->tokens(), part->offset()};
   };
-  return Admit(engine, "Append", request, call, [&] {
-    return AppendInParts(engine.scheduler(), ViewAppend(request), SequencesOf(request), next, call);
-  });
+  return Admit(engine, *FindMethod(request.GetDescriptor()), request, call,
+               [&](const CallOptions& own) {
+                 return AppendInParts(engine.scheduler(), ViewAppend(request), SequencesOf(request),
+                                      next, own);
+               });
 }
 
 }  // namespace winnow::messages

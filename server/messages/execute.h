@@ -8,6 +8,9 @@
 
 namespace winnow::messages {
 
+// Whether such a request renews, frees, drains or only looks.
+bool IsControl(const google::protobuf::Descriptor* request);
+
 // Runs the request of any unary call, and blocks until it is done. `response` must be that call's,
 // and empty; after an error its contents are unspecified.
 absl::Status Execute(Engine& engine, const google::protobuf::Message& request,

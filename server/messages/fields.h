@@ -17,7 +17,8 @@ std::optional<T> If(bool present, T value) {
 }
 
 // These two refer to the message.
-inline std::span<const int64_t> View(const google::protobuf::RepeatedField<int64_t>& numbers) {
+template <typename T>
+std::span<const T> View(const google::protobuf::RepeatedField<T>& numbers) {
   return {numbers.data(), static_cast<size_t>(numbers.size())};
 }
 

@@ -7,8 +7,7 @@
 
 #include "absl/strings/strip.h"
 #include "google/protobuf/message.h"
-#include "server/engine/scheduler.h"
-#include "winnow/v1/cache.pb.h"
+#include "server/engine/engine.h"
 
 namespace winnow::messages {
 
@@ -18,7 +17,9 @@ struct Method {
   std::string name;
   const google::protobuf::Descriptor* request;
   const google::protobuf::Descriptor* response;
-  std::function<absl::Status(Scheduler&, const Message&, Message&, const CallOptions&)> run;
+  std::function<absl::Status(Engine&, const Message&, Message&, const CallOptions&)> run;
+  // It renews, frees, drains or only looks, so no full queue refuses it.
+  bool control = false;
 };
 
 // The table of methods, in parts.
@@ -33,9 +34,7 @@ std::vector<Method> SequenceMethods();
 template <typename Request>
 Scheduler::Sequences SequencesOf(const Request& request) {
   Scheduler::Sequences handles;
-  if constexpr (std::is_same_v<Request, v1::RenewSequencesRequest>) {
-    // Renewal waits for nothing, or one long request could cost a client its other sequences.
-  } else if constexpr (requires { request.items(); }) {
+  if constexpr (requires { request.items(); }) {
     handles.reserve(request.items_size());
     for (const auto& item : request.items()) handles.emplace_back(item.sequence());
   } else if constexpr (requires { request.sequences(); }) {
@@ -49,30 +48,53 @@ Scheduler::Sequences SequencesOf(const Request& request) {
 // `serve` takes what Method::run does, with the messages in their own types.
 template <typename Request, typename Response>
 Method MethodOf(auto serve) {
-  const auto run = [=](Scheduler& scheduler, const Method::Message& in, Method::Message& out,
+  const auto run = [=](Engine& engine, const Method::Message& in, Method::Message& out,
                        const CallOptions& call) {
-    return serve(scheduler, static_cast<const Request&>(in), static_cast<Response&>(out), call);
+    return serve(engine, static_cast<const Request&>(in), static_cast<Response&>(out), call);
   };
   return {std::string(absl::StripSuffix(Request::descriptor()->name(), "Request")),
           Request::descriptor(), Response::descriptor(), run};
 }
 
-// For a handler that runs on the caller's thread, and waits for a job that stages work.
+// For a handler that runs on the caller's thread, and waits for jobs.
 template <typename Request, typename Response>
 Method Staged(absl::Status (*handle)(Scheduler&, const Request&, Response&, const CallOptions&)) {
-  return MethodOf<Request, Response>(handle);
-}
-
-// For a handler that runs as an ImmediateJob, and so may touch the state.
-template <typename Request, typename Response>
-Method Immediate(absl::Status (*handle)(State&, Tenant&, const Request&, Response&)) {
   return MethodOf<Request, Response>(
-      [=](Scheduler& scheduler, const Request& request, Response& response, const auto& call) {
-        const auto work = [&](State& state, Tenant& tenant) {
-          return handle(state, tenant, request, response);
-        };
-        return scheduler.Run(std::make_unique<ImmediateJob>(work), SequencesOf(request), call);
+      [=](Engine& engine, const Request& request, Response& response, const auto& call) {
+        return handle(engine.scheduler(), request, response, call);
       });
 }
+
+// For a handler of control that needs no job.
+template <typename Request, typename Response>
+Method Direct(absl::Status (*handle)(Engine&, const Request&, Response&, const CallOptions&)) {
+  Method method = MethodOf<Request, Response>(handle);
+  method.control = true;
+  return method;
+}
+
+// What a handler that runs as an ImmediateJob may touch.
+struct Scope {
+  State& state;
+  Tenant& tenant;
+  const CallOptions& call;
+};
+
+template <typename Request, typename Response>
+Method Immediate(absl::Status (*handle)(const Scope&, const Request&, Response&),
+                 bool control = false) {
+  Method method = MethodOf<Request, Response>(
+      [=](Engine& engine, const Request& request, Response& response, const auto& call) {
+        auto job = std::make_unique<ImmediateJob>([&](State& state, Tenant& tenant) {
+          return handle({state, tenant, call}, request, response);
+        });
+        const auto run = control ? &Scheduler::Continue : &Scheduler::Run;
+        return (engine.scheduler().*run)(std::move(job), SequencesOf(request), call);
+      });
+  method.control = control;
+  return method;
+}
+
+Method Control(auto handle) { return Immediate(handle, /*control=*/true); }
 
 }  // namespace winnow::messages

@@ -51,9 +51,9 @@ std::optional<ops::Keep> KeepOf(const auto& request) {
 template <typename Request, typename Response>
 Method Operator(absl::Status (*handle)(ops::Caller&, const Request&, Response&)) {
   return MethodOf<Request, Response>(
-      [=](Scheduler& scheduler, const Request& request, Response& response, const auto& call) {
+      [=](Engine& engine, const Request& request, Response& response, const auto& call) {
         for (;; response.Clear()) {
-          ops::Caller caller(scheduler, call, KeepOf(request));
+          ops::Caller caller(engine.scheduler(), call, KeepOf(request));
           if (auto status = handle(caller, request, response); !absl::IsAborted(status)) {
             return status;
           }

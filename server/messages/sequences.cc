@@ -2,8 +2,8 @@
 #include "server/engine/sequences.h"
 
 #include "server/engine/reads.h"
+#include "server/messages/caches.h"
 #include "server/messages/fields.h"
-#include "server/messages/method.h"
 
 namespace winnow::messages {
 namespace {
@@ -22,6 +22,7 @@ void Encode(const SequenceState& sequence, v1::Sequence& out) {
   out.set_serial(sequence.serial);
   out.set_lease_seconds(sequence.lease.count());
   out.set_reserved(sequence.reserved());
+  out.set_version(sequence.version);
 }
 
 absl::Status ReplyWith(const absl::StatusOr<Sequences>& sequences, auto& response) {
@@ -30,74 +31,99 @@ absl::Status ReplyWith(const absl::StatusOr<Sequences>& sequences, auto& respons
   return absl::OkStatus();
 }
 
-absl::Status CreateSequences(State& state, Tenant& tenant,
-                             const v1::CreateSequencesRequest& request,
-                             v1::CreateSequencesResponse& response) {
+absl::Status CreateSequences(Scheduler& scheduler, const v1::CreateSequencesRequest& request,
+                             v1::CreateSequencesResponse& response, const CallOptions& call) {
+  // A second job copies the relative, since only one that names it has it to itself.
+  Relative relative;
+  const auto find = [&](State& /*state*/, Tenant& tenant) {
+    relative = FindRelative(tenant, request.cache(), View(request.lineage()));
+    return absl::OkStatus();
+  };
+  if (!request.lineage().empty()) {
+    WINNOW_RETURN_IF_ERROR(scheduler.Run(std::make_unique<ImmediateJob>(find), {}, call));
+  }
   const NewSequences wanted = {
       .cache = request.cache(),
       .count = request.count(),
       .lease_seconds = If(request.has_lease_seconds(), request.lease_seconds()),
       .idempotency_key = request.idempotency_key(),
-      .starts = View(request.starts())};
-  return ReplyWith(winnow::CreateSequences(state, tenant, wanted), response);
+      .starts = View(request.starts()),
+      .lineage = View(request.lineage()),
+      .relative = relative.handle};
+  const auto create = [&](State& state, Tenant& tenant) {
+    const bool deleted =
+        request.server_run() == state.boot && !tenant.caches.contains(request.cache());
+    if (request.has_spec() && !deleted) {
+      WINNOW_RETURN_IF_ERROR(
+          DeclareCache({state, tenant, call}, request.cache(), request.spec()).status());
+    }
+    return ReplyWith(winnow::CreateSequences(state, tenant, wanted), response);
+  };
+  Scheduler::Sequences claimed;
+  if (!relative.handle.empty()) claimed.emplace_back(relative.handle);
+  return scheduler.Run(std::make_unique<ImmediateJob>(create), claimed, call);
 }
 
-absl::Status ForkSequences(State& state, Tenant& tenant, const v1::ForkSequencesRequest& request,
+absl::Status ForkSequences(const Scope& scope, const v1::ForkSequencesRequest& request,
                            v1::ForkSequencesResponse& response) {
   std::vector<ForkItem> items;
   for (const auto& item : request.items()) {
     items.push_back({item.sequence(), If(item.has_length(), item.length())});
   }
-  return ReplyWith(winnow::ForkSequences(state, tenant, items, request.idempotency_key()),
+  return ReplyWith(winnow::ForkSequences(scope.state, scope.tenant, items,
+                                         request.idempotency_key(), request.read_only()),
                    response);
 }
 
-absl::Status TruncateSequences(State& state, Tenant& tenant,
-                               const v1::TruncateSequencesRequest& request,
+absl::Status TruncateSequences(const Scope& scope, const v1::TruncateSequencesRequest& request,
                                v1::TruncateSequencesResponse& response) {
   std::vector<TruncationItem> items;
   for (const auto& item : request.items()) {
     items.push_back({item.sequence(), item.length(), item.serial()});
   }
-  return ReplyWith(winnow::TruncateSequences(state, tenant, items), response);
+  return ReplyWith(winnow::TruncateSequences(scope.state, scope.tenant, items), response);
 }
 
-absl::Status ReserveSequences(State& state, Tenant& tenant,
-                              const v1::ReserveSequencesRequest& request,
+absl::Status ReserveSequences(const Scope& scope, const v1::ReserveSequencesRequest& request,
                               v1::ReserveSequencesResponse& /*response*/) {
   std::vector<ReservationItem> items;
   for (const auto& item : request.items()) {
     items.push_back({item.sequence(), item.length()});
   }
-  return winnow::ReserveSequences(state, tenant, items);
+  return winnow::ReserveSequences(scope.state, scope.tenant, items);
 }
 
-absl::Status RenewSequences(State& state, Tenant& tenant, const v1::RenewSequencesRequest& request,
-                            v1::RenewSequencesResponse& response) {
-  for (const int i : winnow::RenewSequences(state, tenant, HandlesIn(request))) {
-    response.add_lost(i);
+absl::Status RenewSequences(Engine& engine, const v1::RenewSequencesRequest& request,
+                            v1::RenewSequencesResponse& response, const CallOptions& call) {
+  for (const int i : engine.Renew(call.identity, HandlesIn(request))) response.add_lost(i);
+  return absl::OkStatus();
+}
+
+absl::Status ReleaseSequences(const Scope& scope, const v1::ReleaseSequencesRequest& request,
+                              v1::ReleaseSequencesResponse& /*response*/) {
+  return winnow::ReleaseSequences(scope.tenant, HandlesIn(request), View(request.versions()));
+}
+
+absl::Status DescribeSequences(const Scope& scope, const v1::DescribeSequencesRequest& request,
+                               v1::DescribeSequencesResponse& response) {
+  WINNOW_ASSIGN_OR_RETURN(const Sequences sequences,
+                          UseSequences(scope.state, scope.tenant, HandlesIn(request)));
+  for (const auto& sequence : sequences) {
+    v1::Sequence& out = *response.add_sequences();
+    Encode(*sequence, out);
+    if (!request.return_lineage()) continue;
+    const std::vector<uint64_t>& marks = sequence->lineage.marks();
+    WINNOW_RETURN_IF_ERROR(scope.call.memory->Add(std::ssize(marks) * int64_t{sizeof(uint64_t)}));
+    out.mutable_lineage()->Assign(marks.begin(), marks.end());
   }
   return absl::OkStatus();
-}
-
-absl::Status ReleaseSequences(State& /*state*/, Tenant& tenant,
-                              const v1::ReleaseSequencesRequest& request,
-                              v1::ReleaseSequencesResponse& /*response*/) {
-  winnow::ReleaseSequences(tenant, HandlesIn(request));
-  return absl::OkStatus();
-}
-
-absl::Status DescribeSequences(State& state, Tenant& tenant,
-                               const v1::DescribeSequencesRequest& request,
-                               v1::DescribeSequencesResponse& response) {
-  return ReplyWith(UseSequences(state, tenant, HandlesIn(request)), response);
 }
 
 absl::Status ReadSequence(Scheduler& scheduler, const v1::ReadSequenceRequest& request,
                           v1::ReadSequenceResponse& response, const CallOptions& call) {
   KeysAndValues result;
   auto job = winnow::ReadSequence(request.sequence(), request.layer(), request.start(),
-                                  If(request.has_stop(), request.stop()), result);
+                                  If(request.has_stop(), request.stop()), result, *call.memory);
   WINNOW_RETURN_IF_ERROR(scheduler.Run(std::move(job), SequencesOf(request), call));
   Move(result.k, *response.mutable_k());
   if (result.v) Move(*result.v, *response.mutable_v());
@@ -109,7 +135,7 @@ absl::Status ReadRepresentations(Scheduler& scheduler,
                                  v1::ReadRepresentationsResponse& response,
                                  const CallOptions& call) {
   Representations result;
-  auto job = winnow::ReadRepresentations(request.sequence(), request.layer(), result);
+  auto job = winnow::ReadRepresentations(request.sequence(), request.layer(), result, *call.memory);
   WINNOW_RETURN_IF_ERROR(scheduler.Run(std::move(job), SequencesOf(request), call));
   response.set_start(result.start);
   if (result.means) Move(*result.means, *response.mutable_means());
@@ -123,9 +149,9 @@ absl::Status ReadRepresentations(Scheduler& scheduler,
 }  // namespace
 
 std::vector<Method> SequenceMethods() {
-  return {Immediate(CreateSequences),   Immediate(ForkSequences),  Immediate(TruncateSequences),
-          Immediate(ReserveSequences),  Immediate(RenewSequences), Immediate(ReleaseSequences),
-          Immediate(DescribeSequences), Staged(ReadSequence),      Staged(ReadRepresentations)};
+  return {Staged(CreateSequences),      Immediate(ForkSequences), Immediate(TruncateSequences),
+          Immediate(ReserveSequences),  Direct(RenewSequences),   Control(ReleaseSequences),
+          Immediate(DescribeSequences), Staged(ReadSequence),     Staged(ReadRepresentations)};
 }
 
 }  // namespace winnow::messages

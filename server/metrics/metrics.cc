@@ -1,7 +1,8 @@
 #include "server/metrics/metrics.h"
 
-#include "absl/strings/str_cat.h"
-#include "server/engine/check.h"
+#include <malloc.h>
+
+#include "prometheus/text_serializer.h"
 
 namespace winnow {
 
@@ -9,17 +10,6 @@ Metrics::Bounds Metrics::Doublings(double first, int count) {
   Bounds bounds = {first};
   while (std::ssize(bounds) < count) bounds.push_back(2 * bounds.back());
   return bounds;
-}
-
-absl::StatusOr<int> Metrics::Serve(const std::string& address) {
-  try {
-    exposer_ = std::make_unique<prometheus::Exposer>(address);
-  } catch (const std::exception&) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot serve metrics on ", Quote(address), ": it must be a free HOST:PORT"));
-  }
-  exposer_->RegisterCollectable(registry_);
-  return exposer_->GetListeningPorts().front();
 }
 
 void Metrics::OnRequest(const std::string& method, absl::StatusCode code, Seconds elapsed) {
@@ -54,7 +44,8 @@ void Metrics::OnFetch(int64_t hits, int64_t misses, int64_t bytes) {
   fetched_bytes_.Increment(static_cast<double>(bytes));
 }
 
-void Metrics::OnUsage(const Usage& usage) {
+std::string Metrics::Scrape(Engine& engine) {
+  const Usage usage = engine.usage();
   pool_bytes_.Set(static_cast<double>(usage.device.total_bytes));
   free_bytes_.Set(static_cast<double>(usage.device.free_bytes));
   host_pool_bytes_.Set(static_cast<double>(usage.host.total_bytes));
@@ -62,10 +53,16 @@ void Metrics::OnUsage(const Usage& usage) {
   pages_.Set(static_cast<double>(usage.device.pages + usage.host.pages));
   device_pages_.Set(static_cast<double>(usage.device.pages));
   host_pages_.Set(static_cast<double>(usage.host.pages));
-  draining_.Set(usage.draining ? 1 : 0);
+  draining_.Set(engine.draining() ? 1 : 0);
   caches_.Set(static_cast<double>(usage.caches));
   sequences_.Set(static_cast<double>(usage.sequences));
   stored_.Set(static_cast<double>(usage.stored));
+  Quota& overhead = engine.host_memory().overhead;
+  overhead_bytes_.Set(static_cast<double>(overhead.limit()));
+  overhead_free_bytes_.Set(static_cast<double>(overhead.limit() - overhead.used()));
+  const struct mallinfo2 heap = mallinfo2();
+  heap_bytes_.Set(static_cast<double>(heap.uordblks + heap.hblkhd));
+  return prometheus::TextSerializer().Serialize(registry_.Collect());
 }
 
 }  // namespace winnow

@@ -1,25 +1,22 @@
 #pragma once
 
-#include <memory>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "prometheus/counter.h"
-#include "prometheus/exposer.h"
 #include "prometheus/gauge.h"
 #include "prometheus/histogram.h"
 #include "prometheus/registry.h"
-#include "server/engine/options.h"
+#include "server/engine/engine.h"
 
 namespace winnow {
 
 // What the engine does, as Prometheus metrics. docs/monitoring.md lists them.
 class Metrics final : public Observer {
  public:
-  // Serves /metrics on HOST:PORT, and returns the port.
-  absl::StatusOr<int> Serve(const std::string& address);
+  // In Prometheus's text format.
+  std::string Scrape(Engine& engine);
 
   void OnRequest(const std::string& method, absl::StatusCode code, Seconds elapsed) override;
   void OnQueued(Seconds elapsed) override { queue_seconds_.Observe(elapsed.count()); }
@@ -30,7 +27,6 @@ class Metrics final : public Observer {
   void OnAudit(std::span<const float> kept_mass, double output_error) override;
   void OnFetch(int64_t hits, int64_t misses, int64_t bytes) override;
   void OnAuditDropped() override { audits_dropped_.Increment(); }
-  void OnUsage(const Usage& usage) override;
   void OnStreams(int open) override { streams_.Set(open); }
   void OnLanes(int open) override { lanes_.Set(open); }
 
@@ -51,7 +47,7 @@ class Metrics final : public Observer {
 
   template <typename T>
   prometheus::Family<T>& Family(const std::string& name, const char* help) {
-    return prometheus::detail::Builder<T>().Name("winnow_" + name).Help(help).Register(*registry_);
+    return prometheus::detail::Builder<T>().Name("winnow_" + name).Help(help).Register(registry_);
   }
   Counter& Count(const char* name, const char* help) { return Family<Counter>(name, help).Add({}); }
   Gauge& Level(const char* name, const char* help) { return Family<Gauge>(name, help).Add({}); }
@@ -59,7 +55,7 @@ class Metrics final : public Observer {
     return Family<Histogram>(name, help).Add({}, bounds);
   }
 
-  std::shared_ptr<prometheus::Registry> registry_ = std::make_shared<prometheus::Registry>();
+  prometheus::Registry registry_;
   prometheus::Family<Counter>& requests_ =
       Family<Counter>("requests_total", "Requests, by method and status code.");
   prometheus::Family<Histogram>& request_seconds_ =
@@ -88,6 +84,9 @@ class Metrics final : public Observer {
   Gauge& free_bytes_ = Level("pool_free_bytes", "What is free of the pool.");
   Gauge& host_pool_bytes_ = Level("host_pool_bytes", "The size of the host pool.");
   Gauge& host_free_bytes_ = Level("host_pool_free_bytes", "What is free of the host pool.");
+  Gauge& overhead_bytes_ = Level("overhead_bytes", "The host memory that --max_overhead allows.");
+  Gauge& overhead_free_bytes_ = Level("overhead_free_bytes", "What is free of that.");
+  Gauge& heap_bytes_ = Level("heap_bytes", "All that the process has from malloc.");
   Gauge& pages_ = Level("pages", "Pages in use.");
   prometheus::Family<Gauge>& tier_pages_ = Family<Gauge>("tier_pages", "Pages in use, by tier.");
   Gauge& device_pages_ = tier_pages_.Add({{"tier", "device"}});
@@ -107,7 +106,6 @@ class Metrics final : public Observer {
   absl::Mutex mutex_;
   absl::flat_hash_map<std::pair<std::string, absl::StatusCode>, RequestSeries> series_
       ABSL_GUARDED_BY(mutex_);
-  std::unique_ptr<prometheus::Exposer> exposer_;
 };
 
 }  // namespace winnow

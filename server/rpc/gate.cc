@@ -1,11 +1,12 @@
 #include "server/rpc/gate.h"
 
+#include <sys/stat.h>
+
 #include "absl/hash/hash.h"
-#include "absl/strings/match.h"
 #include "server/engine/check.h"
 #include "server/session.h"
+#include "winnow/address.h"
 #include "winnow/read_file.h"
-#include "winnow/resolve.h"
 #include "winnow/wire.h"
 
 namespace winnow {
@@ -13,35 +14,16 @@ namespace {
 
 absl::Status CheckExposure(const RpcOptions& options) {
   if (!options.tokens.empty() || !options.tls_client_ca.empty() || options.allow_unauthenticated ||
-      absl::StartsWith(options.address, "unix:") ||
-      absl::StartsWith(options.address, "unix-abstract:")) {
+      IsUnixAddress(options.address)) {
     return absl::OkStatus();
   }
-  const auto is_loopback = [](const std::string& number) {
-    return absl::StartsWith(number, "127.") || number == "::1";
-  };
-  const std::set<std::string> numbers = Resolve(HostOf(options.address));
-  if (!numbers.empty() && std::ranges::all_of(numbers, is_loopback)) return absl::OkStatus();
+  WINNOW_ASSIGN_OR_RETURN(const HostPort place, HostPort::Parse("listen", options.address));
+  const std::set<std::string> numbers = Resolve(place.host);
+  if (!numbers.empty() && std::ranges::all_of(numbers, IsLoopback)) return absl::OkStatus();
   return Invalid(
       "listen is %s, which is not loopback: that needs --tokens, --tls_client_ca or "
       "--allow_unauthenticated",
       Quote(options.address));
-}
-
-absl::StatusOr<std::shared_ptr<grpc::ServerCredentials>> CredentialsFor(const RpcOptions& options) {
-  WINNOW_ASSIGN_OR_RETURN(const auto chain,
-                          ReadSetting("tls_certificate", options.tls_certificate));
-  WINNOW_ASSIGN_OR_RETURN(const auto key, ReadSetting("tls_key", options.tls_key));
-  WINNOW_ASSIGN_OR_RETURN(const auto roots, ReadSetting("tls_client_ca", options.tls_client_ca));
-  if (chain.empty() && key.empty() && roots.empty()) return grpc::InsecureServerCredentials();
-  if (chain.empty() || key.empty())
-    return Invalid("TLS needs both --tls_certificate and --tls_key");
-  grpc::SslServerCredentialsOptions tls(
-      roots.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
-                    : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  tls.pem_root_certs = roots;
-  tls.pem_key_cert_pairs.push_back({key, chain});
-  return grpc::SslServerCredentials(tls);
 }
 
 absl::string_view Metadata(const grpc::ServerContext& context, const char* key) {
@@ -52,55 +34,97 @@ absl::string_view Metadata(const grpc::ServerContext& context, const char* key) 
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Gate>> Gate::Create(const RpcOptions& options, Observer& observer) {
+absl::StatusOr<std::unique_ptr<Gate>> Gate::Create(Engine& engine, const RpcOptions& options) {
   WINNOW_RETURN_IF_ERROR(CheckRange("max_streams", options.max_streams, 1, 1 << 20));
   WINNOW_RETURN_IF_ERROR(CheckExposure(options));
-  std::unique_ptr<Gate> gate(new Gate(options.max_streams, observer));
-  WINNOW_ASSIGN_OR_RETURN(gate->credentials_, CredentialsFor(options));
-  if (options.tokens.empty()) return gate;
-  WINNOW_ASSIGN_OR_RETURN(const std::string text, ReadSetting("tokens", options.tokens));
-  absl::StatusOr<Tokens> tokens = Tokens::Parse(text);
-  if (!tokens.ok()) return Invalid("tokens: %s: %s", options.tokens, tokens.status().message());
-  gate->tokens_ = *std::move(tokens);
+  std::unique_ptr<Gate> gate(new Gate(engine, options));
+  if (!options.tokens.empty()) WINNOW_RETURN_IF_ERROR(gate->LoadTokens());
   return gate;
 }
 
-absl::StatusOr<CallOptions> Gate::Admit(const grpc::ServerContext& context,
-                                        const std::string& method) const {
-  std::optional<Identity> identity = Identity();
-  if (tokens_) {
+Gate::Gate(Engine& engine, const RpcOptions& options)
+    : engine_(engine),
+      tokens_path_(options.tokens),
+      streams_(engine, {"streams", "max_streams", options.max_streams}, SessionTable::kThreadBytes,
+               &Observer::OnStreams),
+      unary_calls_({"unary calls", "max_streams", options.max_streams}),
+      control_calls_({"unary calls of control", "max_streams", options.max_streams}) {}
+
+Gate::FileStamp Gate::StampOfTokens() const {
+  struct stat file = {};
+  if (stat(tokens_path_.c_str(), &file) != 0 || !S_ISREG(file.st_mode)) return {};
+  return {static_cast<int64_t>(file.st_ino), file.st_size, file.st_ctim.tv_sec,
+          file.st_ctim.tv_nsec};
+}
+
+absl::Status Gate::LoadTokens() {
+  WINNOW_ASSIGN_OR_RETURN(const std::string text, ReadSetting("tokens", tokens_path_));
+  absl::StatusOr<Tokens> tokens = Tokens::Parse(text);
+  if (!tokens.ok()) return Invalid("tokens: %s: %s", tokens_path_, tokens.status().message());
+  absl::MutexLock lock(&mutex_);
+  tokens_.Replace(*std::move(tokens));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Gate::ReloadTokens() {
+  const FileStamp now = StampOfTokens();
+  // A file that is still being written would revoke the tokens that it has yet to get.
+  if (std::exchange(last_seen_, now) != now || now == loaded_) return false;
+  loaded_ = now;
+  WINNOW_RETURN_IF_ERROR(LoadTokens());
+  return true;
+}
+
+absl::StatusOr<CallOptions> Gate::Identify(const grpc::ServerContext& context) {
+  CallOptions caller;
+  if (!tokens_path_.empty()) {
     constexpr absl::string_view kScheme = "Bearer ";
     const absl::string_view given = Metadata(context, wire::kAuthorizationKey);
     if (!absl::StartsWithIgnoreCase(given, kScheme)) {
-      return Refuse(method, absl::UnauthenticatedError("this server needs a bearer token"));
+      return absl::UnauthenticatedError("this server needs a bearer token");
     }
-    identity = tokens_->Identify(given.substr(kScheme.size()));
-    if (!identity) return Refuse(method, absl::UnauthenticatedError("the token is unknown"));
+    absl::ReaderMutexLock lock(&mutex_);
+    const std::shared_ptr<const Tokens::Grant> grant = tokens_.Find(given.substr(kScheme.size()));
+    if (grant == nullptr) return absl::UnauthenticatedError("the token is unknown");
+    caller.identity = grant->identity;
+    caller.revoked = {grant, &grant->revoked};
   }
   const absl::string_view name = Metadata(context, wire::kClientKey);
-  return CallOptions{
-      .client = absl::HashOf(identity->tenant, name.empty() ? context.peer() : std::string(name)),
-      .identity = *identity};
-}
-
-absl::StatusOr<CallOptions> Gate::OpenStream(const grpc::ServerContext& context) {
-  WINNOW_ASSIGN_OR_RETURN(CallOptions caller, Admit(context, kSessionMethod));
-  absl::MutexLock lock(&mutex_);
-  if (auto room = CheckLimit("streams", streams_ + 1, max_streams_, "max_streams"); !room.ok()) {
-    return Refuse(kSessionMethod, room);
-  }
-  observer_.OnStreams(++streams_);
+  caller.client =
+      absl::HashOf(caller.identity.tenant, name.empty() ? context.peer() : std::string(name));
   return caller;
 }
 
-void Gate::CloseStream() {
-  absl::MutexLock lock(&mutex_);
-  observer_.OnStreams(--streams_);
+template <typename Admit>
+auto Gate::CountRefusal(const std::string& method, const Admit& admit) {
+  auto admitted = admit();
+  if (!admitted.ok()) {
+    engine_.options().observer->OnRequest(method, admitted.status().code(), Seconds(0));
+  }
+  return admitted;
 }
 
-absl::Status Gate::Refuse(const std::string& method, absl::Status status) const {
-  observer_.OnRequest(method, status.code(), Seconds(0));
-  return status;
+absl::StatusOr<Gate::Stream> Gate::AdmitStream(const grpc::ServerContext& context) {
+  return CountRefusal(kSessionMethod, [&]() -> absl::StatusOr<Stream> {
+    Stream stream;
+    WINNOW_ASSIGN_OR_RETURN(stream.caller, Identify(context));
+    WINNOW_ASSIGN_OR_RETURN(stream.place, streams_.Take(stream.caller.identity));
+    return stream;
+  });
+}
+
+absl::StatusOr<Gate::UnaryCall> Gate::AdmitUnary(const grpc::ServerContext& context,
+                                                 const std::string& method, bool control) {
+  return CountRefusal(method, [&]() -> absl::StatusOr<UnaryCall> {
+    UnaryCall call;
+    WINNOW_ASSIGN_OR_RETURN(call.caller, Identify(context));
+    const Identity& identity = call.caller.identity;
+    WINNOW_ASSIGN_OR_RETURN(call.place, (control ? control_calls_ : unary_calls_).Take(identity));
+    WINNOW_ASSIGN_OR_RETURN(
+        call.thread_memory,
+        engine_.host_memory().overhead.Take(identity, control ? 0 : SessionTable::kThreadBytes));
+    return call;
+  });
 }
 
 }  // namespace winnow

@@ -1,56 +1,64 @@
 #pragma once
 
+#include <array>
 #include <memory>
-#include <optional>
 #include <string>
 
-#include "absl/synchronization/mutex.h"
 #include "grpcpp/grpcpp.h"
+#include "server/rpc/options.h"
 #include "server/rpc/tokens.h"
+#include "server/session_table.h"
 
 namespace winnow {
 
-struct RpcOptions {
-  // HOST:PORT, where port 0 picks a free one, or unix:PATH.
-  std::string address = "127.0.0.1:50051";
-  // Paths, each of which may be empty.
-  std::string tokens;
-  std::string tls_certificate;
-  std::string tls_key;
-  std::string tls_client_ca;
-  // Lets `address` be beyond loopback with neither tokens nor client certificates.
-  bool allow_unauthenticated = false;
-  // The most sessions, and apart from those the most unary calls.
-  int max_streams = 1024;
-};
-
-// Who may call. Thread-safe.
+// Who may call, and how many at once. Refusals are told to the observer. Thread-safe.
 class Gate {
  public:
-  static absl::StatusOr<std::unique_ptr<Gate>> Create(const RpcOptions& options,
-                                                      Observer& observer);
+  // In these two, `caller` has the client and its identity.
+  struct Stream {
+    CallOptions caller;
+    std::unique_ptr<SessionTable::Place> place;
+  };
+  struct UnaryCall {
+    CallOptions caller;
+    Quota::Hold place;
+    Quota::Hold thread_memory;
+  };
 
-  const std::shared_ptr<grpc::ServerCredentials>& credentials() const { return credentials_; }
+  static absl::StatusOr<std::unique_ptr<Gate>> Create(Engine& engine, const RpcOptions& options);
 
-  // The caller's client and identity. A refusal is counted under `method`.
-  absl::StatusOr<CallOptions> Admit(const grpc::ServerContext& context,
-                                    const std::string& method) const;
-  // The same for a session, which takes a place until it is closed.
-  absl::StatusOr<CallOptions> OpenStream(const grpc::ServerContext& context)
-      ABSL_LOCKS_EXCLUDED(mutex_);
-  void CloseStream() ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<Stream> AdmitStream(const grpc::ServerContext& context);
+  // Calls of control have places of their own, so that no work can crowd them out.
+  absl::StatusOr<UnaryCall> AdmitUnary(const grpc::ServerContext& context,
+                                       const std::string& method, bool control);
+
+  // Takes up the file of tokens if it has changed, and has then stayed the same since the last call
+  // of this. Returns whether it did. After an error, the tokens are as before. For one thread.
+  absl::StatusOr<bool> ReloadTokens() ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
-  Gate(int max_streams, Observer& observer) : max_streams_(max_streams), observer_(observer) {}
+  // What changes when a file is written or replaced.
+  using FileStamp = std::array<int64_t, 4>;
 
-  absl::Status Refuse(const std::string& method, absl::Status status) const;
+  Gate(Engine& engine, const RpcOptions& options);
 
-  const int max_streams_;
-  Observer& observer_;
-  std::shared_ptr<grpc::ServerCredentials> credentials_;
-  std::optional<Tokens> tokens_;
+  FileStamp StampOfTokens() const;
+  absl::Status LoadTokens() ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<CallOptions> Identify(const grpc::ServerContext& context)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  template <typename Admit>
+  auto CountRefusal(const std::string& method, const Admit& admit);
+
+  Engine& engine_;
+  const std::string tokens_path_;
+  SessionTable streams_;
+  Quota unary_calls_;
+  Quota control_calls_;
+  FileStamp loaded_ = StampOfTokens();
+  FileStamp last_seen_ = loaded_;
+
   absl::Mutex mutex_;
-  int streams_ ABSL_GUARDED_BY(mutex_) = 0;
+  Tokens tokens_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace winnow

@@ -13,6 +13,6 @@ namespace winnow {
 using Services = std::vector<std::unique_ptr<grpc::Service>>;
 
 // All but SessionService. `lanes` may be null.
-Services CreateUnaryServices(Engine& engine, const Gate& gate, LaneServer* lanes);
+Services CreateUnaryServices(Engine& engine, Gate& gate, LaneServer* lanes);
 
 }  // namespace winnow

@@ -1,5 +1,7 @@
 #include "server/rpc/stream.h"
 
+#include "winnow/status_macros.h"
+
 namespace winnow {
 
 bool GrpcStream::Accept(Service& service) {
@@ -10,18 +12,27 @@ bool GrpcStream::Accept(Service& service) {
 }
 
 void GrpcStream::Serve(Gate& gate) {
-  absl::StatusOr<CallOptions> caller = gate.OpenStream(context_);
-  if (caller.ok()) {
-    caller->cancelled = [this] { return ended_.over.HasBeenNotified(); };
-    ServeSession(engine_, *this, *caller);
-    gate.CloseStream();
-  }
+  const absl::Status status = ServeCalls(gate);
   Poller::Event finished;
-  frames_.Finish({static_cast<grpc::StatusCode>(caller.status().code()),
-                  std::string(caller.status().message())},
+  frames_.Finish({static_cast<grpc::StatusCode>(status.code()), std::string(status.message())},
                  &finished);
   poller_.Await(finished);
   poller_.Await(ended_);
+}
+
+absl::Status GrpcStream::ServeCalls(Gate& gate) {
+  WINNOW_ASSIGN_OR_RETURN(Gate::Stream admitted, gate.AdmitStream(context_));
+  auto& [caller, place] = admitted;
+  place->Occupy([this] { context_.TryCancel(); });
+  caller.cancelled = [this] { return ended_.over.HasBeenNotified(); };
+  ServeSession(engine_, *this, *place, caller);
+  if (caller.revoked == nullptr || !*caller.revoked) return absl::OkStatus();
+  return absl::UnavailableError("the session's token has been revoked or changed");
+}
+
+void GrpcStream::Cancel() {
+  context_.TryCancel();
+  poller_.Drive(ended_);
 }
 
 bool GrpcStream::Read(v1::SessionRequest& request) {

@@ -22,6 +22,8 @@ class GrpcStream final : public SessionStream {
   bool Accept(Service& service);
   // After that, until the stream ends.
   void Serve(Gate& gate);
+  // Or in place of that, by the thread that drives the poller.
+  void Cancel();
 
   bool Read(v1::SessionRequest& request) override;
   bool Write(v1::SessionResponse& response) override;
@@ -33,6 +35,7 @@ class GrpcStream final : public SessionStream {
     std::array<std::byte, wire::kStreamRegionBytes> bytes;
   };
 
+  absl::Status ServeCalls(Gate& gate);
   // Only a stream that uses its region has any.
   std::byte* Memory();
 

@@ -1,5 +1,7 @@
 #include "server/rpc/tokens.h"
 
+#include <openssl/crypto.h>
+
 #include <algorithm>
 
 #include "absl/strings/ascii.h"
@@ -16,15 +18,12 @@ constexpr int kLeastTokenBytes = 16;
 constexpr int kMostTokenBytes = 4096;
 constexpr int kMostTenantBytes = 64;
 
-// Its time does not tell how much of a guess was right.
-bool SameSecret(absl::string_view secret, absl::string_view guess) {
-  if (secret.size() != guess.size()) return false;
-  int difference = 0;
-  for (size_t i = 0; i < secret.size(); ++i) difference |= secret[i] ^ guess[i];
-  return difference == 0;
-}
-
 }  // namespace
+
+bool Tokens::SameSecret::operator()(const std::string& secret, const std::string& guess) const {
+  return secret.size() == guess.size() &&
+         CRYPTO_memcmp(secret.data(), guess.data(), secret.size()) == 0;
+}
 
 absl::StatusOr<Tokens> Tokens::Parse(absl::string_view text) {
   if (absl::StrContains(text, '\0')) return Invalid("it must be UTF-8, and has a zero byte");
@@ -41,7 +40,12 @@ absl::StatusOr<Tokens> Tokens::Parse(absl::string_view text) {
       return Invalid("line %d: %s", number, status.message());
     }
   }
-  if (tokens.entries_.empty()) return Invalid("it has no token, and must have at least one");
+  if (tokens.grants_.empty()) return Invalid("it has no token, and must have at least one");
+  const std::string& some_tenant = tokens.grants_.begin()->second->identity.tenant;
+  const bool sole = std::ranges::all_of(tokens.grants_, [&](const auto& entry) {
+    return entry.second->identity.tenant == some_tenant;
+  });
+  for (const auto& [token, grant] : tokens.grants_) grant->identity.sole_tenant = sole;
   return tokens;
 }
 
@@ -61,17 +65,26 @@ absl::Status Tokens::Add(const std::vector<absl::string_view>& words) {
     return Invalid("the token must be printable ASCII");
   if (!std::ranges::all_of(tenant, absl::ascii_isgraph))
     return Invalid("the tenant must be printable ASCII");
-  if (Identify(token))
-    return Invalid("its token is on an earlier line too, and may appear only once");
-  entries_.push_back({std::string(token), {std::string(tenant), admin}});
-  return absl::OkStatus();
+  std::shared_ptr<Grant> grant(new Grant{{std::string(tenant), admin}});
+  if (grants_.emplace(std::string(token), std::move(grant)).second) return absl::OkStatus();
+  return Invalid("its token is on an earlier line too, and may appear only once");
 }
 
-std::optional<Identity> Tokens::Identify(absl::string_view token) const {
-  for (const Entry& entry : entries_) {
-    if (SameSecret(entry.token, token)) return entry.identity;
+std::shared_ptr<const Tokens::Grant> Tokens::Find(absl::string_view token) const {
+  const auto found = grants_.find(std::string(token));
+  return found == grants_.end() ? nullptr : found->second;
+}
+
+void Tokens::Replace(Tokens newer) {
+  for (const auto& [token, grant] : grants_) {
+    const auto found = newer.grants_.find(token);
+    if (found != newer.grants_.end() && found->second->identity == grant->identity) {
+      found->second = grant;
+    } else {
+      grant->revoked = true;
+    }
   }
-  return std::nullopt;
+  *this = std::move(newer);
 }
 
 }  // namespace winnow

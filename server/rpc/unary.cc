@@ -1,4 +1,5 @@
 // The unary calls, each of which just hands its request on.
+#include "server/engine/check.h"
 #include "server/messages/execute.h"
 #include "server/rpc/services.h"
 #include "winnow/v1/admin.grpc.pb.h"
@@ -20,35 +21,54 @@ grpc::Status Refuse(grpc::ServerContext& context, const absl::Status& status) {
   return {static_cast<grpc::StatusCode>(error.code()), error.message()};
 }
 
+// gRPC receives a plain unary call's message before any handler runs. These are "streamed", so a
+// caller whom the gate refuses has sent little.
 template <typename Generated>
-class Forwarder : public Generated::Service {
+class Forwarder : public Generated::StreamedUnaryService {
  public:
-  Forwarder(Engine& engine, const Gate& gate) : engine_(engine), gate_(gate) {}
+  Forwarder(Engine& engine, Gate& gate) : engine_(engine), gate_(gate) {}
 
  protected:
-  grpc::Status Forward(const char* method, grpc::ServerContext& context,
-                       const wire::Message& request, wire::Message& response) {
-    absl::StatusOr<CallOptions> call = gate_.Admit(context, method);
-    if (!call.ok()) return Refuse(context, call.status());
+  // `run` takes the request, the response and the call's options.
+  template <typename Request, typename Response>
+  grpc::Status Serve(const char* method, grpc::ServerContext& context,
+                     grpc::ServerUnaryStreamer<Request, Response>& stream, const auto& run) {
+    auto admitted = gate_.AdmitUnary(context, method, messages::IsControl(Request::descriptor()));
+    if (!admitted.ok()) return Refuse(context, admitted.status());
+    RequestMemory memory(engine_.host_memory(), admitted->caller.identity);
+    Request request;
+    if (!stream.Read(&request)) return {grpc::INTERNAL, "the call has no message that parses"};
+    CallOptions call = admitted->caller;
+    call.memory = &memory;
     // gRPC itself cancels a call whose deadline has passed.
-    call->cancelled = [&] { return context.IsCancelled(); };
-    absl::Status status = messages::Execute(engine_, request, response, *call);
+    call.cancelled = [&] { return context.IsCancelled(); };
+    Response response;
+    absl::Status status = run(request, response, call);
     if (status.ok() && response.ByteSizeLong() > std::numeric_limits<int>::max()) {
       status =
           absl::ResourceExhaustedError("the reply is over 2 GiB: repeat the call on a session");
     }
-    return status.ok() ? grpc::Status::OK : Refuse(context, status);
+    if (!status.ok()) return Refuse(context, status);
+    stream.Write(response);
+    return grpc::Status::OK;
+  }
+
+  auto Execute() {
+    return [this](const wire::Message& request, wire::Message& response, const CallOptions& call) {
+      return messages::Execute(engine_, request, response, call);
+    };
   }
 
  private:
   Engine& engine_;
-  const Gate& gate_;
+  Gate& gate_;
 };
 
-#define WINNOW_FORWARD(Method)                                                          \
-  grpc::Status Method(grpc::ServerContext* context, const v1::Method##Request* request, \
-                      v1::Method##Response* response) override {                        \
-    return Forward(#Method, *context, *request, *response);                             \
+#define WINNOW_FORWARD(Method)                                                                 \
+  grpc::Status Streamed##Method(                                                               \
+      grpc::ServerContext* context,                                                            \
+      grpc::ServerUnaryStreamer<v1::Method##Request, v1::Method##Response>* stream) override { \
+    return Serve(#Method, *context, *stream, Execute());                                       \
   }
 
 struct Attention final : Forwarder<v1::AttentionService> {
@@ -114,38 +134,38 @@ struct Admin final : Forwarder<v1::AdminService> {
 
 #undef WINNOW_FORWARD
 
-class Lanes final : public v1::LaneService::Service {
+class Lanes final : public Forwarder<v1::LaneService> {
  public:
-  Lanes(LaneServer* lanes, const Gate& gate) : lanes_(lanes), gate_(gate) {}
+  Lanes(Engine& engine, Gate& gate, LaneServer* lanes) : Forwarder(engine, gate), lanes_(lanes) {}
 
-  grpc::Status OpenLane(grpc::ServerContext* context, const v1::OpenLaneRequest* /*request*/,
-                        v1::OpenLaneResponse* response) override {
-    const absl::StatusOr<CallOptions> caller = gate_.Admit(*context, "OpenLane");
-    if (!caller.ok()) return Refuse(*context, caller.status());
-    if (lanes_ == nullptr) {
-      return {grpc::FAILED_PRECONDITION, "this server has no shared memory (--lane_listen)"};
-    }
-    const absl::StatusOr<std::string> ticket = lanes_->IssueTicket(*caller);
-    if (!ticket.ok()) return Refuse(*context, ticket.status());
-    response->set_socket(lanes_->socket());
-    response->set_ticket(*ticket);
-    return grpc::Status::OK;
+  grpc::Status StreamedOpenLane(
+      grpc::ServerContext* context,
+      grpc::ServerUnaryStreamer<v1::OpenLaneRequest, v1::OpenLaneResponse>* stream) override {
+    const auto open = [this](const v1::OpenLaneRequest& /*request*/, v1::OpenLaneResponse& response,
+                             const CallOptions& call) -> absl::Status {
+      if (lanes_ == nullptr) return Unready("this server has no shared memory (--lane_listen)");
+      const CallOptions caller = {
+          .client = call.client, .identity = call.identity, .revoked = call.revoked};
+      WINNOW_ASSIGN_OR_RETURN(*response.mutable_ticket(), lanes_->IssueTicket(caller));
+      response.set_socket(lanes_->socket());
+      return absl::OkStatus();
+    };
+    return Serve("OpenLane", *context, *stream, open);
   }
 
  private:
   LaneServer* lanes_;
-  const Gate& gate_;
 };
 
 }  // namespace
 
-Services CreateUnaryServices(Engine& engine, const Gate& gate, LaneServer* lanes) {
+Services CreateUnaryServices(Engine& engine, Gate& gate, LaneServer* lanes) {
   Services services;
   services.push_back(std::make_unique<Attention>(engine, gate));
   services.push_back(std::make_unique<Caches>(engine, gate));
   services.push_back(std::make_unique<Operators>(engine, gate));
   services.push_back(std::make_unique<Admin>(engine, gate));
-  services.push_back(std::make_unique<Lanes>(lanes, gate));
+  services.push_back(std::make_unique<Lanes>(engine, gate, lanes));
   return services;
 }
 

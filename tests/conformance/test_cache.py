@@ -54,9 +54,9 @@ def test_reading_returns_what_was_written(make_rig, dtype):
 
 def test_a_latent_is_stored_once(make_rig):
     rig = make_rig(kv_heads=1, head_dim=576, value_dim=512, value_in_key=True, dtype="bfloat16")
+    before = rig.client.status().free_bytes
     sequence = rig.sequence(40_000)
-    status = rig.client.status()
-    assert status.total_bytes - status.free_bytes < 40_000 * 576 * 2 * 1.1
+    assert before - rig.client.status().free_bytes < 40_000 * 576 * 2 * 1.1
     assert sequence.read(stop=1)[1] is None
 
 

@@ -79,6 +79,31 @@ def test_nothing_follows_a_failed_write_unnoticed(make_rig):
     rig.step([sequence])
 
 
+def test_nothing_else_hides_a_failed_write(make_rig, tmp_path):
+    rig = make_rig()
+    a, b = rig.sequence(10), rig.sequence(10)
+    k, v = rig.kv(2)
+
+    async def submit_and_give_up():
+        async def wait():
+            await rig.cache.submit.append([a, b], 0, k[:, :1], v)
+
+        task = asyncio.create_task(wait())
+        await asyncio.sleep(0)
+        return task.cancel() or task.exception() is None
+
+    # An await that finds the answer there has nothing to be cancelled in, and raises.
+    while not asyncio.run(submit_and_give_up()):
+        pass
+    for use in (a.fork, lambda: a.save(tmp_path / "a"), lambda: a.move(rig.client)):
+        with pytest.raises(winnow.FailedPreconditionError, match="earlier write"):
+            use()
+    for sequence in (a, b):
+        with pytest.raises(winnow.FailedPreconditionError, match="earlier write"):
+            rig.step([sequence])
+    rig.step([a, b])
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize("spec", [{}, {"value_in_key": True, "head_dim": 128, "value_dim": 64}])
 def test_a_long_ragged_append_arrives_in_parts(make_rig, spec):

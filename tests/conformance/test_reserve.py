@@ -77,3 +77,69 @@ def test_a_refused_reservation_changes_nothing(client):
     assert [one.describe().reserved for one in (a, b, c)] == [500] * 3
     cache.reserve([a, b, c], 0)
     assert client.status().pages_in_use == 0
+
+
+@pytest.mark.parametrize("length", [0, 1000, 2990])
+def test_a_reservation_outlasts_a_fork_and_a_truncation(make_rig, length):
+    rig = make_rig()
+    sequence = rig.sequence(3000)
+    sequence.reserve(5000)
+    fork = rig.fork(sequence)
+    hogs = fill(rig)
+    rig.truncate(sequence, length)
+    hogs += fill(rig)
+    rig.append(sequence, *rig.kv(4999 - length))
+    rig.step([sequence])
+    rig.attend([fork], rig.q(1))
+
+
+def test_a_truncation_that_would_break_a_reservation_is_refused(make_rig):
+    rig = make_rig()
+    sequence = rig.sequence(3000)
+    sequence.reserve(5000)
+    hogs = fill(rig)
+    fork = sequence.fork()
+    with pytest.raises(winnow.ResourceExhaustedError, match="pages for its reservation"):
+        sequence.truncate(1000)
+    fork.release()
+    rig.truncate(sequence, 1000)
+    hogs += fill(rig)
+    rig.append(sequence, *rig.kv(4000))
+
+
+def test_a_fork_reserves_only_what_it_adds(make_rig):
+    rig = make_rig()
+    forks = rig.cache.fork([rig.sequence(20_000)] * 8)
+    rig.cache.reserve(forks, 20_500)
+    assert [fork.describe().reserved for fork in forks] == [20_500] * 8
+
+
+def fill_and_release_most(rig):
+    """Sequences that grew side by side, of which one in 16 is left."""
+    sequences = rig.cache.create_sequences(32)
+    k, v = rig.kv(32 * 64)
+    with contextlib.suppress(winnow.ResourceExhaustedError):
+        while True:
+            rig.cache.append(sequences, 0, k, v, lengths=64)
+    rig.cache.release([one for i, one in enumerate(sequences) if i % 16])
+    return sequences[::16]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [{"head_dim": 8}, {"kv_heads": 3, "head_dim": 80}, {"head_dim": 32, "representation": "mean"}],
+    ids=str,
+)
+@pytest.mark.parametrize("reserved", [False, True])
+def test_free_bytes_are_there_for_any_shape(make_rig, spec, reserved):
+    survivors = fill_and_release_most(make_rig())
+    rig = make_rig(layers=3, **spec)
+    status = rig.client.status()
+    assert status.free_bytes > 0.8 * status.total_bytes
+    tokens = status.free_bytes // rig.cache.describe().bytes_per_token
+    sequence = rig.cache.create_sequence(reserve=tokens * reserved)
+    for start in range(0, tokens, 1000):
+        k, v = rig.kv(min(1000, tokens - start))
+        for layer in range(3):
+            rig.cache.append(sequence, layer, k, v, lengths=len(k))
+    assert (sequence.length(2), survivors[0].length() > 0) == (tokens, True)

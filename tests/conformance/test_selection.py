@@ -230,3 +230,22 @@ def test_a_forks_first_unit_is_completed_by_a_sparse_step(make_rig, representati
     rig = make_rig(representation=representation)
     parent = rig.sequence(1279)
     rig.step([rig.fork(parent), parent], selection=Selection(budget=512))
+
+
+@pytest.mark.parametrize(
+    ("representation", "method"),
+    [*((name, "blocks") for name in REPRESENTATIONS), ("sketch", "sample")],
+)
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+def test_a_key_that_is_not_finite_hides_no_needle(make_rig, representation, method, poison):
+    """It is a sink, far from the needle, in its group, in its block, or recent."""
+    rig = make_rig(representation=representation, group=1, dtype="bfloat16")
+    for position in (3, 700, 2060, 2101, 3990):
+        q, (k, v) = rig.q(1), rig.kv(4000)
+        k[2100], v[2100] = 3 * q[0], 7
+        k[position, :, 5] = poison
+        sequence = rig.cache.create_sequence()
+        rig.cache.append([sequence], 0, k, v, lengths=4000)
+        selection = Selection(budget=400, method=method)
+        for head in oracle.wide(rig.cache.attend([sequence], 0, q, selection=selection).output[0]):
+            assert np.isnan(head).all() or np.allclose(head, 7, atol=0.1), position

@@ -30,7 +30,7 @@ TEST_F(ArenaTest, APageLivesUntilItsLastReference) {
   EXPECT_EQ(arena_.pages_in_use(), 0);
 }
 
-TEST_F(ArenaTest, EmptySlabsServeAnySize) {
+TEST_F(ArenaTest, WhatPagesLeaveServesAnySize) {
   std::vector<Page> pages;
   for (auto page = account_.Allocate(kKiB); page.ok(); page = account_.Allocate(kKiB))
     pages.push_back(*page);
@@ -41,18 +41,15 @@ TEST_F(ArenaTest, EmptySlabsServeAnySize) {
   EXPECT_FALSE(account_.Allocate(arena_.total_bytes() + 1).ok());
 }
 
-// Such as the pages of 40 KV heads, of which one would leave over a third of a slab unused.
-TEST(LargeArenaTest, ManyPagesOfAnAwkwardSizeFillIt) {
-  constexpr int64_t kBytes = 1 << 30;
-  const auto memory = std::make_unique_for_overwrite<std::byte[]>(kBytes);
-  Arena arena({memory.get(), kBytes});
-  Account account(arena, "memory");
+TEST_F(ArenaTest, TheGapsBetweenSurvivorsServeAnotherSize) {
   std::vector<Page> pages;
-  const auto allocate = [&] { return account.Allocate(1280 * kKiB, /*many=*/true); };
-  for (auto page = allocate(); page.ok(); page = allocate()) pages.push_back(*page);
-  EXPECT_GE(std::ssize(pages) * 1280 * kKiB, kBytes / 32 * 31);
-  pages.clear();
-  EXPECT_EQ(arena.free_bytes(), kBytes);
+  while (pages.size() < 256) pages.push_back(*account_.Allocate(16 * kKiB));
+  for (size_t i = 0; i < pages.size(); ++i) {
+    if (i % 16 != 0) pages[i] = {};
+  }
+  EXPECT_EQ(arena_.CountRoomFor(40 * kKiB), 16 * 6);
+  for (int i = 0; i < 16 * 6; ++i) pages.push_back(*account_.Allocate(40 * kKiB));
+  EXPECT_EQ(arena_.free_bytes(), 0);
 }
 
 TEST_F(ArenaTest, RandomPagesNeverOverlap) {

@@ -61,13 +61,29 @@ TEST_F(EngineTest, AWriteThatOvertakesPartsWins) {
 TEST_F(EngineTest, TheQueueIsBoundedInBytes) {
   const std::string handle = Create();
   {
-    Quota::Hold other(engine_->quota());
-    ASSERT_TRUE(other.GrowTo(1000 << 10).ok());
+    const Quota::Hold other = *engine_->host_memory().queue.Take({}, 1000 << 10);
     EXPECT_TRUE(absl::IsResourceExhausted(AppendWhole(Append(handle, 0, 1000, 1), 1)));
     EXPECT_TRUE(AppendWhole(Append(handle, 0, 10, 1), 1).ok());
   }
   // Alone, a request may be larger than the bound.
   EXPECT_TRUE(AppendWhole(Append(handle, 10, 20'000, 2), 1).ok());
+}
+
+TEST(QuotaTest, EachTenantLeavesRoomForOthers) {
+  Quota quota({"places", "flag", 100});
+  const auto take_all = [&](const Identity& identity) {
+    Quota::Hold hold(quota, identity);
+    while (hold.Add(1).ok()) {
+    }
+    return hold;
+  };
+  EXPECT_EQ(take_all({}).amount(), 100);
+  const Quota::Hold first = take_all({.tenant = "a", .sole_tenant = false});
+  const Quota::Hold second = take_all({.tenant = "b", .sole_tenant = false});
+  EXPECT_EQ(first.amount(), 75);
+  EXPECT_EQ(second.amount(), 18);
+  EXPECT_EQ(take_all({.tenant = "c", .sole_tenant = false}).amount(), 5);
+  EXPECT_EQ(quota.used(), 93);
 }
 
 TEST_F(EngineTest, ARequestNeedsItsOwnKindOfResponse) {

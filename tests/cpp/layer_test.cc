@@ -41,9 +41,9 @@ class LayerTest : public testing::TestWithParam<int> {
     return true;
   }
 
-  void Truncate(Modelled& sequence, int length) const {
+  void Truncate(Modelled& sequence, int length) {
     if (length < sequence.layer.ShortestTruncation(layout_)) length = 0;
-    sequence.layer.Truncate(layout_, length);
+    sequence.layer.Truncate(layout_, length, spares_);
     sequence.tokens.resize(length);
   }
 
@@ -78,7 +78,7 @@ class LayerTest : public testing::TestWithParam<int> {
                           .layers = 1,
                           .window = GetParam(),
                           .rollback = GetParam() > 0 ? 100 : 0};
-  std::vector<std::byte> memory_ = std::vector<std::byte>(1 << 20);
+  std::vector<std::byte> memory_ = std::vector<std::byte>(1 << 19);
   Arena arena_{memory_};
   Memory accounts_{{arena_, "memory"}, {arena_, "host_memory"}};
   const PagePool pool_ = layout_.PoolIn(accounts_);

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "grpc/health/v1/health.grpc.pb.h"
+#include "grpcpp/grpcpp.h"
 #include "server/metrics/log.h"
 #include "tests/cpp/wrapped_backend.h"
 #include "winnow/v1/operators.grpc.pb.h"

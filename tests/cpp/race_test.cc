@@ -107,7 +107,7 @@ TEST_F(RaceTest, ALeaseDoesNotEndUnderALaunch) {
   EXPECT_EQ(ExpiredAfter(std::chrono::seconds(61)), 1);
 }
 
-TEST_F(RaceTest, ACancelledWriteThatHasStartedLandsWhole) {
+TEST_F(RaceTest, ACancelledWriteThatIsAllStagedLandsWhole) {
   std::atomic<bool> cancelled = false;
   std::string written;
   const auto cancel = [&](const std::string& handle) {

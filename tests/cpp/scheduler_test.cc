@@ -33,6 +33,7 @@ class LoggingJob final : public Job {
     if (lengthy()) log_ += std::to_string(std::exchange(launch.allowance, 0));
     return --launches_ == 0;
   }
+  void Undo() override { log_ += "undone"; }
 
  private:
   char name_;
@@ -199,10 +200,24 @@ TEST_F(SchedulerTest, ExpiredAndCancelledJobsNeverStart) {
   EXPECT_EQ(log_, "c|");
 }
 
-TEST_F(SchedulerTest, AJobThatHasStartedRunsToItsEnd) {
+TEST_F(SchedulerTest, AShortJobThatHasStartedRunsToItsEnd) {
   Submit('a', 3, {}, {.cancelled = [this] { return !log_.empty(); }});
   EXPECT_THAT(Resume(), ElementsAre(kOk));
   EXPECT_EQ(log_, "a|a|a|");
+}
+
+TEST_F(SchedulerTest, ALengthyJobIsUndoneAtItsNextSlice) {
+  Submit('A', 9, {}, {.cancelled = [this] { return log_.size() > 4; }});
+  now_ = now_.load() + std::chrono::seconds(1);
+  EXPECT_THAT(Resume(), ElementsAre(kCancelled));
+  EXPECT_EQ(log_, "A16|A16|undone");
+}
+
+TEST_F(SchedulerTest, TenantsTakeTurnsHoweverManyClientsTheyHave) {
+  for (const char name : {'A', 'B', 'C'}) Submit(name, 1, {}, {.client = uint64_t{1} + name});
+  Submit('X', 2, {}, {.identity = {.tenant = "other"}});
+  Resume();
+  EXPECT_EQ(log_, "A16|X16|B16|X16|C16|");
 }
 
 TEST_F(SchedulerTest, AFullQueueRefusesAtOnce) {

@@ -15,13 +15,11 @@ TEST(TokensTest, AnyEditorsFileWorks) {
        }) {
     const absl::StatusOr<Tokens> tokens = Tokens::Parse(text);
     ASSERT_TRUE(tokens.ok()) << tokens.status();
-    EXPECT_THAT(tokens->Identify("0123456789abcdef"),
-                testing::Optional(testing::FieldsAre("ads", false)));
-    EXPECT_THAT(tokens->Identify("0123456789#bcdeg"),
-                testing::Optional(testing::FieldsAre("ops", true)));
+    EXPECT_EQ(tokens->Find("0123456789abcdef")->identity, (Identity{"ads", false, false}));
+    EXPECT_EQ(tokens->Find("0123456789#bcdeg")->identity, (Identity{"ops", true, false}));
     for (const char* other :
          {"", "ads", "0123456789abcde", "0123456789abcdefg", "0123456789ABCDEF"}) {
-      EXPECT_FALSE(tokens->Identify(other));
+      EXPECT_FALSE(tokens->Find(other));
     }
   }
 }

@@ -12,6 +12,7 @@ class WrappedBackend : public Backend {
 
   std::string device() const override { return inner_->device(); }
   std::string device_name() const override { return inner_->device_name(); }
+  int heads_per_pass() const override { return inner_->heads_per_pass(); }
   absl::StatusOr<Buffer> Allocate(size_t bytes) override { return inner_->Allocate(bytes); }
   absl::StatusOr<Buffer> AllocateHost(size_t bytes) override { return inner_->AllocateHost(bytes); }
   absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) override {

@@ -73,9 +73,11 @@ void FuzzSession(Bytes bytes) {
                                                            .workspace_bytes = 16 * kMiB,
                                                            .max_request_bytes = 4 * kMiB,
                                                            .max_batch = 16,
+                                                           .max_overhead_bytes = 64 * kMiB,
                                                            .now = [&] { return now.load(); }});
   ScriptedStream stream(bytes);
-  ServeSession(*engine, stream, {});
+  SessionTable sessions(*engine, {"sessions", "", 1}, 0, &Observer::OnStreams);
+  ServeSession(*engine, stream, **sessions.Take({}), {});
   now = now.load() + std::chrono::days(2);
   engine->ExpireLeases();
   const Usage usage = engine->usage();

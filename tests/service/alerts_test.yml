@@ -15,6 +15,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'up{job="winnow",pod="winnow-0",instance="bad"}', values: 1x20 stale }
+      - { series: 'up{job="winnow",pod="winnow-1",instance="old"}', values: 1x20 stale }
+      - { series: 'up{job="winnow",pod="winnow-1",instance="good"}', values: _x22 1x40 }
+    alert_rule_test:
+      - alertname: WinnowDown
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: { job: winnow, pod: winnow-0, instance: bad, severity: critical }
+            exp_annotations:
+              summary: bad does not answer, and its sequences may be lost.
+
+  - interval: 1m
+    input_series:
       - { series: 'winnow_queue_seconds_count{instance="bad"}', values: 9x20 1+1x5 1+1x30 }
       - { series: 'winnow_queue_seconds_count{instance="good"}', values: 9x20 1+1x40 }
     alert_rule_test:

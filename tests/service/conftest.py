@@ -11,13 +11,13 @@ import winnow
 
 @pytest.fixture
 def start():
-    """The servers are killed at the end, since each HTTP port takes two seconds to close."""
+    """The servers are killed at the end, whatever state a test has left them in."""
     usual = {"device": "cpu", "memory": "64MiB", "health_listen": "127.0.0.1:0"}
     with contextlib.ExitStack() as servers:
 
         def start_one(**flags):
             server = winnow.LocalServer(**usual | flags)
-            servers.callback(server.process.wait)
+            servers.callback(server.process.communicate)
             servers.callback(server.process.kill)
             return server
 

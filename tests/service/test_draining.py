@@ -57,14 +57,16 @@ def test_a_timeout_or_another_signal_ends_the_drain(start, timeout, second):
         sequence.length()
 
 
-def test_a_filter_of_only_unknown_conditions_evicts_nothing(start):
+def test_a_condition_that_is_unknown_or_empty_evicts_nothing(start):
     server = start()
-    sequence = Rig(winnow.connect(server.address)).sequence(10)
-    # A filter whose one field, number 15, only a later protocol could have.
-    request = bytes([0x0A, 2, 15 << 3, 1])
+    rig = Rig(winnow.connect(server.address))
+    sequence = rig.sequence(10)
+    assert rig.client.evict([], cache=rig.cache.name) == 0
+    # A filter with a tenant, and with a field 15 that only a later protocol could have.
+    request = bytes([0x0A, 11, 0x12, 7, *b"default", 15 << 3, 1])
     with grpc.insecure_channel(server.address) as channel:
         evict = channel.unary_unary("/winnow.v1.AdminService/EvictSequences")
-        with pytest.raises(grpc.RpcError, match="filter is empty"):
+        with pytest.raises(grpc.RpcError, match="field 15, which this server does not know"):
             evict(request)
     assert sequence.length() == 10
 

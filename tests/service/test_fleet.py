@@ -1,10 +1,13 @@
 """One client, and three servers."""
 
+import contextlib
 import os
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -178,3 +181,49 @@ print(*sorted(one.node for one in [*old, cache.create_sequence()] if one.length(
         [sys.executable, "-c", program], env=os.environ | names, text=True, timeout=60
     )
     assert output.split() == [f"127.0.0.{n}:{port}" for n in (1, 2, 3)]
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["the prefix first", "the prefix last"])
+def test_forks_that_move_go_on_sharing_their_pages(servers, rig, order):
+    """A node holds three copies of the prefix."""
+    family = [rig.sequence(20_000)]
+    for length in (20_000, 20_000, 19_000, 20_000):
+        family.append(rig.fork(family[0], length))
+        rig.append(family[-1], *rig.kv(300))
+    rig.truncate(family[-1], 18_000)
+    rig.append(family[-1], *rig.kv(2500))
+    pages, leaving = rig.client.status().pages_in_use, family[0].node
+    winnow.connect(leaving).drain()
+    for sequence in family[::order]:
+        sequence.move(rig.client)
+    assert len({one.node for one in family} - {leaving}) == 1
+    assert rig.client.status().pages_in_use <= pages + 10
+    for sequence in family:
+        assert all(map(np.array_equal, sequence.read(), rig.held[sequence]))
+    rig.step(family, selection=SPARSE)
+
+
+def test_a_write_during_a_move_is_kept_or_refused(start):
+    places = [winnow.connect(start().address) for _ in range(2)]
+    rig = Rig(places[0], layers=2)
+    k, v = rig.kv(1)
+
+    def write_until_refused(cache, sequence):
+        acknowledged = 0
+        with contextlib.suppress(winnow.SequenceLostError):
+            while acknowledged < 20:
+                cache.append([sequence], 1, k, v)
+                acknowledged += 1
+                time.sleep(0.002)
+        return acknowledged
+
+    other = winnow.connect(places[0].nodes()[0].address).open_cache(rig.cache.name)
+    with ThreadPoolExecutor() as pool:
+        for _ in range(30):
+            with rig.sequence(10) as sequence:
+                writer = pool.submit(write_until_refused, other, other.sequence(sequence.handle))
+                while sequence.node == places[0].nodes()[0].address:
+                    with contextlib.suppress(winnow.FailedPreconditionError):
+                        sequence.move(places[1])
+                assert sequence.length(1) == writer.result()
+    assert places[1].status().pages_in_use == 0

@@ -9,7 +9,7 @@ import pytest
 
 import winnow
 from harness import Rig, eventually, memory, read_metrics
-from stubs import Code, Wire, assert_refused, tokens
+from stubs import Code, Wire, assert_refused, busy_streams, tokens
 
 
 def past(limit, flag):
@@ -82,11 +82,9 @@ def test_messages(start, pb):
 
 def test_streams(start):
     server = start(max_streams=2)
-    clients = [winnow.connect(server.address) for _ in range(2)]
-    with past(2, "max_streams"):
+    with busy_streams(server, 2), past(2, "max_streams"):
         winnow.connect(server.address)
-    clients.pop().close()
-    eventually(lambda: read_metrics(server)["streams"] == 1)
+    eventually(lambda: read_metrics(server)["streams"] == 0)
     assert winnow.connect(server.address).status().sequences == 0
 
 

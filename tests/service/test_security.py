@@ -105,9 +105,11 @@ def test_an_idempotency_key_is_its_tenants_own(start, tokens, pb):
 
 
 def refused(address, **options):
-    with pytest.raises(winnow.UnavailableError):
-        winnow.connect(address, retry_for=0, **options)
-    return True
+    try:
+        winnow.connect(address, retry_for=0, **options).close()
+    except winnow.UnavailableError:
+        return True
+    return False
 
 
 def test_tls(start, pem, tokens, shared_memory):
@@ -152,3 +154,41 @@ def test_mutual_tls_leaves_the_probes_open(start, pem, command):
 def test_a_key_that_does_not_fit_stops_the_server(start, pem):
     with pytest.raises(winnow.UnavailableError, match="a key that fits the certificate"):
         start(tls_certificate=pem / "server.crt", tls_key=pem / "client.key")
+
+
+def test_changed_tokens_are_taken_up(start, tokens, shared_memory):
+    server = start(tokens=tokens)
+    ads, books = (
+        Rig(winnow.connect(server.address, token=token, shared_memory=shared_memory))
+        for token in (ADS, BOOKS)
+    )
+    sequences = ads.sequence(100), books.sequence(100)
+    tokens.write_text("half a line")
+    eventually(lambda: "keeping the earlier tokens" in server.log())
+    ads.step(sequences[:1])
+
+    many = "".join(f"{number:016} tenant-{number}\n" for number in range(30_000))
+    tokens.write_text(f"{many}{'n' * 16} ads\n{BOOKS} books\n")
+    eventually(lambda: "took up the changed tokens" in server.log())
+    books.step(sequences[1:])
+    with pytest.raises(winnow.UnauthenticatedError):
+        sequences[0].length()
+    renamed = winnow.connect(server.address, token="n" * 16).open_cache(ads.cache.name)
+    assert renamed.sequence(sequences[0].handle).length() == 101
+
+
+def test_changed_certificates_are_taken_up(start, pem, tmp_path):
+    def install(name):
+        for suffix in ("crt", "key"):
+            (tmp_path / f"tls.{suffix}").write_bytes((pem / f"{name}.{suffix}").read_bytes())
+
+    install("stranger")
+    server = start(tls_certificate=tmp_path / "tls.crt", tls_key=tmp_path / "tls.key")
+    old = winnow.Tls(pem / "stranger.crt", server_name="stranger")
+    rig = Rig(winnow.connect(server.address, tls=old))
+    sequence = rig.sequence(100)
+    assert refused(server.address, tls=winnow.Tls(pem / "ca.crt"))
+    install("server")
+    eventually(lambda: refused(server.address, tls=old))
+    assert winnow.connect(server.address, tls=winnow.Tls(pem / "ca.crt")).status().sequences == 1
+    rig.step([sequence])

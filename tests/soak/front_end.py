@@ -1,13 +1,16 @@
-"""A careless front-end, which runs until it is killed: `front_end.py ADDRESS SEED`.
+"""A careless front-end, which runs until it is killed: `front_end.py ADDRESS ELSEWHERE TOKEN SEED`.
 
 It prints a word for each thing that happens, and ends with an error at a wrong answer.
 """
 
+import os
 import random
 import signal
 import sys
+import tempfile
 
 import numpy as np
+import pytest
 
 import winnow
 from harness import Rig, assert_close
@@ -33,12 +36,13 @@ def cancel(*_):
 
 
 class FrontEnd:
-    def __init__(self, address, seed):
+    def __init__(self, address, elsewhere, token, seed):
         self.random = random.Random(seed)
         self.relay = Relay(address)
         self.on_lane = seed % 3 == 0
-        self.client = winnow.connect(self.relay.address, shared_memory=self.on_lane)
-        self.rigs = [Rig(self.client, **spec) for spec in SPECS]
+        self.client = winnow.connect(self.relay.address, token=token, shared_memory=self.on_lane)
+        self.elsewhere = winnow.connect(elsewhere)
+        self.rigs = [Rig(self.client, name=f"soak-{i}", **spec) for i, spec in enumerate(SPECS)]
         for rig in self.rigs:
             rig.random = np.random.default_rng(seed)
 
@@ -56,6 +60,11 @@ class FrontEnd:
             self.operate: 1,
             self.retry: 1,
             self.cancel: 1,
+            self.save: 1,
+            self.move: 1,
+            self.fail_a_write: 1,
+            self.take_an_odd_page: 1,
+            self.fork_the_process: 0.3,
             self.release: len(rig.held),
             self.forget: 0.3,
         }
@@ -105,6 +114,7 @@ class FrontEnd:
         """The abandoned write lands before the truncation, or arrives after it, or neither."""
         tokens = self.random.choice([1, 1500])
         arrays = rig.q(tokens), *rig.kv(tokens)
+        held = rig.held.pop(sequence)  # Until it is known again what it holds.
         self.relay.delay = 0.1
         outcome = "rolled_back"
         try:
@@ -115,9 +125,53 @@ class FrontEnd:
                 signal.setitimer(signal.ITIMER_REAL, 0)
         except CancelledError:
             outcome = "cancelled"
-        rig.truncate(sequence, len(rig.held[sequence][0]))
+        sequence.truncate(len(held[0]))
+        rig.held[sequence] = held
         rig.step([sequence])
         return outcome
+
+    def save(self, rig, sequence):
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            sequence.save(f"{folder}/chat")
+            rig.held[rig.cache.load(f"{folder}/chat")] = rig.held[sequence]
+        return "saved"
+
+    def move(self, rig, sequence):
+        held = rig.held.pop(sequence)
+        sequence.move(self.elsewhere)
+        sequence.move(self.client)
+        rig.held[sequence] = held
+        self.read(rig, sequence)
+        return "moved"
+
+    def fail_a_write(self, rig, sequence):
+        k, v = rig.kv(1)
+        rig.cache.submit.append([sequence], 0, k[..., :8], v)
+        with pytest.raises(winnow.WinnowError):
+            sequence.fork()
+        held = rig.held.pop(sequence)
+        sequence.truncate(len(held[0]))
+        rig.held[sequence] = held
+        return "failed"
+
+    def take_an_odd_page(self, *_):
+        dim = 8 * self.random.randint(1, 8)
+        cache = self.client.cache(f"odd-{dim}", layers=1, kv_heads=1, head_dim=dim, dtype="float32")
+        sequence, x = cache.create_sequence(), np.full((1, 1, dim), dim, "float32")
+        assert (cache.step([sequence], 0, x, x, x).output == dim).all()
+        return "checked"
+
+    def fork_the_process(self, rig, sequence):
+        if (child := os.fork()) == 0:
+            try:
+                rig.step([sequence])
+            except winnow.FailedPreconditionError:
+                self.client.close()
+                os._exit(0)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        return "parent"
 
     def release(self, rig, sequence):
         sequence.release()
@@ -129,11 +183,12 @@ class FrontEnd:
         return "forgotten"
 
 
-def main(address, seed):
+def main(address, elsewhere, token, seed):
     signal.signal(signal.SIGALRM, cancel)
-    front_end = FrontEnd(address, int(seed))
+    front_end = None
     while True:
         try:
+            front_end = front_end or FrontEnd(address, elsewhere, token, int(seed))
             print(front_end.act(), flush=True)
         except winnow.ResourceExhaustedError:
             print("full", flush=True)

@@ -4,6 +4,8 @@
 // them. A call that the server refuses changes nothing; winnow/status.h tells which items were at
 // fault. After DEADLINE_EXCEEDED, CANCELLED or UNAVAILABLE a write may or may not have landed:
 // truncate to before it, and repeat it. A batch that spans nodes is a call on each of them.
+//
+// Once a process has connected, a child that it forks gets FAILED_PRECONDITION from every call.
 #pragma once
 
 #include <memory>
@@ -20,14 +22,15 @@
 namespace winnow {
 
 namespace v1 {
+class Cache;
 class CreateSequencesRequest;
-}
+}  // namespace v1
 
 namespace client {
+class AttentionCall;
+class Batch;
 class Fleet;
-class Sent;
-class Tracked;
-class Visit;
+class RemoteSequence;
 }  // namespace client
 
 class Client;
@@ -46,7 +49,7 @@ class Sequence {
   absl::StatusOr<SequenceInfo> Describe() const;
   absl::StatusOr<int64_t> Length(int64_t layer) const;
 
-  // A copy of the first `length` tokens, or of all. It takes no memory until one side writes.
+  // A copy of the first `length` tokens, or of all. It shares their pages until one side writes.
   absl::StatusOr<Sequence> Fork(std::optional<int64_t> length = {}) const;
   absl::Status Truncate(int64_t length) const;
   // Sets pages aside, so that every layer can grow to `length` even in a full pool. This replaces
@@ -69,15 +72,10 @@ class Sequence {
  private:
   friend class Cache;
   friend class Client;
-  friend class client::Visit;
-  Sequence(std::shared_ptr<client::Core> core, std::shared_ptr<client::Tracked> tracked)
-      : core_(std::move(core)), tracked_(std::move(tracked)) {}
+  friend class client::Batch;
+  explicit Sequence(std::shared_ptr<client::RemoteSequence> remote) : remote_(std::move(remote)) {}
 
-  // As it is after its moves.
-  Sequence Latest() const;
-
-  std::shared_ptr<client::Core> core_;
-  std::shared_ptr<client::Tracked> tracked_;
+  std::shared_ptr<client::RemoteSequence> remote_;
 };
 
 // One sequence's share of a batch, whose tensors hold the items' tokens one after another.
@@ -102,14 +100,16 @@ class [[nodiscard]] Future {
  public:
   // Whether the server has answered.
   bool Ready() const;
+  // Waits for that, and leaves the result. An error is the wait's own, such as an interruption.
+  absl::Status Wait() const;
   // Waits for the result, which can be taken once.
   Result Get() const;
 
  private:
   friend class Cache;
-  explicit Future(std::shared_ptr<client::Sent> sent) : sent_(std::move(sent)) {}
+  explicit Future(std::shared_ptr<client::AttentionCall> call) : call_(std::move(call)) {}
 
-  std::shared_ptr<client::Sent> sent_;
+  std::shared_ptr<client::AttentionCall> call_;
 };
 
 using AppendFuture = Future<absl::Status>;
@@ -150,7 +150,7 @@ class Cache {
   // These return once the tensors are sent, and keep no reference to them. Calls on the same layer
   // of a sequence run in order, each waiting for the one before, and all other calls on a sequence
   // wait for its layers. After a write has failed, its layer refuses calls until the error has been
-  // reported, or the sequence truncated.
+  // reported, or the sequence truncated. Until then the sequence is not forked, saved or moved.
   AppendFuture AppendAsync(std::span<const Item> items, const TensorView& k,
                            const std::optional<TensorView>& v) const;
   AttentionFuture AttendAsync(std::span<const Item> items, const TensorView& q,
@@ -164,21 +164,24 @@ class Cache {
   friend class Sequence;
   class Importer;
 
-  Cache(std::shared_ptr<client::Fleet> fleet, CacheInfo info)
-      : fleet_(std::move(fleet)),
-        name_(std::move(info.name)),
-        spec_(info.spec),
-        token_bytes_(info.spec.host ? info.host_bytes_per_token : info.bytes_per_token) {}
+  Cache(std::shared_ptr<client::Fleet> fleet, const v1::Cache& declared);
 
-  // All the sequences that `request` asks for, or none. Among several nodes, not at `avoid`.
-  absl::StatusOr<std::vector<Sequence>> Place(v1::CreateSequencesRequest request, int64_t reserve,
-                                              const std::string& avoid = "") const;
-  absl::StatusOr<std::vector<Sequence>> CreateAt(const std::shared_ptr<client::Core>& core,
+  struct Placement {
+    int64_t reserve = 0;
+    std::string avoid;   // Among several nodes, not this one.
+    int64_t length = 0;  // That a copy is going to have.
+  };
+
+  // All the sequences that `request` asks for, or none.
+  absl::StatusOr<std::vector<Sequence>> Place(v1::CreateSequencesRequest request,
+                                              const Placement& placement) const;
+  absl::StatusOr<std::vector<Sequence>> CreateAt(const std::shared_ptr<client::Server>& server,
                                                  const v1::CreateSequencesRequest& request,
                                                  int64_t reserve) const;
 
   std::shared_ptr<client::Fleet> fleet_;
   std::string name_;
+  std::string server_run_;  // In which it was declared or opened.
   CacheSpec spec_;
   int64_t token_bytes_;  // In the tier that holds its keys.
 };
@@ -225,7 +228,7 @@ class Client {
   friend class Cache;
   explicit Client(std::shared_ptr<client::Fleet> fleet) : fleet_(std::move(fleet)) {}
   // Of that node alone.
-  explicit Client(std::shared_ptr<client::Core> core);
+  explicit Client(std::shared_ptr<client::Server> server);
 
   std::shared_ptr<client::Fleet> fleet_;
 };

@@ -12,7 +12,7 @@
 namespace winnow {
 
 namespace client {
-struct Core;
+class Server;
 }
 
 struct BlockMatrixSpec {
@@ -69,11 +69,11 @@ class BlockMatrix {
 
  private:
   friend class Operators;
-  BlockMatrix(std::shared_ptr<client::Core> core, Handle handle, const BlockMatrixSpec& spec,
+  BlockMatrix(std::shared_ptr<client::Server> server, Handle handle, const BlockMatrixSpec& spec,
               int64_t slots)
-      : core_(std::move(core)), handle_(std::move(handle)), spec_(spec), slots_(slots) {}
+      : server_(std::move(server)), handle_(std::move(handle)), spec_(spec), slots_(slots) {}
 
-  std::shared_ptr<client::Core> core_;
+  std::shared_ptr<client::Server> server_;
   Handle handle_;
   BlockMatrixSpec spec_;
   int64_t slots_;

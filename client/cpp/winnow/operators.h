@@ -69,7 +69,7 @@ using Gradients = std::vector<Tensor>;
 class Operators {
  public:
   // The same operators, but that their results stay on the server, to be passed on or read.
-  Operators Keeping() const { return {core_, true}; }
+  Operators Keeping() const { return {server_, true}; }
   absl::StatusOr<Tensor> Store(const TensorView& tensor) const;
   // Checks and indexes it once, for matrices with this many keys.
   absl::StatusOr<Handle> StorePattern(const SparsePattern& pattern, int64_t keys) const;
@@ -130,9 +130,10 @@ class Operators {
 
  private:
   friend class Client;
-  Operators(std::shared_ptr<client::Core> core, bool keep) : core_(std::move(core)), keep_(keep) {}
+  Operators(std::shared_ptr<client::Server> server, bool keep)
+      : server_(std::move(server)), keep_(keep) {}
 
-  std::shared_ptr<client::Core> core_;
+  std::shared_ptr<client::Server> server_;
   bool keep_;
 };
 

@@ -38,7 +38,7 @@ struct ClientOptions {
   bool shared_memory = false;
   // An asynchronous call first waits for the oldest if this many are in flight.
   int max_in_flight = 4;
-  // A server that has been silent this long is pinged, and has as long again to answer.
+  // A server that stays silent this long, although it is pinged, cannot be reached.
   std::chrono::duration<double> keepalive = std::chrono::seconds(10);
   // For a server with --tokens.
   std::string token;

@@ -33,7 +33,10 @@ class Tls:
 
 
 class Client:
-    """A connection to one server or several, from `connect`. Any number of threads may share it."""
+    """A connection to one server or several, from `connect`. Any number of threads may share it.
+
+    Once a process has connected, a child that it forks gets an error from every call.
+    """
 
     def __init__(self, native: _native.Client) -> None:
         self._native = native
@@ -145,20 +148,26 @@ class Client:
         `idle` is the least seconds since a sequence was in a batch. A `limit` of 0 is all.
         """
         natives = self._native.list_sequences(
-            _filter((), tenant, cache, idle), integer(limit, "limit")
+            _filter([], tenant, cache, idle), integer(limit, "limit")
         )
         return [from_native(SequenceSummary, native) for native in natives]
 
     def evict(
         self,
-        ids: str | Iterable[str] = (),
+        ids: str | Iterable[str] | None = None,
         *,
         tenant: str | None = None,
         cache: str | None = None,
         idle: float | None = None,
     ) -> int:
-        """For admins: releases the sequences that meet all these conditions. Returns how many."""
-        return self._native.evict(_filter(ids, tenant, cache, idle))
+        """For admins: releases the sequences that meet all these conditions. Returns how many.
+
+        An empty list of `ids` is a condition that none meets.
+        """
+        named = [] if ids is None else [ids] if isinstance(ids, str) else list(ids)
+        if ids is not None and not named:
+            return 0
+        return self._native.evict(_filter(named, tenant, cache, idle))
 
     def drain(self, *, undo: bool = False) -> None:
         """For admins: makes this client's one node refuse new sequences, or accept them again."""
@@ -185,8 +194,8 @@ def connect(
         retry_for: How long a call keeps trying while the server cannot be reached, in seconds.
         shared_memory: Call through memory shared with the server, which must be on this host.
         max_in_flight: `Cache.submit` first waits for the oldest call if this many are in flight.
-        keepalive: A server that is silent for this many seconds is pinged, and has as many again
-            to answer.
+        keepalive: A server that stays silent for this many seconds, although it is pinged, cannot
+            be reached.
         token: For a server with `--tokens`.
         tls: True trusts the system's roots.
     """
@@ -214,8 +223,6 @@ def _stacked(arrays: Array, name: str) -> Array:
 
 
 def _filter(
-    ids: str | Iterable[str], tenant: str | None, cache: str | None, idle: float | None
+    ids: list[str], tenant: str | None, cache: str | None, idle: float | None
 ) -> _native.SequenceFilter:
-    return _native.SequenceFilter(
-        [ids] if isinstance(ids, str) else list(ids), tenant, cache, real(idle, "idle")
-    )
+    return _native.SequenceFilter(ids, tenant, cache, real(idle, "idle"))

@@ -22,7 +22,7 @@ class Future(Generic[_Result]):
     ) -> None:
         self._native = native
         self._convert = convert
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._results: list[_Result] = []
 
     def done(self) -> bool:
@@ -31,14 +31,17 @@ class Future(Generic[_Result]):
 
     def result(self) -> _Result:
         """Waits for the result, or raises the call's error. An `out` is filled now."""
+        if not self._results:
+            self._native.wait()
         with self._lock:
             if not self._results:
                 self._results.append(self._convert(self._native.get()))
             return self._results[0]
 
     def __await__(self) -> Generator[Any, None, _Result]:
-        if self.done():
-            return self.result()
-        import asyncio  # Slow to load, and whoever awaits has it already.
+        if not self.done():
+            import asyncio  # Slow to load, and whoever awaits has it already.
 
-        return (yield from asyncio.to_thread(self.result).__await__())
+            # The thread leaves the result, so an await that is cancelled swallows no error.
+            yield from asyncio.to_thread(self._native.wait).__await__()
+        return self.result()

@@ -8,8 +8,8 @@ import signal
 import subprocess
 import tempfile
 import time
+import weakref
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Self
 
 from winnow.errors import UnavailableError
@@ -18,7 +18,9 @@ _START_SECONDS = 120
 
 
 class LocalServer:
-    """Runs the `winnow-server` that is on the PATH, on free loopback ports, until `stop`.
+    """Runs the `winnow-server` that is on the PATH, on free loopback ports.
+
+    It ends with `stop`, or when this process does, even if that is killed.
 
     Args:
         wrapper: A command to run the server under, such as a profiler.
@@ -36,21 +38,23 @@ class LocalServer:
         if program is None:
             raise UnavailableError("winnow-server is not on the PATH; ./dev builds it in build/bin")
         flags = {"listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0"} | flags
-        self._directory = tempfile.TemporaryDirectory(prefix="winnow-")
-        self._log = Path(self._directory.name, "log")
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*wrapper, program, *(f"--{name}={value}" for name, value in flags.items())],
-                stdout=log,
-                stderr=log,
-                # Idle threads must not spin on cores that the caller needs.
-                env={"OMP_WAIT_POLICY": "passive"} | os.environ,
-            )
+        arguments = [f"--{name}={value}" for name, value in flags.items()]
+        self._owner = os.getpid()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._log.close)
+        self.process = subprocess.Popen(
+            [*wrapper, program, "--stop_with_stdin", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            # Idle threads must not spin on cores that the caller needs.
+            env={"OMP_WAIT_POLICY": "passive"} | os.environ,
+        )
         try:
             self.address = self._await_address()
         except BaseException:
             self.process.kill()
-            self.process.wait()
+            self.process.communicate()
             raise
         self.metrics_address = self._logged("metrics on")
         self.health_address = self._logged("health on")
@@ -64,13 +68,21 @@ class LocalServer:
 
     def log(self) -> str:
         """All that the server has printed."""
-        return self._log.read_text(errors="replace")
+        log = self._log.fileno()
+        return os.pread(log, os.fstat(log).st_size, 0).decode(errors="replace")
 
     def stop(self) -> int:
-        """Shuts the server down without draining it, and returns its exit status."""
+        """Shuts the server down without draining it, and returns its exit status.
+
+        In a forked child it does nothing, since the server is the parent's.
+        """
+        if os.getpid() != self._owner:
+            return 0
         if self.process.poll() is None:
             # Under a wrapper, the server is not the process that was started.
             os.kill(int(self._logged("as process") or self.process.pid), signal.SIGINT)
+        if self.process.stdin is not None:
+            self.process.stdin.close()
         return self.process.wait()
 
     def _logged(self, words: str) -> str | None:

@@ -53,7 +53,7 @@ class Sequence:
         return self._native.length(integer(layer, "layer"))
 
     def fork(self, length: int | None = None) -> "Sequence":
-        """A copy of the first `length` tokens, or of all. It is free until one side writes."""
+        """A copy of the first `length` tokens, or of all. It shares pages until one side writes."""
         return Sequence(self._native.fork(integer(length, "length")), self._kind)
 
     def truncate(self, length: int) -> None:

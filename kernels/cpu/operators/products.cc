@@ -27,7 +27,7 @@ void Run(const SddmmParams& params) {
     ForEachRow<T>(params.rows, params.pattern, 0, [&](int64_t index, Row row, auto /*sums*/) {
       for (int i = 0; i < row.count; ++i) {
         Store(params.products, params.pattern.entry(row, i),
-              InnerProduct(RowOf<T>(params.a, index, dim),
+              InnerProduct(RowOf<T>(params.a, params.one_a ? 0 : index, dim),
                            RowOf<T>(params.b, params.pattern.column(row, i), dim), dim));
       }
     });
@@ -45,9 +45,11 @@ void Run(const SpmmParams& params) {
         if (weight == 0) continue;
         AddScaled(weight, RowOf<T>(params.x, params.pattern.column(row, i), dim), dim, sums.data());
       }
-      const bool scaled = params.factors != nullptr && row.count > 0;
-      const Wide<T> factor = scaled ? static_cast<Wide<T>>(*RowOf<T>(params.factors, index, 1)) : 1;
-      StoreRow<T>(sums, factor, params.y, index * dim);
+      const bool scaled = params.factors.data != nullptr && row.count > 0;
+      const Wide<T> factor = scaled ? Load(params.factors, index) : 1;
+      if (params.y.dtype == params.dtype)
+        return StoreRow<T>(sums, factor, params.y.data, index * dim);
+      for (int c = 0; c < dim; ++c) Store(params.y, index * dim + c, factor * sums[c]);
     });
   });
 }

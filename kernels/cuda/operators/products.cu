@@ -9,7 +9,7 @@ constexpr int kMostRows = 1024;  // Of a block.
 template <typename T, bool kWhole>
 __global__ void __launch_bounds__(kMaxTeamThreads, 1) Sddmm(const SddmmParams p, int run) {
   ForEachRow(p.rows, run, p.pattern, [&](int64_t index, Row row, int longest, bool /*own*/) {
-    const T* a = static_cast<const T*>(p.a) + index * p.dim;
+    const T* a = static_cast<const T*>(p.a) + (p.one_a ? 0 : index * p.dim);
     int next = ColumnAt(p.pattern, row, Member());
     for (int i = Member(); i - Member() < longest; i += kTeam) {
       const Columns columns(next);
@@ -83,11 +83,15 @@ __global__ void __launch_bounds__(kMaxTeamThreads, 1) Spmm(const SpmmParams p, i
         next_weight = weight_at(i + kTeam);
         AddWeighted<T, kWhole>(weight, static_cast<const T*>(p.x), channel, p.dim, columns, sums);
       }
-      if (p.factors != nullptr && row.count > 0) {
-        const auto factor = static_cast<Wide<T>>(static_cast<const T*>(p.factors)[index]);
+      if (p.factors.data != nullptr && row.count > 0) {
+        const auto factor = Load<Wide<T>>(p.factors, index);
         for (Wide<T>& sum : sums) sum *= factor;
       }
-      if (own && channel < p.dim) P::Store(static_cast<T*>(p.y) + index * p.dim + channel, sums);
+      if (!own || channel >= p.dim) return;
+      const int64_t at = index * p.dim + channel;
+      if (p.y.dtype == p.dtype) return P::Store(static_cast<T*>(p.y.data) + at, sums);
+#pragma unroll
+      for (int c = 0; c < P::kSize; ++c) Store(p.y, at + c, sums[c]);
     });
   }
 }

@@ -11,6 +11,8 @@ namespace winnow::cuda {
 struct Target {
   cudaStream_t stream;
   DeviceLimits limits;
+  // CUB clears the runtime's latest error, so its callers leave the first that they see here.
+  mutable cudaError_t cleared_error = cudaSuccess;
 };
 
 inline void Run(const CopyParams& params, const Target& on) {
@@ -32,7 +34,7 @@ void Run(const ClusterParams& params, const Target& on);
 // Softmax's quick ways, which return false for what they do not suit.
 bool RunInRegisters(const SoftmaxParams& params, const Target& on);
 bool RunInRegisters(const SoftmaxBackwardParams& params, const Target& on);
-// Attention's, likewise.
+// Attention's, likewise. A value that is not finite may spoil rows that do not name it.
 bool RunInWindow(const SparseAttentionParams& params, const Target& on);
 // BlockMatmul's for a few rows.
 void MultiplyFewRows(const BlockMatmulParams& params, const Target& on);

@@ -6,9 +6,23 @@ namespace {
 
 constexpr int kThreads = 512;
 
+// Whether the output of the block's rows is. All its threads must ask.
+template <typename T>
+__device__ bool OutputIsFinite(const SparseAttentionParams& p, int run) {
+  const int64_t first = p.rows.begin + int64_t{blockIdx.x} * run;
+  const int64_t count = min(int64_t{run}, p.rows.end - first) * p.value_dim;
+  const T* y = static_cast<const T*>(p.y) + first * p.value_dim;
+  bool finite = true;
+  for (int64_t i = Thread(); i < count; i += Threads())
+    finite &= isfinite(static_cast<Wide<T>>(y[i]));
+  return __syncthreads_and(finite) != 0;
+}
+
 // A team sums kPasses lines of 128 bytes of the output. Wider values take several blocks.
 template <typename T, int kPasses>
-__global__ void __launch_bounds__(kThreads, 1) Attend(const SparseAttentionParams p, int run) {
+__global__ void __launch_bounds__(kThreads, 1)
+    Attend(const SparseAttentionParams p, int run, bool mends) {
+  if (mends && OutputIsFinite<T>(p, run)) return;
   using P = Piece<T>;
   using Real = Wide<T>;
   const auto channel = [](int pass) {
@@ -56,12 +70,14 @@ __global__ void __launch_bounds__(kThreads, 1) Attend(const SparseAttentionParam
 }  // namespace
 
 void Run(const SparseAttentionParams& params, const Target& on) {
-  if (RunInWindow(params, on)) return;
+  // The window's tensor cores multiply a neighbour's values by zero, and 0 * NaN is NaN. So the
+  // rows that come out of it spoilt are done again.
+  const bool mends = RunInWindow(params, on);
   const int passes = CeilDiv(params.value_dim * SizeOf(params.dtype), 16 * kTeam);
   const TeamGrid grid(params.rows, kThreads / kTeam, CeilDiv(passes, 2), on.limits);
   ForFloatType(params.dtype, [&]<typename T>(T) {
     const auto kernel = passes == 1 ? Attend<T, 1> : Attend<T, 2>;
-    kernel<<<grid.blocks, grid.threads, 0, on.stream>>>(params, grid.run);
+    kernel<<<grid.blocks, grid.threads, 0, on.stream>>>(params, grid.run, mends);
   });
 }
 

@@ -88,7 +88,8 @@ __global__ void GatherSorted(TopKParams params, const int* sorted) {
 
 // The sort is stable, so ties stay in order of index.
 template <typename T>
-void SortResults(const TopKParams& params, cudaStream_t stream) {
+void SortResults(const TopKParams& params, const Target& on) {
+  cudaStream_t stream = on.stream;
   const int64_t n = params.results;
   auto* scratch = static_cast<uint64_t*>(params.scratch);
   cub::DoubleBuffer<uint64_t> ranks(scratch, scratch + n);
@@ -96,9 +97,12 @@ void SortResults(const TopKParams& params, cudaStream_t stream) {
   size_t spare_bytes = params.scratch_bytes() - 24 * n;
   const int64_t blocks = CeilDiv(n - params.first_result, kGatherThreads);
   RankResults<T><<<blocks, kGatherThreads, 0, stream>>>(params, scratch);
-  cub::DeviceSegmentedRadixSort::SortPairsDescending(
+  if (on.cleared_error == cudaSuccess) on.cleared_error = cudaPeekAtLastError();
+  const cudaError_t sorted = cub::DeviceSegmentedRadixSort::SortPairsDescending(
       scratch + 3 * n, spare_bytes, ranks, indices, params.results, params.segments,
       params.result_offsets, params.result_offsets + 1, 0, 8 * sizeof(Wide<T>), stream);
+  if (on.cleared_error == cudaSuccess) on.cleared_error = sorted;
+  if (on.cleared_error != cudaSuccess) return;
   GatherSorted<T><<<blocks, kGatherThreads, 0, stream>>>(params, indices.Current());
 }
 
@@ -114,7 +118,7 @@ void Run(const TopKParams& params, const Target& on) {
     Launch(SelectSegments<T>,
            {dim3(params.segments + shape.slices), shape.threads, shape.slice * kRankBytes},
            {stream, /*overlap=*/false}, params, shape.slice);
-    if (params.sorted) SortResults<T>(params, stream);
+    if (params.sorted) SortResults<T>(params, on);
   });
 }
 

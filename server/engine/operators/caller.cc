@@ -50,6 +50,7 @@ absl::StatusOr<std::vector<uint8_t>> Caller::ReadFlags(const InputTensor& tensor
   const int size = SizeOf(DTypeOf(tensor));
   // The sign of a floating-point zero does not count.
   const uint64_t significant = ~(uint64_t{IsFloat(DTypeOf(tensor))} << (8 * size - 1));
+  WINNOW_RETURN_IF_ERROR(memory().Add(std::ssize(data) / size));
   std::vector<uint8_t> flags(data.size() / size);
   for (size_t i = 0; i < flags.size(); ++i) {
     uint64_t bits = 0;
@@ -64,6 +65,11 @@ absl::Status Caller::CheckRoom(absl::string_view what, int64_t bytes) const {
   return absl::ResourceExhaustedError(
       absl::StrFormat("%s would take %d bytes, and the pool's size is %d (--memory)", what, bytes,
                       options().memory_bytes));
+}
+
+absl::Status Caller::TakeRoom(absl::string_view what, int64_t bytes) const {
+  WINNOW_RETURN_IF_ERROR(CheckRoom(what, bytes));
+  return memory().Add(bytes);
 }
 
 }  // namespace winnow::ops

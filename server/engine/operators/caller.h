@@ -50,6 +50,7 @@ class Caller {
       : scheduler_(scheduler), call_(call), keep_(keep) {}
 
   const EngineOptions& options() const { return scheduler_.options(); }
+  RequestMemory& memory() const { return *call_.memory; }
   const std::optional<Keep>& keep() const { return keep_; }
 
   absl::Status Run(std::unique_ptr<Job> job, Scheduler::Sequences handles = {}) {
@@ -74,8 +75,10 @@ class Caller {
   absl::StatusOr<std::vector<uint8_t>> ReadFlags(const InputTensor& tensor,
                                                  const std::string& field);
 
-  // Before host memory is taken for something that must then go to the pool.
+  // That it is no larger than the pool.
   absl::Status CheckRoom(absl::string_view what, int64_t bytes) const;
+  // Before host memory is taken for something that must then go to the pool.
+  absl::Status TakeRoom(absl::string_view what, int64_t bytes) const;
 
  private:
   absl::StatusOr<Found<About>> FindAny(absl::string_view handle, const std::string& field);

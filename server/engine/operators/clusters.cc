@@ -29,7 +29,7 @@ absl::Status CheckSizes(const Caller& caller, const ClusterRequest& request, con
   WINNOW_RETURN_IF_ERROR(CheckRange("clusters", request.clusters, 1, most));
   WINNOW_RETURN_IF_ERROR(CheckRange("iterations", request.iterations, 0, kMaxIterations));
   WINNOW_RETURN_IF_ERROR(CheckRange("bits", request.bits, 1, 64));
-  return caller.CheckRoom("the planes and lengths", 8 * request.bits * q.dim + 4 * matrices);
+  return caller.TakeRoom("the planes and lengths", 8 * request.bits * q.dim + 4 * matrices);
 }
 
 }  // namespace

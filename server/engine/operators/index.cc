@@ -17,6 +17,7 @@ Index Index::Transposed(int64_t columns) const {
   for_each_pair([&](int /*row*/, int column, int /*entry*/) { ++result.rows[column].count; });
   for (int first = 0; Row& row : result.rows) {
     row.first_slot = row.first_entry = first;
+    result.longest = std::max(result.longest, row.count);
     first += std::exchange(row.count, 0);
   }
   result.slots.resize(2 * int64_t{pairs});
@@ -28,15 +29,18 @@ Index Index::Transposed(int64_t columns) const {
   return result;
 }
 
-void PlacedIndex::AddStep(Program& program, int64_t pair_bytes,
+void PlacedIndex::AddStep(Program& program, Part some, int64_t pair_bytes,
                           std::function<Operation(Part)> make) const {
   constexpr int64_t kLeastBytes = 64;
-  const std::vector<Row>& all = index->rows;
-  const auto cost = [&all, bytes = std::max(pair_bytes, kLeastBytes)](int64_t units) {
-    const int64_t entries = units == 0 ? 0 : all[units - 1].first_entry + all[units - 1].count;
+  const std::span<const Row> own = std::span(index->rows).subspan(some.begin, some.size());
+  const auto cost = [own, bytes = std::max(pair_bytes, kLeastBytes)](int64_t units) {
+    if (units == 0) return 0.0;
+    const int64_t entries = own[units - 1].first_entry + own[units - 1].count - own[0].first_entry;
     return static_cast<double>(entries + units) * static_cast<double>(bytes);
   };
-  program.Add(std::ssize(all), cost, std::move(make));
+  program.Add(some.size(), cost, [first = some.begin, make = std::move(make)](Part part) {
+    return make({first + part.begin, first + part.end});
+  });
 }
 
 }  // namespace winnow::ops

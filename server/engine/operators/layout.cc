@@ -18,8 +18,10 @@ absl::StatusOr<Layout> Begin(const Caller& caller, const Shape& leading, int64_t
   WINNOW_RETURN_IF_ERROR(
       CheckRange("the last dimension of the pattern", entries.back(), 0,
                  kMaxCount / std::max<int64_t>(Product(WithoutLast(entries)), 1)));
-  WINNOW_RETURN_IF_ERROR(caller.CheckRoom(
+  WINNOW_RETURN_IF_ERROR(caller.TakeRoom(
       "the pattern", batch * (queries + keys) * int64_t{sizeof(Row)} + 4 * Product(entries)));
+  // Transposing it takes a column and an entry for each pair.
+  WINNOW_RETURN_IF_ERROR(caller.memory().Add(8 * Product(entries)));
   layout.by_query.rows.reserve(batch * queries);
   return layout;
 }
@@ -41,6 +43,7 @@ void AddRow(Index& index, int64_t first_slot, int64_t first_entry, int64_t count
   index.rows.push_back(
       {static_cast<int>(first_slot), static_cast<int>(first_entry), static_cast<int>(count)});
   index.pairs += static_cast<int>(count);
+  index.longest = std::max(index.longest, static_cast<int>(count));
 }
 
 absl::StatusOr<Layout> ParseFixed(Caller& caller, const InputPattern& pattern, const Shape& queries,

@@ -29,6 +29,7 @@ struct Layout final : About {
   Index by_query;
   Index by_key;  // Empty until IndexKeys().
 
+  int64_t host_bytes() const override { return by_query.host_bytes() + by_key.host_bytes(); }
   void IndexKeys() { by_key = by_query.Transposed(Product(leading) * keys); }
   // Whether some entries belong to no query.
   bool has_gaps() const { return by_query.pairs < Product(entries); }

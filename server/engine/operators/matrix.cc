@@ -102,6 +102,12 @@ std::vector<Operand> Matrix::Upload(Program& program, Operand values) const {
           program.In(by_column.slots)};
 }
 
+absl::StatusOr<Found<Matrix>> FindMatrixToChange(Caller& caller, absl::string_view handle) {
+  WINNOW_ASSIGN_OR_RETURN(auto found, caller.Find<Matrix>(handle, "matrix"));
+  WINNOW_RETURN_IF_ERROR(caller.memory().Add(3 * found.about->host_bytes()));
+  return found;
+}
+
 absl::Status FetchValues(Caller& caller, const Found<Matrix>& matrix, Output& values) {
   Program program(caller);
   program.Return(ValuesOf(program, matrix), values, "values", matrix.about->spec.dtype,

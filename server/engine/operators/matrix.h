@@ -55,6 +55,9 @@ struct Matrix final : About {
   static absl::StatusOr<std::shared_ptr<Matrix>> Create(const MatrixSpec& spec,
                                                         std::vector<Position> positions);
 
+  int64_t host_bytes() const override {
+    return slots() * int64_t{sizeof(Position)} + by_row.host_bytes() + by_column.host_bytes();
+  }
   int64_t slots() const { return std::ssize(positions); }
   int64_t bytes() const { return slots() * spec.block_bytes(); }
   Shape values_shape() const { return {slots(), spec.block_height, spec.block_width}; }
@@ -70,6 +73,9 @@ struct Matrix final : About {
   std::string prune_key;
   std::string prune_reply;
 };
+
+// Finds one, and takes the host memory with which a call may copy and reorder its index.
+absl::StatusOr<Found<Matrix>> FindMatrixToChange(Caller& caller, absl::string_view handle);
 
 inline Operand ValuesOf(Program& program, const Found<Matrix>& matrix) {
   return program.In(matrix, Matrix::kValues, matrix.about->bytes());

@@ -6,6 +6,13 @@
 namespace winnow::ops {
 namespace {
 
+absl::Status TakeRoomForSlots(const Caller& caller, const MatrixSpec& spec, int64_t slots) {
+  constexpr int64_t kIndexBytes = 48;  // At its peak, while it is made.
+  WINNOW_RETURN_IF_ERROR(CheckRange("the number of slots", slots, 0, kMaxCount / 2));
+  WINNOW_RETURN_IF_ERROR(caller.CheckRoom("the matrix", slots * spec.block_bytes()));
+  return caller.memory().Add((slots + spec.rows() + spec.columns()) * kIndexBytes);
+}
+
 absl::StatusOr<std::vector<Position>> ChoosePositions(Caller& caller, const MatrixSource& source,
                                                       const MatrixSpec& spec, Random& random) {
   std::vector<Position> positions;
@@ -13,6 +20,7 @@ absl::StatusOr<std::vector<Position>> ChoosePositions(Caller& caller, const Matr
     WINNOW_ASSIGN_OR_RETURN(
         const Indices indices,
         caller.ReadIndices(*source.positions, "positions", {kAny, 2}, "[slots, 2]"));
+    WINNOW_RETURN_IF_ERROR(TakeRoomForSlots(caller, spec, indices.size() / 2));
     for (int64_t i = 0; i < indices.size(); i += 2) {
       WINNOW_ASSIGN_OR_RETURN(positions.emplace_back(), spec.ReadPosition(indices, "positions", i));
     }
@@ -21,19 +29,16 @@ absl::StatusOr<std::vector<Position>> ChoosePositions(Caller& caller, const Matr
     WINNOW_RETURN_IF_ERROR(CheckShape(*source.mask, "mask", {spec.rows(), spec.columns()},
                                       "[height / block_height, width / block_width]"));
     WINNOW_ASSIGN_OR_RETURN(const auto flags, caller.ReadFlags(*source.mask, "mask"));
+    WINNOW_RETURN_IF_ERROR(TakeRoomForSlots(caller, spec, std::ranges::count(flags, 1)));
     for (int64_t i = 0; i < std::ssize(flags); ++i) {
       if (flags[i] != 0) positions.emplace_back(i / spec.columns(), i % spec.columns());
     }
   } else {
     const int64_t count = source.count.value_or(spec.positions());
     WINNOW_RETURN_IF_ERROR(CheckRange("count", count, 0, spec.positions()));
-    WINNOW_RETURN_IF_ERROR(caller.CheckRoom("the matrix", count * spec.block_bytes()));
+    WINNOW_RETURN_IF_ERROR(TakeRoomForSlots(caller, spec, count));
     positions = spec.ChooseFree({}, count, random);
   }
-  WINNOW_RETURN_IF_ERROR(
-      CheckRange("the number of slots", std::ssize(positions), 0, kMaxCount / 2));
-  WINNOW_RETURN_IF_ERROR(
-      caller.CheckRoom("the matrix", std::ssize(positions) * spec.block_bytes()));
   return positions;
 }
 
@@ -61,6 +66,7 @@ absl::StatusOr<Operand> TakeValues(Caller& caller, const MatrixSource& source, c
     program.Zero(zeros);
     return zeros;
   }
+  WINNOW_RETURN_IF_ERROR(caller.memory().Add(matrix.bytes()));
   made.resize(matrix.bytes());
   if (source.random) {
     for (int64_t i = 0; i < matrix.slots() * spec.block_size(); ++i) {
@@ -77,10 +83,10 @@ absl::StatusOr<Operand> TakeValues(Caller& caller, const MatrixSource& source, c
   return program.In(made);
 }
 
-absl::Status Describe(const Index& index, int64_t limit, Tensor& offsets, Tensor& pairs) {
+absl::Status Describe(const Index& index, RequestMemory& memory, Tensor& offsets, Tensor& pairs) {
   WINNOW_RETURN_IF_ERROR(
-      Allocate(offsets, "offsets", DType::kInt32, {std::ssize(index.rows) + 1}, limit));
-  WINNOW_RETURN_IF_ERROR(Allocate(pairs, "pairs", DType::kInt32, {index.pairs, 2}, limit));
+      Allocate(offsets, "offsets", DType::kInt32, {std::ssize(index.rows) + 1}, memory));
+  WINNOW_RETURN_IF_ERROR(Allocate(pairs, "pairs", DType::kInt32, {index.pairs, 2}, memory));
   *std::ranges::transform(index.rows, Elements<int>(offsets).begin(), &Row::first_slot).out =
       index.pairs;
   for (int64_t i = 0; int& number : Elements<int>(pairs)) {
@@ -90,18 +96,18 @@ absl::Status Describe(const Index& index, int64_t limit, Tensor& offsets, Tensor
   return absl::OkStatus();
 }
 
-absl::Status Describe(const Matrix& matrix, int64_t limit, BlockIndex& out) {
+absl::Status Describe(const Matrix& matrix, RequestMemory& memory, BlockIndex& out) {
   const MatrixSpec& spec = matrix.spec;
   WINNOW_RETURN_IF_ERROR(
-      Allocate(out.mask, "mask", DType::kUInt8, {spec.rows(), spec.columns()}, limit));
+      Allocate(out.mask, "mask", DType::kUInt8, {spec.rows(), spec.columns()}, memory));
   WINNOW_RETURN_IF_ERROR(
-      Allocate(out.positions, "positions", DType::kInt32, {matrix.slots(), 2}, limit));
+      Allocate(out.positions, "positions", DType::kInt32, {matrix.slots(), 2}, memory));
   std::ranges::copy(matrix.positions, Elements<Position>(out.positions).begin());
   for (const auto [row, column] : matrix.positions) {
     Elements<uint8_t>(out.mask)[int64_t{row} * spec.columns() + column] = 1;
   }
-  WINNOW_RETURN_IF_ERROR(Describe(matrix.by_row, limit, out.row_offsets, out.row_pairs));
-  return Describe(matrix.by_column, limit, out.column_offsets, out.column_pairs);
+  WINNOW_RETURN_IF_ERROR(Describe(matrix.by_row, memory, out.row_offsets, out.row_pairs));
+  return Describe(matrix.by_column, memory, out.column_offsets, out.column_pairs);
 }
 
 }  // namespace
@@ -125,16 +131,16 @@ absl::Status ReadMatrix(Caller& caller, absl::string_view handle, MatrixInfo& in
   WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(handle, "matrix"));
   const Matrix& matrix = *found.about;
   const MatrixSpec& spec = matrix.spec;
-  const int64_t limit = caller.options().max_request_bytes;
+  RequestMemory& memory = caller.memory();
   info = {{found.handle, found.lease}, spec, matrix.slots()};
-  if (index != nullptr) WINNOW_RETURN_IF_ERROR(Describe(matrix, limit, *index));
+  if (index != nullptr) WINNOW_RETURN_IF_ERROR(Describe(matrix, memory, *index));
   if (values == nullptr && dense == nullptr) return absl::OkStatus();
 
   Output blocks;
   WINNOW_RETURN_IF_ERROR(FetchValues(caller, found, blocks));
   if (dense != nullptr) {
     WINNOW_RETURN_IF_ERROR(
-        Allocate(dense->tensor, "dense", spec.dtype, {spec.height, spec.width}, limit));
+        Allocate(dense->tensor, "dense", spec.dtype, {spec.height, spec.width}, memory));
     ForEachRun(matrix, [&](int64_t from, int64_t to, int64_t bytes) {
       blocks.tensor.bytes.copy(&dense->tensor.bytes[to], bytes, from);
     });
@@ -144,7 +150,7 @@ absl::Status ReadMatrix(Caller& caller, absl::string_view handle, MatrixInfo& in
 }
 
 absl::Status WriteMatrix(Caller& caller, absl::string_view handle, const InputTensor& values) {
-  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(handle, "matrix"));
+  WINNOW_ASSIGN_OR_RETURN(const auto found, FindMatrixToChange(caller, handle));
   WINNOW_RETURN_IF_ERROR(found.about->CheckValues(values));
   Program program(caller);
   ReplaceValues(program, found, program.In(values, "values"));

@@ -59,7 +59,7 @@ absl::Status BlockNorm(Caller& caller, absl::string_view handle, Output& norms) 
 }
 
 absl::Status BlockReplace(Caller& caller, absl::string_view handle, const InputTensor& table) {
-  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(handle, "matrix"));
+  WINNOW_ASSIGN_OR_RETURN(const auto found, FindMatrixToChange(caller, handle));
   WINNOW_ASSIGN_OR_RETURN(const Indices moves,
                           caller.ReadIndices(table, "moves", {kAny, 3}, "[n, 3]"));
   const Matrix& old = *found.about;
@@ -88,7 +88,7 @@ absl::Status Prune(Caller& caller, absl::string_view handle, double ratio, uint6
                    absl::string_view idempotency_key, Output& result) {
   WINNOW_RETURN_IF_ERROR(CheckKey(idempotency_key));
   if (!(ratio >= 0 && ratio <= 1)) return Invalid("ratio is %g, and must be from 0 to 1", ratio);
-  WINNOW_ASSIGN_OR_RETURN(const auto found, caller.Find<Matrix>(handle, "matrix"));
+  WINNOW_ASSIGN_OR_RETURN(const auto found, FindMatrixToChange(caller, handle));
   const Matrix& old = *found.about;
   const MatrixSpec& spec = old.spec;
   WINNOW_RETURN_IF_ERROR(Describe(result.tensor, "stayed", DType::kUInt8, {old.slots()}).status());

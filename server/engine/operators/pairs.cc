@@ -1,6 +1,29 @@
 #include "server/engine/operators/pairs.h"
 
+#include <cmath>
+#include <numeric>
+
 namespace winnow::ops {
+namespace {
+
+bool IsHuge(int pairs, int64_t pair_bytes) { return pairs > 16 && pairs * pair_bytes > 64 << 20; }
+
+// No fewer than the row has pieces.
+int PieceLength(int pairs) { return static_cast<int>(std::ceil(std::sqrt(pairs))); }
+
+// Calls `usual(Part)` for each run of rows that are not huge, and `huge(number)` for the others.
+void ForRows(const Index& index, int64_t pair_bytes, const auto& usual, const auto& huge) {
+  const int64_t end = std::ssize(index.rows);
+  int64_t begin = 0;
+  for (int64_t number = 0; number < end && IsHuge(index.longest, pair_bytes); ++number) {
+    if (!IsHuge(index.rows[number].count, pair_bytes)) continue;
+    usual(Part{std::exchange(begin, number + 1), number});
+    huge(number);
+  }
+  usual(Part{begin, end});
+}
+
+}  // namespace
 
 absl::StatusOr<Pairs> Pairs::Of(Caller& caller, Program& program, const InputPattern& pattern,
                                 const Shape& queries, int64_t keys) {
@@ -45,12 +68,32 @@ PerEntry Pairs::Scratch(DType dtype) const {
   return {program_->Scratch(Product(layout_->entries) * SizeOf(WideOf(dtype))), WideOf(dtype)};
 }
 
+bool Pairs::HasHugeRow(int64_t pair_bytes) const {
+  return IsHuge(layout_->by_query.longest, pair_bytes);
+}
+
 void Pairs::Dots(const Matrices& like, Operand a, Operand b, PerEntry products) const {
-  by_query_.AddStep(*program_, like.dim * SizeOf(like.dtype),
-                    [=, index = by_query_, picks = layout_->picks](Part rows) {
-                      return SddmmParams{rows, index.pattern(),   like.dtype, a,
-                                         b,    products.values(), like.dim,   picks};
-                    });
+  const int64_t bytes = like.dim * SizeOf(like.dtype);
+  const auto usual = [&](Part some) {
+    by_query_.AddStep(*program_, some, bytes,
+                      [=, index = by_query_, picks = layout_->picks](Part rows) {
+                        return SddmmParams{rows, index.pattern(),   like.dtype, a,
+                                           b,    products.values(), like.dim,   picks};
+                      });
+  };
+  ForRows(*by_query_.index, bytes, usual, [&](int64_t number) {
+    const PlacedIndex pieces = Cut(by_query_, by_query_.index->rows[number]);
+    pieces.AddStep(*program_, bytes, [=](Part rows) {
+      return SddmmParams{.rows = rows,
+                         .pattern = pieces.pattern(),
+                         .dtype = like.dtype,
+                         .a = Address{a} + number * bytes,
+                         .b = b,
+                         .products = products.values(),
+                         .dim = like.dim,
+                         .one_a = true};
+    });
+  });
 }
 
 void Pairs::SumKeys(const Matrices& like, PerEntry weights, Operand x, Operand y) const {
@@ -64,10 +107,55 @@ void Pairs::SumQueries(const Matrices& like, PerEntry weights, Operand x, Operan
 
 void Pairs::Sum(const PlacedIndex& index, const Matrices& like, PerEntry weights, Operand x,
                 Operand y, Operand factors) const {
-  if (like.dim == 0) return;
-  index.AddStep(*program_, like.dim * SizeOf(like.dtype), [=](Part rows) {
-    return SpmmParams{rows, index.pattern(), like.dtype, weights.values(), factors, x, y, like.dim};
+  const DType dtype = like.dtype;
+  const int dim = like.dim;
+  if (dim == 0) return;
+  const int64_t bytes = dim * SizeOf(dtype);
+  const auto usual = [&](Part some) {
+    index.AddStep(*program_, some, bytes, [=](Part rows) {
+      return SpmmParams{rows, index.pattern(), dtype, weights.values(), {factors, dtype},
+                        x,    {y, dtype},      dim};
+    });
+  };
+
+  // Each piece of a huge row is summed in the wide type, and then those sums are.
+  const DType wide = WideOf(dtype);
+  const int64_t wide_bytes = dim * SizeOf(wide);
+  const int longest = index.index->longest;
+  const Operand sums =
+      IsHuge(longest, bytes) ? program_->Scratch(PieceLength(longest) * wide_bytes) : Operand();
+  ForRows(*index.index, bytes, usual, [&](int64_t number) {
+    const PlacedIndex pieces = Cut(index, index.index->rows[number]);
+    pieces.AddStep(*program_, bytes, [=](Part rows) {
+      return SpmmParams{rows, pieces.pattern(), dtype, weights.values(), {}, x, {sums, wide}, dim};
+    });
+    const PlacedIndex all = Span(static_cast<int>(pieces.index->rows.size()));
+    all.AddStep(*program_, wide_bytes, [=](Part row) {
+      const Address factor =
+          factors.bytes() == 0 ? nullptr : Address{factors} + number * SizeOf(dtype);
+      return SpmmParams{
+          row, all.pattern(), wide, {}, {factor, dtype}, sums, {Address{y} + number * bytes, dtype},
+          dim};
+    });
   });
+}
+
+PlacedIndex Pairs::Cut(const PlacedIndex& index, Row row) const {
+  Index& pieces =
+      derived_.emplace_back(Index{.pairs = index.index->pairs, .mapped = index.index->mapped});
+  const int length = PieceLength(row.count);
+  for (int done = 0; done < row.count; done += pieces.rows.back().count) {
+    pieces.rows.push_back(
+        {row.first_slot + done, row.first_entry + done, std::min(length, row.count - done)});
+  }
+  return {&pieces, program_->In(pieces.rows), index.slots};
+}
+
+PlacedIndex Pairs::Span(int count) const {
+  Index& row = derived_.emplace_back(
+      Index{.rows = {{0, 0, count}}, .slots = std::vector<int>(count), .pairs = count});
+  std::iota(row.slots.begin(), row.slots.end(), 0);
+  return PlacedIndex::Of(*program_, row);
 }
 
 }  // namespace winnow::ops

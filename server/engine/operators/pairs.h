@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <optional>
 
 #include "server/engine/operators/layout.h"
@@ -31,6 +32,10 @@ class Pairs {
   // Room for them, in the type that arithmetic on `dtype` is done in.
   PerEntry Scratch(DType dtype) const;
 
+  // Whether a query's pairs, at this many bytes each, are too much for one thread. The products
+  // below cut such a row into pieces.
+  bool HasHugeRow(int64_t pair_bytes) const;
+
   // products = a[query] . b[key], where those are rows like `like`'s.
   void Dots(const Matrices& like, Operand a, Operand b, PerEntry products) const;
   // y[query] = the sum of weight * x[key]
@@ -43,12 +48,17 @@ class Pairs {
   Pairs(Program& program, const Found<Layout>& stored);
   void Sum(const PlacedIndex& index, const Matrices& like, PerEntry weights, Operand x, Operand y,
            Operand factors) const;
+  // The row, as about as many rows as each of those has pairs.
+  PlacedIndex Cut(const PlacedIndex& index, Row row) const;
+  // One row, with the columns from 0 to before `count`.
+  PlacedIndex Span(int count) const;
 
   Program* program_;
   std::shared_ptr<Layout> sent_;
   std::shared_ptr<const Layout> layout_;
   PlacedIndex by_query_;
   std::optional<PlacedIndex> by_key_;
+  mutable std::list<Index> derived_;  // By those two.
 };
 
 }  // namespace winnow::ops

@@ -1,7 +1,6 @@
 #include "server/engine/operators/program.h"
 
 #include <algorithm>
-#include <bit>
 #include <ranges>
 
 namespace winnow::ops {
@@ -9,8 +8,8 @@ namespace {
 
 // A kernel's launch takes about as long as reading this much.
 constexpr int64_t kLaunchCost = 8 << 20;
-// A slab serves one size of page, so smaller operands than this come in few sizes.
-constexpr int64_t kSmallBytes = 1 << 20;
+// The host memory of any stored object, with its handle.
+constexpr int64_t kStoredBytes = 512;
 
 struct TensorAbout final : About {
   TensorAbout(DType type, int64_t size) : dtype(type), bytes(size) {}
@@ -43,9 +42,13 @@ class Program::Runner final : public Job {
   bool lengthy() const override { return true; }
 
   absl::Status Start(State& state, Tenant& tenant, const Launch& /*launch*/) override {
-    if (program_.stores_ > 0 && !tenant.handles.IsRetry(program_.keep_->idempotency_key)) {
-      WINNOW_RETURN_IF_ERROR(CheckLimit("stored objects", tenant.stored + program_.stores_,
+    if (!program_.stores_.empty() && !tenant.handles.IsRetry(program_.keep_->idempotency_key)) {
+      WINNOW_RETURN_IF_ERROR(CheckLimit("stored objects",
+                                        tenant.stored + std::ssize(program_.stores_),
                                         state.options.max_stored, "max_stored"));
+      for (auto& [bytes, overhead] : program_.stores_) {
+        WINNOW_ASSIGN_OR_RETURN(overhead, state.host_memory.overhead.Take(tenant.identity, bytes));
+      }
     }
     for (Place& place : program_.places_) {
       WINNOW_ASSIGN_OR_RETURN(place.page, place.obtain(state, tenant, place));
@@ -72,10 +75,9 @@ class Program::Runner final : public Job {
 
 Operand Program::Scratch(int64_t bytes) {
   status_.Update(caller_.CheckRoom("the call's tensors", scratch_bytes_ += bytes));
-  const int64_t rounded = bytes < kSmallBytes ? std::bit_ceil<uint64_t>(bytes) : bytes;
   return Operand(
       places_.emplace_back(bytes, [=](State&, Tenant& tenant, Place&) -> absl::StatusOr<Page> {
-        return bytes == 0 ? Page() : tenant.memory.device.Allocate(rounded);
+        return bytes == 0 ? Page() : tenant.memory.device.Allocate(bytes);
       }));
 }
 
@@ -123,7 +125,7 @@ void Program::Return(Operand operand, Output& output, const std::string& field, 
   }
   status_.Update(caller_.CheckRoom(field, operand.bytes()));
   if (!status_.ok()) return;
-  status_ = Allocate(output.tensor, field, dtype, shape, caller_.options().max_request_bytes);
+  status_ = Allocate(output.tensor, field, dtype, shape, caller_.memory());
   downloads_.emplace_back(InPieces(
       operand.bytes(), &Launch::output_room,
       [operand, to = Elements(output.tensor).data()](Launch& launch, int64_t at, int64_t bytes) {
@@ -177,12 +179,15 @@ void Program::Store(std::shared_ptr<const About> about, std::vector<Operand> pag
   const absl::StatusOr<Seconds> lease = ChooseLease(keep_->lease_seconds, caller_.options());
   status_.Update(lease.status());
   status_.Update(CheckKey(keep_->idempotency_key));
-  commits_.emplace_back([&receipt, key = keep_->idempotency_key, lease, index = stores_++,
+  const auto index = static_cast<int>(stores_.size());
+  stores_.push_back({kStoredBytes + about->host_bytes()});
+  commits_.emplace_back([this, &receipt, key = keep_->idempotency_key, lease, index,
                          about = std::move(about),
                          pages = std::move(pages)](State& state, Tenant& tenant) {
     const auto stored = tenant.handles.AddOnce<Stored>(key, index, state.options.now(), [&] {
       auto made = std::make_shared<Stored>(tenant.stored);
       made->lease = *lease;
+      made->overhead = std::move(stores_[index].overhead);
       Fill(*made, about, pages);
       return made;
     });

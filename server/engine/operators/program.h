@@ -82,6 +82,10 @@ class Program {
 
  private:
   class Runner;
+  struct NewObject {
+    int64_t host_bytes;
+    Quota::Hold overhead;
+  };
   // Stages what the launch has room for, and returns whether that was the last of it.
   using Step = std::function<bool(Launch&)>;
 
@@ -94,7 +98,7 @@ class Program {
   std::optional<Keep> keep_;
   absl::Status status_;
   int64_t scratch_bytes_ = 0;
-  int stores_ = 0;
+  std::vector<NewObject> stores_;
   std::deque<Place> places_;
   std::vector<std::string> claims_;
   std::vector<Step> steps_;

@@ -41,9 +41,13 @@ class Attention {
 
   Shape output_shape() const { return With(queries.leading, {queries.rows, values.dim}); }
 
+  bool CanFuse() const {
+    return SparseAttentionParams::Suits(queries.dtype, queries.dim, values.dim) &&
+           !pairs->HasHugeRow(pair_bytes());
+  }
+
   void AddFused(Operand output) const {
-    const int64_t bytes = (queries.dim + values.dim) * SizeOf(queries.dtype);
-    pairs->by_query().AddStep(program_, bytes, [=, this](Part rows) {
+    pairs->by_query().AddStep(program_, pair_bytes(), [=, this](Part rows) {
       return SparseAttentionParams{rows,        pairs->by_query().pattern(),
                                    masks(),     queries.dtype,
                                    q,           k,
@@ -96,6 +100,7 @@ class Attention {
     return program_.In(flags_.back());
   }
 
+  int64_t pair_bytes() const { return int64_t{queries.dim + values.dim} * SizeOf(queries.dtype); }
   double scale() const { return 1 / std::sqrt(queries.dim); }
   double sorted_density() const {
     const Layout& layout = pairs->layout();
@@ -130,8 +135,7 @@ absl::Status SparseAttention(Caller& caller, const AttentionInputs& inputs, Outp
   if (scores != nullptr) {
     pairs.Dots(in.queries, in.q, in.k, pairs.Out(*scores, "scores", dtype));
   }
-  if (probabilities == nullptr &&
-      SparseAttentionParams::Suits(dtype, in.queries.dim, in.values.dim)) {
+  if (probabilities == nullptr && in.CanFuse()) {
     if (output.bytes() > 0) in.AddFused(output);
     return program.Run();
   }

@@ -28,6 +28,31 @@ def test_products_with_more_picks_than_keys(ops, dtype, dim):
         check(partial(own, topk=topk.int()), partial(formula, topk=topk), first, k)
 
 
+@pytest.mark.sanitize
+@each_dtype
+@pytest.mark.parametrize("dim", [2047, 2048])
+def test_huge_rows_are_cut_into_pieces(ops, dtype, dim):
+    """Each query's row is huge, and for the gradients the last key's too, but not the others'."""
+    q, k = normal(dtype, 2, dim), normal(dtype, 3, dim)
+    topk = choices(0, 30, 2, 20_001).clamp(max=2)
+    weights = normal(dtype, *topk.shape)
+    products = partial(ops.sparse_dot_product, topk=topk)
+    check(products, lambda q, k: (q @ k.T).gather(1, topk), q, k)
+    average = partial(ops.sparse_weighted_average, topk=topk)
+    check(average, lambda w, v: w.new_zeros(2, 3).scatter_add(1, topk, w) @ v, weights, k)
+
+
+def test_a_huge_group_keeps_its_factor(ops):
+    x, factors = normal(torch.float32, 10_000, 2048), normal(torch.float32, 3)
+    groups = torch.ones(len(x), dtype=torch.int32)
+    groups[:3], groups[-2:] = 0, 2
+    check(
+        lambda x: ops.aggregate(x, groups, factors),
+        lambda x: x.new_zeros(3, 2048).index_add(0, groups, x) * factors[:, None],
+        x,
+    )
+
+
 def test_the_reference_shape_is_within_its_absolute_tolerance(ops):
     q, k = (normal(torch.float32, 12, 8, 1024, 32, salt=i) for i in range(2))
     topk = choices(0, 1024, 12, 8, 1024, 32)

@@ -133,6 +133,20 @@ def test_long_sorted_patterns(ops, dtype, dims, masked):
 
 
 @each_dtype
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_value_reaches_only_the_rows_that_name_it(ops, dtype, poison):
+    q, k, v = (normal(dtype, 1, 1, 300, 64, salt=i) for i in range(3))
+    offsets = (torch.arange(301) * 40).expand(1, 1, -1)
+    columns = (torch.arange(300)[:, None] // 2 + torch.arange(40)).view(1, 1, -1)
+    clean = ops.sparse_attention(q, k, v, offsets, columns).output
+    v[0, 0, 77] = poison
+    output = ops.sparse_attention(q, k, v, offsets, columns).output
+    names_it = (columns.view(300, 40) == 77).any(1)
+    assert not output[0, 0, names_it].isfinite().any()
+    assert_close(output[0, 0, ~names_it], clean[0, 0, ~names_it].double(), dtype)
+
+
+@each_dtype
 def test_a_full_pattern_gives_dense_attention(ops, dtype):
     q, k, v = (normal(dtype, 1, 5, 300, 64, salt=i) for i in range(3))
     offsets, columns = torch.arange(301) * 300, torch.arange(300).repeat(300)

@@ -43,7 +43,7 @@ def _connect(
     return winnow.connect(
         server,
         retry_for=0,
-        token=None if token_file is None else read_text(token_file),
+        token=None if token_file is None else read_text(token_file, most_characters=8192),
         tls=files if tls or files != winnow.Tls() else False,
     )
 
@@ -121,7 +121,7 @@ def evict(
     idle: Idle = None,
 ) -> None:
     """Release the sequences that meet all the conditions. Their holders find them lost."""
-    print(f"evicted {client.evict(ids or (), tenant=tenant, cache=cache, idle=idle)}")
+    print(f"evicted {client.evict(ids or None, tenant=tenant, cache=cache, idle=idle)}")
     _fail_if_any_is_lost(client.nodes())
 
 

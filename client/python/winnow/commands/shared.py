@@ -33,14 +33,20 @@ def connected(address: str | None, memory_bytes: int) -> Iterator[winnow.Client]
         yield stack.enter_context(winnow.connect(address))
 
 
-def read_text(path: Path | None) -> str:
+def read_text(path: Path | None, most_characters: int = 2**28) -> str:
     """A user's file, or the language reference that comes with Python."""
     if path is None:
         return "\n".join(topics.values())
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(most_characters + 1)
     except UnicodeDecodeError as error:
         raise winnow.InvalidArgumentError(f"{path} must be UTF-8: {error}") from None
+    if len(text) > most_characters:
+        raise winnow.InvalidArgumentError(
+            f"{path} must have at most {most_characters} characters, and has more"
+        )
+    return text
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -1,9 +1,10 @@
-#include "visit.h"
+#include "batch.h"
 
 #include <deque>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "winnow/status_macros.h"
 
 namespace winnow::client {
 namespace {
@@ -45,58 +46,76 @@ absl::Status Combine(std::span<const Share> shares, std::span<const absl::Status
   return landed.empty() ? error : WithPayload(error, kLandedPayload, landed);
 }
 
-void Visit::Enter() {
-  for (size_t entered = 0; entered < locations_.size();) {
-    Location& location = locations_[entered];
-    if (location.tracked->Enter()) {
+absl::StatusOr<Batch> Batch::Enter(Fleet* fleet, std::vector<RemoteSequence::Pointer> sequences) {
+  WINNOW_RETURN_IF_ERROR(CheckNotForked());
+  for (size_t entered = 0; entered < sequences.size();) {
+    RemoteSequence::Pointer& sequence = sequences[entered];
+    if (sequence->Enter()) {
       ++entered;
       continue;
     }
     // Waiting while inside the others could deadlock with their moves.
-    while (entered > 0) locations_[--entered].tracked->Leave();
-    if (Location next = location.tracked->AwaitMove(); next.tracked != nullptr) {
-      location = std::move(next);
-    }
+    while (entered > 0) sequences[--entered]->Leave();
+    WINNOW_RETURN_IF_ERROR(sequence->AwaitMove());
+    sequence = RemoteSequence::Latest(sequence);
   }
-}
 
-void Visit::Divide(Fleet& fleet) {
-  for (int i = 0; i < std::ssize(locations_); ++i) {
-    const std::shared_ptr<Core>& core = locations_[i].core;
-    auto share = std::ranges::find_if(shares_, [&](const Share& one) {
-      return one.core == core || one.core->connection.address() == core->connection.address();
+  Batch batch;
+  batch.sequences_ = std::move(sequences);
+  std::vector<Share>& shares = batch.shares_;
+  for (int i = 0; const auto& sequence : batch.sequences_) {
+    const std::shared_ptr<Server>& server = sequence->server();
+    auto share = std::ranges::find_if(shares, [&](const Share& one) {
+      return one.server == server ||
+             one.server->connection->address() == server->connection->address();
     });
-    if (share == shares_.end()) share = shares_.insert(share, {fleet.Prefer(core)});
-    share->items.push_back(i);
+    if (share == shares.end()) {
+      share = shares.insert(share, {fleet == nullptr ? server : fleet->Prefer(server)});
+    }
+    share->items.push_back(i++);
   }
-  if (shares_.empty()) shares_.push_back({fleet.home()});
+  if (shares.empty() && fleet != nullptr) shares.push_back({fleet->home()});
+  return batch;
 }
 
-Visit::~Visit() {
-  for (const Location& location : locations_) location.tracked->Leave();
+Batch::~Batch() {
+  for (const auto& sequence : sequences_) sequence->Leave();
 }
 
-absl::StatusOr<v1::SessionResponse> Visit::Call(v1::SessionRequest& request) const {
-  locations_[0].tracked->AwaitFlights();
-  absl::StatusOr<v1::SessionResponse> reply = shares_[0].core->connection.Call(request);
+absl::Status Batch::AwaitSubmitted() const {
+  for (const auto& sequence : sequences_) WINNOW_RETURN_IF_ERROR(sequence->AwaitSubmitted());
+  return absl::OkStatus();
+}
+
+absl::Status Batch::CheckSubmittedWrites() const {
+  WINNOW_RETURN_IF_ERROR(AwaitSubmitted());
+  for (int i = 0; const auto& sequence : sequences_) {
+    WINNOW_RETURN_IF_ERROR(WithItemsAtFault(sequence->FindFailedWrite(), {i++}));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::SessionResponse> Batch::Call(v1::SessionRequest& request) const {
+  WINNOW_RETURN_IF_ERROR(AwaitSubmitted());
+  absl::StatusOr<v1::SessionResponse> reply = shares_[0].server->connection->Call(request);
   if (reply.ok()) return reply;
   return Combine(shares_, {&reply.status(), 1});
 }
 
-absl::Status Visit::CallEach(
+absl::Status Batch::CallEach(
     absl::FunctionRef<void(int, v1::SessionRequest&)> add,
     const std::function<void(const Share&, const v1::SessionResponse&)>& take) const {
-  if (locations_.empty()) return absl::OkStatus();
-  for (const Location& location : locations_) location.tracked->AwaitFlights();
-  std::deque<Errand> errands;
+  if (sequences_.empty()) return absl::OkStatus();
+  WINNOW_RETURN_IF_ERROR(AwaitSubmitted());
+  std::deque<client::Call> calls;
   for (const Share& share : shares_) {
     v1::SessionRequest request;
     for (const int item : share.items) add(item, request);
-    errands.emplace_back(share.core->connection, std::move(request));
+    calls.emplace_back(share.server->connection, std::move(request), Effort::kFull);
   }
   std::vector<absl::Status> outcomes;
   for (size_t i = 0; i < shares_.size(); ++i) {
-    const absl::StatusOr<v1::SessionResponse> reply = errands[i].call.Finish();
+    const absl::StatusOr<v1::SessionResponse> reply = calls[i].Take();
     outcomes.push_back(reply.status());
     if (reply.ok() && take) take(shares_[i], *reply);
   }
