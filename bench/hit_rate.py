@@ -2,6 +2,7 @@
 
 import re
 import urllib.request
+from typing import Any
 
 import torch
 import typer
@@ -20,6 +21,14 @@ def _counts(server: winnow.LocalServer) -> torch.Tensor:
     return torch.tensor([float(found["hits"]), float(found["misses"])])
 
 
+def _pool_bytes(model: Any, tokens: int) -> int:
+    """A pool that holds this many tokens, with room for any representation."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int(2.5 * config.num_hidden_layers * heads * dim * model.dtype.itemsize * tokens) + 2**28
+
+
 @torch.inference_mode()
 def main(
     model: str = DEFAULT_MODEL,
@@ -33,7 +42,7 @@ def main(
     tokenizer, network = models.load(model)
     ids = torch.tensor([tokenizer(read_text(None), verbose=False).input_ids[:context]])
     ids = ids.to(network.device)
-    pool = models.pool_bytes(network, context + hot_tokens)
+    pool = _pool_bytes(network, context + hot_tokens)
     with (
         winnow.LocalServer(memory=pool, host_memory=pool) as server,
         winnow.connect(server.address) as client,

@@ -1,12 +1,14 @@
 """`winnow evaluate` and `winnow demo --model`, on SmolLM2-135M-Instruct."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from winnow import LocalServer
 from winnow.commands.shared import DEFAULT_MODEL, read_text
 
 pytestmark = pytest.mark.model
@@ -35,12 +37,50 @@ def test_a_short_evaluation(tmp_path):
     assert sketch["kl"] < min(0.05, mean["kl"], min_max["kl"], recent["kl"] / 2)
     assert sketch["passkey_nll"] < dense["passkey_nll"] + 1.5
     assert recent["passkey_nll"] > dense["passkey_nll"] + 5
-    assert sketch["mass_error"] < 0.05
     assert sampled["kl"] < sketch["kl"] / 2
-    assert sampled["mass_error"] < 0.05
     for task in ("numbers_nll", "hex_nll"):
         assert sampled[task] < sketch[task] < recent[task]
     assert early["read"] < sketch["read"] < 0.16
+
+
+def test_a_server_also_reports_its_estimates_of_mass(tmp_path):
+    options = [
+        "--context=2048",
+        "--steps=64",
+        "--passkeys=0",
+        "--codes=0",
+        "--budget=256",
+        "--mass=0",
+    ]
+    with LocalServer(memory="1GiB") as server:
+        winnow(
+            "evaluate",
+            f"--server={server.address}",
+            f"--output={tmp_path}",
+            "--selector=sketch",
+            *options,
+        )
+    _, sampled, blocks = json.loads((tmp_path / "quality.json").read_text())["results"]
+    assert max(sampled["mass_error"], blocks["mass_error"]) < 0.05
+
+
+def test_a_users_own_questions(tmp_path):
+    manual, text, questions = read_text(None), tmp_path / "text", tmp_path / "questions.csv"
+    text.write_text(
+        f"{manual[:900]}\nThe name of the captain's dog is Biscuit.\n{manual[900:3500]}"
+    )
+    questions.write_text(
+        "question,answer\nWhat is the name of the captain's dog?,biscuit\n"
+        "What is his cat called?,Tom\n"
+    )
+    options = [f"--text={text}", f"--questions={questions}", f"--output={tmp_path}", "--fp8"]
+    printed = winnow(
+        "evaluate", *options, "--budget=256", "--selector=sketch", "--method=sample", "--mass=0"
+    )
+    assert (tmp_path / "questions.md").read_text() in printed
+    dense, fp8, sampled = json.loads((tmp_path / "questions.json").read_text())["results"]
+    assert dense["right"] == fp8["right"] == sampled["right"] == [True, False]
+    assert sampled["read"] < 0.5
 
 
 def test_the_demo_answers_from_far_back(tmp_path):
@@ -63,11 +103,23 @@ def test_the_demo_answers_from_far_back(tmp_path):
     assert "Biscuit" in sparse
 
 
+def test_the_manuals_programs(tmp_path):
+    """The last one runs in a process of its own, as on the next day."""
+    manual = (Path(__file__).parents[1] / "docs" / "transformers.md").read_text()
+    first, save, load = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    text = "This page is about bees. It was written by the Garden Club.\n" + read_text(None)[:1000]
+    opening = f"long_text = {text!r}\n{first.partition('with attach')[0]}"
+    for program in (f"long_text = {text!r}\n{first}{save}", opening + load):
+        printed = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=tmp_path)
+    assert "Garden Club" in printed
+
+
 @pytest.mark.parametrize(
     ("option", "message"),
     [
         ("--selector=best", "--selector is 'best', and must be one of sketch, mean"),
         ("--method=all", "--method is 'all', and must be one of sample, blocks"),
+        (f"--questions={Path(__file__)}", "--questions needs the --text"),
         ("--context=9000", "--context is 9000, and the model's limit is 8192"),
         (f"--text={Path(__file__)}", "test_real_model.py has only"),
     ],

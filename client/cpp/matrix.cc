@@ -101,6 +101,11 @@ absl::Status BlockMatrix::OverwriteWithProduct(const TensorView& a, const Tensor
   return call.Send().status();
 }
 
+absl::StatusOr<int64_t> BlockMatrix::Version() const {
+  WINNOW_ASSIGN_OR_RETURN(const auto reply, Read(server_, *handle_, nullptr));
+  return reply.matrix().version();
+}
+
 absl::StatusOr<BlockIndex> BlockMatrix::Index() const {
   WINNOW_ASSIGN_OR_RETURN(auto reply, Read(server_, *handle_, &v1::ReadMatrixRequest::set_index));
   v1::MatrixIndex& index = *reply.mutable_index();

@@ -142,9 +142,15 @@ void Define(nb::module_& m, const char* name, Result (*function)(Args...)) {
 
 NB_MODULE(_kernels, m) {
   nb::class_<paged::Pages>(m, "Pages").doc() = "One layer's pages.";
-  nb::class_<paged::Plan>(m, "Plan").def("list_width", [](const paged::Plan& plan, bool of_tokens) {
-    return plan.ListWidth(of_tokens ? paged::Listing::kTokens : paged::Listing::kBlocks);
-  });
+  nb::class_<paged::Plan>(m, "Plan")
+      .def("list_width",
+           [](const paged::Plan& plan, bool of_tokens) {
+             return plan.ListWidth(of_tokens ? paged::Listing::kTokens : paged::Listing::kBlocks);
+           })
+      .def("traffic_at", [](const paged::Plan& plan, int64_t length) {
+        const auto [bytes, dense_bytes, most_blocks, block_bytes] = plan.TrafficAt(length);
+        return std::tuple(bytes, dense_bytes, most_blocks, block_bytes);
+      });
   m.attr("PLAN_FIXED_BYTES") = paged::Plan::kFixedBytes;
   m.attr("PLAN_SEQUENCE_BYTES") = paged::Plan::kSequenceBytes;
   Define(m, "sketch_bytes", SketchBytes);

@@ -1,10 +1,19 @@
 // The C++ client as it is. The package's other modules give it its Python manners.
 #include "absl/synchronization/mutex.h"
 #include "casters.h"
+#include "files.h"
 #include "winnow/client.h"
 
 namespace winnow::python {
 namespace {
+
+// `write` is given the file's descriptor.
+void WriteAtomically(const std::string& path, const nb::typed<nb::callable, void(int)>& write) {
+  Unwrap(client::WriteAtomically(path, [&](std::FILE* file) {
+    write(fileno(file));
+    return absl::OkStatus();
+  }));
+}
 
 Client Connect(const std::vector<std::string>& addresses, double timeout, double retry_for,
                bool shared_memory, int max_in_flight, double keepalive, const std::string& token,
@@ -243,4 +252,5 @@ NB_MODULE(_native, m) {
   winnow::python::BindResults(m);
   winnow::python::BindOperators(m);
   winnow::python::BindClient(m);
+  m.def("write_atomically", winnow::python::WriteAtomically);
 }

@@ -57,6 +57,7 @@ void BindMatrix(nb::module_& m) {
       .def("matmul", Blocking(&BlockMatrix::Matmul))
       .def("sampled_product", Blocking(&BlockMatrix::SampledProduct))
       .def("overwrite_with_product", Blocking(&BlockMatrix::OverwriteWithProduct))
+      .def("version", Blocking(&BlockMatrix::Version))
       .def("index", Blocking(&BlockMatrix::Index))
       .def("values", Blocking(&BlockMatrix::Values))
       .def("set_values", Blocking(&BlockMatrix::SetValues))

@@ -1,6 +1,7 @@
 #include "kernels/paged/arrays.h"
 #include "kernels/paged/impl.h"
 #include "kernels/settings.h"
+#include "kernels/traffic.h"
 #include "winnow/status_macros.h"
 
 namespace winnow::paged {
@@ -92,6 +93,16 @@ int64_t Plan::ListWidth(Listing listing) const {
   const int tokens = reported ? impl_->most_read() : impl_->most_selected();
   const bool by_token = reported ? listing == Listing::kTokens : impl_->batch.selector.samples;
   return by_token ? tokens : impl_->BlocksFor(tokens);
+}
+
+Plan::Traffic Plan::TrafficAt(int64_t length) const {
+  const EngineBatch& batch = impl_->batch;
+  const Geometry& g = batch.planner.geometry;
+  const auto last = static_cast<int>(std::clamp<int64_t>(length, 0, kMaxTokens) - 1);
+  const Range view = Descriptor{.position = last, .window = batch.window}.View(0);
+  const Pick pick = batch.selector.PickFor(g, view);
+  return {BytesRead(g, pick), KvBytes(g, view.size()),
+          batch.selector.samples ? 0 : int64_t{g.kv_heads} * pick.count, g.block_bytes()};
 }
 
 int64_t Plan::WorkspaceBytes(int64_t tokens, Listing listing) const {

@@ -136,6 +136,16 @@ class Plan {
   // What a call with this many query tokens needs while it runs.
   int64_t WorkspaceBytes(int64_t tokens, Listing listing = Listing::kNone) const;
 
+  // What one query token reads of one layer, if it is no prompt's and is the last of `length`.
+  struct Traffic {
+    int64_t bytes;        // Keys, values and representations.
+    int64_t dense_bytes;  // What dense attention would read.
+    // A selection with `mass` may read fewer than its most blocks, counted over the KV heads.
+    int64_t most_blocks;
+    int64_t block_bytes;
+  };
+  Traffic TrafficAt(int64_t length) const;
+
   struct Impl;
   const Impl& impl() const { return *impl_; }
 

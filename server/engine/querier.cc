@@ -87,21 +87,14 @@ Launch::Need Querier::NeedOf(const Pick& pick) const {
   return need;
 }
 
-int64_t Querier::BytesRead(const Pick& pick) const {
-  const Geometry& g = geometry();
-  const int64_t scored = pick.exact() ? 0 : int64_t{pick.candidates.size()} << pick.shift;
-  const int unit_bytes = g.sketched() ? g.sketch().used_bytes() : g.unit_bytes();
-  return KvBytes(pick) + g.kv_heads * scored * unit_bytes / g.unit_tokens();
-}
-
 int Querier::TokensPerPass(const Launch& launch) const {
   return CeilDiv(launch.heads_per_pass(), plan_.q_heads / geometry().kv_heads);
 }
 
 int64_t Querier::CostOf(const Pick& pick, const Launch& launch) const {
   const int passes = CeilDiv(plan_.q_heads / geometry().kv_heads, launch.heads_per_pass());
-  return passes * (IsDense(pick) ? 2 : 1) * BytesRead(pick) +
-         (on_host() ? Launch::kTransferCost * KvBytes(pick) : 0);
+  return passes * (IsDense(pick) ? 2 : 1) * BytesRead(geometry(), pick) +
+         (on_host() ? Launch::kTransferCost * KvBytes(geometry(), pick.tokens) : 0);
 }
 
 const Batch::Item* Querier::Seek(Cursor& cursor) const {

@@ -3,6 +3,7 @@
 #include <variant>
 
 #include "kernels/scored_query.h"
+#include "kernels/traffic.h"
 #include "server/engine/launch.h"
 #include "server/engine/query_plan.h"
 #include "winnow/results.h"
@@ -57,11 +58,6 @@ class Querier {
   }
   int64_t BarCount(const Pick& pick) const { return int64_t{pick.stripes} * plan_.q_heads; }
   Launch::Need NeedOf(const Pick& pick) const;
-  int64_t KvBytes(const Pick& pick) const {
-    return int64_t{geometry().kv_heads} * pick.tokens * geometry().token_bytes();
-  }
-  // What the device reads for it, apart from the launch's inputs.
-  int64_t BytesRead(const Pick& pick) const;
   // Exact queries of one item share a pass over the keys. This is for how many tokens, and what the
   // first of those costs.
   int TokensPerPass(const Launch& launch) const;

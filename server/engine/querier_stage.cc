@@ -114,7 +114,7 @@ void Querier::StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& to
   const Geometry& g = geometry();
   const Descriptor& descriptor = tokens.descriptor;
   for (int nth = 0; nth < descriptor.tokens; ++nth) {
-    dense_bytes_ += int64_t{g.kv_heads} * descriptor.View(nth).size() * g.token_bytes();
+    dense_bytes_ += KvBytes(g, descriptor.View(nth).size());
   }
   if (plan_.named) {
     bytes_read_ += plan_.named->Stage(layer, row, tokens, launch);
@@ -129,8 +129,8 @@ void Querier::StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& to
                    (!first.exact() || first.count << first.shift <= room);
   for (int nth = 0; nth < descriptor.tokens; ++nth) {
     const Pick pick = descriptor.selector.PickFor(g, descriptor.View(nth));
-    bytes_read_ += BytesRead(pick);
-    if (on_host() && !hot) bytes_in_place_ += KvBytes(pick);
+    bytes_read_ += BytesRead(geometry(), pick);
+    if (on_host() && !hot) bytes_in_place_ += KvBytes(geometry(), pick.tokens);
     if (!pick.exact()) launch.KeepForScoring(ScoringBytes(pick));
     if (pick.exact() && lists_ != nullptr) ReportAll(pick, row + nth);
   }

@@ -93,6 +93,7 @@ struct Stored : Leased {
   int64_t& count;
   std::shared_ptr<const About> about;
   std::vector<Page> pages;
+  int64_t version = 0;  // How often those two have been replaced.
 };
 
 // All that the callers with one name can see.

@@ -13,6 +13,7 @@ void Encode(const ops::MatrixInfo& info, v1::Matrix& out) {
   spec.set_block_height(info.spec.block_height);
   spec.set_block_width(info.spec.block_width);
   out.set_slots(info.slots);
+  out.set_version(info.version);
 }
 
 void MoveIndex(BlockIndex& index, v1::MatrixIndex& out) {

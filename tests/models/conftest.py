@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import transformers
+from tiny_types import tiny_of_type
 
 SMALL = {
     "vocab_size": 97,
@@ -27,11 +28,15 @@ ARCHITECTURES = {
     "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
     "gpt_oss": {"sliding_window": 24, "num_local_experts": 4, "num_experts_per_tok": 2},
 }
+# With latents, shared keys, chunks, recurrent layers, and recurrence beside attention.
+OTHER_ARCHITECTURES = ["deepseek_v3", "gemma3n_text", "llama4_text", "qwen3_next", "falcon_h1"]
 
 
 def tiny_model(device, architecture, **changes):
+    if architecture not in ARCHITECTURES:
+        return tiny_of_type(architecture, eos_token_id=None, **changes).to(device)
     torch.manual_seed(0)
-    config = SMALL | ARCHITECTURES.get(architecture, {}) | changes
+    config = SMALL | ARCHITECTURES[architecture] | changes
     model = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(architecture, **config), attn_implementation="eager"
     )
@@ -51,9 +56,15 @@ def make_model(device):
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(params=ARCHITECTURES)
+@pytest.fixture(params=[*ARCHITECTURES, *OTHER_ARCHITECTURES])
 def model(request, make_model):
     return make_model(request.param)
+
+
+@pytest.fixture(params=["process", "server"])
+def maybe_client(request, client):
+    """What `attach` takes, for a test that runs in both places."""
+    return client if request.param == "server" else None
 
 
 @pytest.fixture

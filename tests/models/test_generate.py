@@ -47,42 +47,43 @@ def joined(ids, more):
     ],
     ids=["greedy", "one token", "padded", "chunked", "sampled", "beams"],
 )
-def test_dense_mode_equals_stock_attention(client, model, prompts, lengths, options):
+def test_dense_mode_equals_stock_attention(maybe_client, model, prompts, lengths, options):
     inputs = prompts(*lengths)
     expected = generate(model, inputs, **options)
-    with attach(model, client, winnow.DENSE):
+    with attach(model, maybe_client, winnow.DENSE):
         actual = generate(model, inputs, **options)
-        assert all(layer.keys is None for layer in actual.past_key_values.layers)
-        kinds = set(getattr(model.config, "layer_types", None) or [0])
-        assert len(client.caches()) == len(kinds)
-        assert client.status().sequences == len(kinds) * len(actual.logits[0])
+        assert not any(
+            "keys" in vars(layer)
+            for layer in actual.past_key_values.layers
+            if hasattr(layer, "history")
+        )
     assert_same(actual, expected)
-    assert client.status().pages_in_use == 0
     assert_same(generate(model, inputs, **options), expected)
 
 
-def test_assisted_decoding(client, model, make_model, prompts):
-    assistant = make_model(model.config.model_type)
+@pytest.mark.parametrize(
+    "architecture", ["llama", "gemma2", "gpt_oss", "deepseek_v3", "llama4_text"]
+)
+def test_assisted_decoding(maybe_client, make_model, prompts, architecture):
+    model, assistant = make_model(architecture), make_model(architecture)
     assistant.lm_head.weight += 0.1 * torch.randn_like(assistant.lm_head.weight)
     assistant.generation_config.update(num_assistant_tokens=5, assistant_confidence_threshold=0)
     inputs = prompts(300)
     stock = generate(model, inputs, 30)
     # In transformers 5.17, an assistant with a sliding window cannot draft on stock attention.
-    local = (
-        assistant if getattr(model.config, "sliding_window", None) is None else make_model("llama")
-    )
-    with attach(model, client, winnow.DENSE) as attachment:
+    local = assistant if architecture in ("llama", "deepseek_v3") else make_model("llama")
+    with attach(model, maybe_client, winnow.DENSE) as attachment:
         assert_same(generate(model, inputs, 30, assistant_model=local), stock)
 
         # Drafts are verified with the same selection that plain decoding uses.
         attachment.selection = SPARSE
         plain = generate(model, inputs, 30)
-        with attach(assistant, client):
+        with attach(assistant, maybe_client):
             assert_same(generate(model, inputs, 30, assistant_model=assistant), plain)
 
 
 @pytest.mark.parametrize("first_turn", ["attached", "stock"])
-def test_a_second_turn_on_a_kept_cache(client, model, prompts, first_turn):
+def test_a_second_turn_on_a_kept_cache(maybe_client, model, prompts, first_turn):
     def turn(inputs, cache):
         return generate(model, inputs, past_key_values=cache)
 
@@ -93,16 +94,16 @@ def test_a_second_turn_on_a_kept_cache(client, model, prompts, first_turn):
     second = {"input_ids": ids, "attention_mask": mask}
     expected = generate(model, second)
 
-    with attach(model, client, winnow.DENSE):
+    with attach(model, maybe_client, winnow.DENSE):
         if first_turn == "attached":
             turn(first, cache := DynamicCache())
         assert_same(turn(second, cache), expected)
         assert cache.get_seq_length() == expected.sequences.shape[1] - 1
 
 
-def test_prompts_forked_from_one_prefix(client, model, prompts):
+def test_prompts_forked_from_one_prefix(client, maybe_client, model, prompts):
     prefix, questions = prompts(1000)["input_ids"], prompts(9, 4, 30)
-    with attach(model, client, winnow.DENSE):
+    with attach(model, maybe_client, winnow.DENSE):
         cache = model(prefix).past_key_values
         pages = client.status().pages_in_use
         forks = [copy.deepcopy(cache) for _ in range(4)]
@@ -120,13 +121,15 @@ def test_prompts_forked_from_one_prefix(client, model, prompts):
     for row, ids in enumerate(unpadded):
         expected = generate(model, {"input_ids": ids})
         assert_same(alone[row], expected)
-        assert batch.sequences[row, -12:].tolist() == expected.sequences[0, -12:].tolist()
+        # Padding after a prefix reaches a recurrent state, with stock attention too.
+        if model.config.model_type not in ("qwen3_next", "falcon_h1"):
+            assert batch.sequences[row, -12:].tolist() == expected.sequences[0, -12:].tolist()
 
 
-def test_prompts_are_exact_and_generated_tokens_sparse(client, make_model, prompts):
+def test_prompts_are_exact_and_generated_tokens_sparse(maybe_client, make_model, prompts):
     model, ids = make_model("llama"), prompts(900)["input_ids"]
     expected = model(ids).logits
-    with attach(model, client, SPARSE) as attachment:
+    with attach(model, maybe_client, SPARSE) as attachment:
         first = model(ids[:, :600])
         second = model(ids[:, 600:899], past_key_values=first.past_key_values)
         logits = torch.cat([first.logits, second.logits], 1)
@@ -138,6 +141,85 @@ def test_prompts_are_exact_and_generated_tokens_sparse(client, make_model, promp
         assert 0 < attachment.bytes_read < attachment.dense_bytes / 5
 
 
+def test_no_token_of_a_prompt_is_sparse(maybe_client, make_model, prompts):
+    model, inputs = make_model("llama"), prompts(769)
+    expected = model(**inputs).logits
+    with attach(model, maybe_client, SPARSE) as attachment:
+        chunked = generate(model, inputs, 1, prefill_chunk_size=256).logits[0]
+        kept = model(**inputs, logits_to_keep=2).logits
+        assert attachment.dense_bytes == 0
+    torch.testing.assert_close(chunked, expected[:, -1], atol=2e-3, rtol=1e-3)
+    torch.testing.assert_close(kept, expected[:, -2:], atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("selection", "options"),
+    [
+        (SPARSE, {}),
+        (winnow.Selection(budget=256, method="sample"), {"fp8": True}),
+        (winnow.Selection(budget=512, mass=0.5), {"block_size": 32}),
+        (winnow.Selection(ratio=0.2), {"representation": "min_max"}),
+    ],
+)
+def test_the_process_and_a_server_read_the_same(client, make_model, prompts, selection, options):
+    model, inputs, runs = make_model("gemma2"), prompts(900, 700), []
+    for place in (client, None):
+        with attach(model, place, selection, **options) as attachment:
+            runs.append((generate(model, inputs), attachment.bytes_read, attachment.dense_bytes))
+    assert_same(runs[0][0], runs[1][0])
+    assert runs[0][1:] == runs[1][1:]
+    assert runs[0][1] < runs[0][2] / 2
+
+
+def test_drafts_of_ones_own_select_as_single_steps_do(maybe_client, make_model, prompts):
+    model, ids = make_model("llama"), prompts(605)["input_ids"]
+    with attach(model, maybe_client, SPARSE) as attachment:
+        cache = model(ids[:, :600]).past_key_values
+        with attachment.generating():
+            together = model(ids[:, 600:], past_key_values=copy.deepcopy(cache)).logits
+        alone = [model(one, past_key_values=cache).logits for one in ids[:, 600:].split(1, 1)]
+    torch.testing.assert_close(together, torch.cat(alone, 1), atol=2e-3, rtol=1e-3)
+
+
+def test_a_mask_passed_by_position(maybe_client, model, prompts):
+    ids, mask = prompts(41, 20).values()
+    expected = model(ids, mask).logits[:, -1]
+    cache = model(ids[:, :40], mask[:, :40]).past_key_values
+    with attach(model, maybe_client):
+        continued = model(ids[:, 40:], mask, None, cache).logits[:, -1]
+        whole = model(ids, mask).logits[:, -1]
+    for actual in (continued, whole):
+        torch.testing.assert_close(actual, expected, atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_heads_of_100_channels(maybe_client, make_model, prompts, fp8):
+    model, inputs = make_model("llama", head_dim=100, initializer_range=0.05), prompts(300, 200)
+    expected = generate(model, inputs, 3)
+    with attach(model, maybe_client, fp8=fp8):
+        actual = generate(model, inputs, 3)
+    torch.testing.assert_close(
+        actual.logits[1], expected.logits[1], atol=0.1 if fp8 else 2e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "channels"), [("deepseek_v3", [4 * 40]), ("gemma3n_text", [64, 2 * 64])]
+)
+def test_latents_and_shared_keys_are_stored_once(
+    client, make_model, prompts, architecture, channels
+):
+    """Only the layer that borrows through a window has a copy."""
+    model = make_model(architecture)
+    with attach(model, client):
+        model(**prompts(10))
+        specs = [cache.spec for cache in client.caches()]
+    widths = (
+        s.layers * s.kv_heads * (s.head_dim + s.value_dim * (not s.value_in_key)) for s in specs
+    )
+    assert sorted(widths) == channels
+
+
 def test_a_first_prompt_sends_no_queries(client, model, prompts, monkeypatch):
     monkeypatch.setattr(winnow.Cache, "step", None)
     with attach(model, client):
@@ -145,9 +227,10 @@ def test_a_first_prompt_sends_no_queries(client, model, prompts, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision(client, make_model, prompts, dtype):
+def test_half_precision(maybe_client, make_model, prompts, dtype):
     model, ids = make_model("gpt_oss", num_experts_per_tok=4).to(dtype), prompts(60)["input_ids"]
     expected = model(ids).logits[:, -10:].float()
-    with attach(model, client):
-        actual = model(ids, logits_to_keep=10).logits.float()
+    with attach(model, maybe_client):
+        cache = model(ids[:, :-10]).past_key_values
+        actual = model(ids[:, -10:], past_key_values=cache).logits.float()
     assert (actual - expected).norm() < 20 * torch.finfo(dtype).eps * expected.norm()

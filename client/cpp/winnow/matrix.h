@@ -54,6 +54,8 @@ class BlockMatrix {
   absl::StatusOr<Tensor> SampledProduct(const TensorView& a, const TensorView& b) const;
   absl::Status OverwriteWithProduct(const TensorView& a, const TensorView& b) const;
 
+  // It rises with every change, whichever client makes it.
+  absl::StatusOr<int64_t> Version() const;
   absl::StatusOr<BlockIndex> Index() const;
   absl::StatusOr<Tensor> Values() const;
   absl::Status SetValues(const TensorView& values) const;

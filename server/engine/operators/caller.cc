@@ -16,7 +16,7 @@ absl::StatusOr<Found<About>> Caller::FindAny(absl::string_view handle, const std
   WINNOW_RETURN_IF_ERROR(
       Run(std::make_unique<ImmediateJob>([&](State& state, Tenant& tenant) -> absl::Status {
         WINNOW_ASSIGN_OR_RETURN(const auto stored, UseStored(state, tenant, handle, field));
-        found = {.lease = stored->lease, .about = stored->about};
+        found = {.lease = stored->lease, .about = stored->about, .version = stored->version};
         return absl::OkStatus();
       })));
   return found;

@@ -36,6 +36,7 @@ struct Found {
   std::string field;
   Seconds lease;
   std::shared_ptr<const T> about;
+  int64_t version = 0;
 };
 
 // Renews its lease. `field` names it in the error.
@@ -62,7 +63,7 @@ class Caller {
     WINNOW_ASSIGN_OR_RETURN(const Found<About> any, FindAny(handle, field));
     auto about = std::dynamic_pointer_cast<const T>(any.about);
     if (about == nullptr) return Invalid("%s has a handle that is not a %s's", field, field);
-    return Found<T>{std::string(handle), field, any.lease, std::move(about)};
+    return Found<T>{std::string(handle), field, any.lease, std::move(about), any.version};
   }
 
   absl::Status Fetch(const InputTensor& tensor, const std::string& field, Output& out);

@@ -132,7 +132,7 @@ absl::Status ReadMatrix(Caller& caller, absl::string_view handle, MatrixInfo& in
   const Matrix& matrix = *found.about;
   const MatrixSpec& spec = matrix.spec;
   RequestMemory& memory = caller.memory();
-  info = {{found.handle, found.lease}, spec, matrix.slots()};
+  info = {{found.handle, found.lease}, spec, matrix.slots(), found.version};
   if (index != nullptr) WINNOW_RETURN_IF_ERROR(Describe(matrix, memory, *index));
   if (values == nullptr && dense == nullptr) return absl::OkStatus();
 

@@ -48,6 +48,7 @@ struct MatrixInfo {
   Receipt receipt;
   MatrixSpec spec;
   int64_t slots = 0;
+  int64_t version = 0;
 };
 
 // stored.cc

@@ -197,8 +197,11 @@ void Program::Store(std::shared_ptr<const About> about, std::vector<Operand> pag
 
 void Program::Replace(Operand owned, std::shared_ptr<const About> about,
                       std::vector<Operand> pages) {
-  commits_.emplace_back([owned, about = std::move(about), pages = std::move(pages)](
-                            State&, Tenant&) { Fill(*owned.place_->owner, about, pages); });
+  commits_.emplace_back(
+      [owned, about = std::move(about), pages = std::move(pages)](State&, Tenant&) {
+        Fill(*owned.place_->owner, about, pages);
+        ++owned.place_->owner->version;
+      });
 }
 
 absl::Status Program::Run() {

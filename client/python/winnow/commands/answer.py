@@ -2,26 +2,17 @@
 
 import copy
 import time
-from typing import Any
 
 import torch
 from transformers import TextStreamer
 
 import winnow
 from winnow.commands import models
-from winnow.commands.shared import connected
+from winnow.commands.shared import connected_if_given
 from winnow.transformers import attach
 from winnow.transformers.interfaces import CACHE_ARGUMENT
 
 ANSWER_TOKENS = 64
-
-
-def _prompt(tokenizer: Any, text: str, question: str) -> list[int]:
-    if tokenizer.chat_template is None:
-        return list(tokenizer(f"{text}\n\nQuestion: {question}\nAnswer:", verbose=False).input_ids)
-    chat = [{"role": "user", "content": f"{text}\n\n{question}"}]
-    words = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    return list(tokenizer(words, add_special_tokens=False, verbose=False).input_ids)
 
 
 @torch.inference_mode()
@@ -32,21 +23,21 @@ def answer(
     tokenizer, model = models.load(name)
     limit = min(tokens, models.longest_context(model))
     # A few are spare, since text that was cut may split into tokens differently.
-    room = limit - ANSWER_TOKENS - len(_prompt(tokenizer, "", question)) - 8
+    room = limit - ANSWER_TOKENS - len(models.question_prompt(tokenizer, "", question)) - 8
     if room < 1:
         raise winnow.InvalidArgumentError(f"--question leaves none of {limit} tokens for the text")
     words = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     if len(words) > room:
         print(f"The text has {len(words):,} tokens, of which the first {room:,} fit.")
         text = tokenizer.decode(words[:room])
-    ids = torch.tensor([_prompt(tokenizer, text, question)], device=model.device)
+    ids = torch.tensor([models.question_prompt(tokenizer, text, question)], device=model.device)
 
     with (
-        connected(server, models.pool_bytes(model, limit)) as client,
+        connected_if_given(server) as client,
         attach(model, client) as attached,
     ):
         print(
-            f"Winnow on {client.status().device_name}. Reading {ids.shape[1]:,} tokens...",
+            f"Winnow on {models.device_name(model, client)}. Reading {ids.shape[1]:,} tokens...",
             flush=True,
         )
         prompt = model(ids[:, :-1], logits_to_keep=1)[CACHE_ARGUMENT]

@@ -5,7 +5,14 @@ from typing import Annotated
 
 import typer
 
-from winnow.commands.shared import DEFAULT_MODEL, LEAST_BUDGET, Model, Server, connected, read_text
+from winnow.commands.shared import (
+    DEFAULT_MODEL,
+    LEAST_BUDGET,
+    Model,
+    Server,
+    connected_if_given,
+    read_text,
+)
 from winnow.errors import InvalidArgumentError
 
 BUDGETS = [256, 512, 1024, 2048]
@@ -28,6 +35,15 @@ def evaluate(
             exists=True,
             dir_okay=False,
             help="A UTF-8 file. May be repeated. The default is Python's manual.",
+        ),
+    ] = None,
+    questions: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            help="JSON Lines or CSV, with a question and an answer in each record. "
+            "They are asked about the whole of the texts, in place of the other tasks.",
         ),
     ] = None,
     context: Annotated[
@@ -64,13 +80,14 @@ def evaluate(
         bool, typer.Option(help="Run the model in float32 on a GPU too, as on the CPU.")
     ] = False,
     output: Annotated[
-        Path, typer.Option(file_okay=False, help="A folder for quality.md, .json and .png.")
+        Path, typer.Option(file_okay=False, help="A folder for the tables, the JSON and the plot.")
     ] = Path("evaluation"),
     server: Server = None,
 ) -> None:
     """Measure a model's quality against the bytes that each selector and budget reads."""
     from winnow.commands import models
-    from winnow.evaluation import report, tasks, trials
+    from winnow.evaluation import question_files, report, tasks, trials
+    from winnow.evaluation import questions as asking
     from winnow.evaluation.probe import METHODS, SELECTORS, Setting
 
     selectors = _choices("--selector", selector, SELECTORS)
@@ -87,9 +104,23 @@ def evaluate(
     contents = {str(path): read_text(path) for path in text or []} or {
         "Python's manual": read_text(None)
     }
+    if questions is not None and not text:
+        raise InvalidArgumentError("--questions needs the --text that they are about")
+    asked = None if questions is None else question_files.read_questions(questions)
     output.mkdir(parents=True, exist_ok=True)
 
     tokenizer, network = models.load(model, float32=float32)
+    about: dict[str, object] = {"model": model}
+    if asked is not None:
+        with connected_if_given(server) as client:
+            about["device"] = models.device_name(network, client)
+            rows = asking.ask(
+                network, tokenizer, client, "\n\n".join(contents.values()), asked, settings
+            )
+        print(asking.write(output, about, asked, rows))
+        print(f"\nWrote questions.md and questions.json, which has each reply, in {output}")
+        return
+
     if context > (longest := models.longest_context(network)):
         raise InvalidArgumentError(f"--context is {context}, and the model's limit is {longest}")
     ids = {name: tokenizer(words, verbose=False).input_ids for name, words in contents.items()}
@@ -97,16 +128,8 @@ def evaluate(
     work += tasks.passkey_tasks(tokenizer, list(ids.values()), context, passkeys)
     work += [tasks.code_task(name, tokenizer, context, codes) for name in tasks.CODES if codes > 0]
 
-    # Each fork that writes copies its last page, and may start another.
-    with connected(
-        server, models.pool_bytes(network, context + generate + 128 * max(32, codes))
-    ) as client:
-        about = {
-            "model": model,
-            "device": client.status().device_name,
-            "context": context,
-            "steps": steps,
-        }
+    with connected_if_given(server) as client:
+        about |= {"device": models.device_name(network, client), "context": context, "steps": steps}
         results = trials.run_trials(network, client, work, settings, generate)
     print(report.write(output, about, [report.summarize(*pair) for pair in results.items()]))
     print(f"\nWrote quality.md, quality.json and quality.png in {output}")

@@ -1,10 +1,11 @@
-"""Loads a real model for the commands that run one."""
+"""What the commands that run a real model need of it."""
 
 from typing import Any
 
 import torch
 import transformers
 
+from winnow.client import Client
 from winnow.errors import InvalidArgumentError
 
 
@@ -24,9 +25,17 @@ def longest_context(model: Any) -> int:
     return int(getattr(model.config.get_text_config(), "max_position_embeddings", 2**20))
 
 
-def pool_bytes(model: Any, tokens: int) -> int:
-    """A pool that holds this many tokens, with room for any representation."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return int(2.5 * config.num_hidden_layers * heads * dim * model.dtype.itemsize * tokens) + 2**28
+def device_name(model: Any, client: Client | None) -> str:
+    """Where Winnow's attention runs."""
+    if client is not None:
+        return client.status().device_name
+    return torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "CPU"
+
+
+def question_prompt(tokenizer: Any, text: str, question: str) -> list[int]:
+    """In the model's chat format, if it has one."""
+    if tokenizer.chat_template is None:
+        return list(tokenizer(f"{text}\n\nQuestion: {question}\nAnswer:", verbose=False).input_ids)
+    chat = [{"role": "user", "content": f"{text}\n\n{question}"}]
+    words = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    return list(tokenizer(words, add_special_tokens=False, verbose=False).input_ids)

@@ -15,9 +15,7 @@ LEAST_BUDGET = 111  # That the default selection allows.
 MODEL_HELP = "A name on the Hugging Face Hub, or a folder."
 
 Model = Annotated[str, typer.Option(help=MODEL_HELP)]
-Server = Annotated[
-    str | None, typer.Option(help="The address of a running server. By default one is started.")
-]
+Server = Annotated[str | None, typer.Option(help="The address of a running server to use.")]
 Text = Annotated[
     Path | None,
     typer.Option(exists=True, dir_okay=False, help="A UTF-8 file. The default is Python's manual."),
@@ -31,6 +29,12 @@ def connected(address: str | None, memory_bytes: int) -> Iterator[winnow.Client]
         if address is None:
             address = stack.enter_context(winnow.LocalServer(memory=memory_bytes)).address
         yield stack.enter_context(winnow.connect(address))
+
+
+def connected_if_given(
+    address: str | None,
+) -> contextlib.AbstractContextManager[winnow.Client | None]:
+    return contextlib.nullcontext() if address is None else winnow.connect(address)
 
 
 def read_text(path: Path | None, most_characters: int = 2**28) -> str:

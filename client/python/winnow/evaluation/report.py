@@ -51,7 +51,7 @@ def _label(row: Row) -> str:
     return name + (f", mass={row['mass']:g}" if row["mass"] else "") + ", FP8" * bool(row["fp8"])
 
 
-def _lead(row: Row) -> list[str]:
+def lead_cells(row: Row) -> list[str]:
     return [_label(row), f"{row['budget']:,}" if row["budget"] else "", f"{row['read']:.1%}"]
 
 
@@ -61,7 +61,7 @@ def _quality_table(rows: list[Row]) -> str:
     lines[0] += [f"{name} NLL (exact)" for name in retrievals]
     for row in rows:
         rise = row["perplexity"] / rows[0]["perplexity"] - 1
-        line = [*_lead(row), f"{row['perplexity']:.3f} ({rise:+.1%})", f"{row['kl']:.4f}"]
+        line = [*lead_cells(row), f"{row['perplexity']:.3f} ({rise:+.1%})", f"{row['kl']:.4f}"]
         line.append(f"{row['agreement']:.1%}")
         for name in retrievals:
             found = row["samples"][f"{name}_found"]
@@ -72,14 +72,16 @@ def _quality_table(rows: list[Row]) -> str:
 
 def _mass_table(rows: list[Row]) -> str:
     names = ["kept_mass", "estimated_mass", "mass_error"]
-    lines = [[*_lead(r), *(f"{r[n]:.3f}" for n in names)] for r in rows if r["kept_mass"]]
+    lines = [[*lead_cells(r), *(f"{r[n]:.3f}" for n in names)] for r in rows if r["kept_mass"]]
     header = ["selection", "budget", "bytes read", "mass kept", "estimated", "mean error"]
     return table([header, *lines]) if lines else ""
 
 
 def _generation_table(rows: list[Row]) -> str:
     generated = [row for row in rows if row["drift"] is not None]
-    lines = [[*_lead(row), f"{row['drift']:.4f}", f"{row['repeats']:.1%}"] for row in generated]
+    lines = [
+        [*lead_cells(row), f"{row['drift']:.4f}", f"{row['repeats']:.1%}"] for row in generated
+    ]
     header = ["selection", "budget", "bytes read", "KL along its own text", "repeated 4-grams"]
     return table([header, *lines]) if lines else ""
 

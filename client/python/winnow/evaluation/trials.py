@@ -1,7 +1,6 @@
 """Runs every task under every setting."""
 
 import copy
-from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +9,7 @@ from tqdm import tqdm
 from transformers import DynamicCache
 
 from winnow.client import Client
-from winnow.evaluation.probe import Probe, Setting
+from winnow.evaluation.probe import Bench, Probe, Setting
 from winnow.evaluation.tasks import Task
 from winnow.transformers.interfaces import CACHE_ARGUMENT
 
@@ -39,40 +38,26 @@ class Samples:
 
 @torch.inference_mode()
 def run_trials(
-    model: Any, client: Client, tasks: list[Task], others: list[Setting], generated: int = 0
+    model: Any, client: Client | None, tasks: list[Task], others: list[Setting], generated: int = 0
 ) -> dict[Setting, Samples]:
     """The dense setting comes first in the result. Each text is also continued freely, for
     `generated` tokens."""
-    by_cache = defaultdict(list)
     results = {setting: Samples() for setting in [Setting("dense"), *others]}
-    for setting in results:
-        by_cache[setting.representation, setting.fp8].append(setting)
-
-    scales: dict[str, Any] = {}  # By representation, so that they are found once.
-    with tqdm(total=len(tasks) * (1 + len(results)), unit="run") as progress:
+    with tqdm(total=len(tasks) * len(results), unit="run") as progress:
+        bench = Bench(model, client, list(results))
         for task in tasks:
             progress.set_description(task.name)
-            # Stock attention reads the prompt, once for all kinds of cache.
-            prompt = DynamicCache(config=model.config)
-            model(task.prompt[None].to(model.device), logits_to_keep=1, **{CACHE_ARGUMENT: prompt})
-            progress.update()
-            for (representation, fp8), settings in by_cache.items():
-                options: dict[str, Any] = {"representation": representation, "fp8": fp8}
-                with Probe(
-                    model, client, channel_scales=scales.get(representation), **options
-                ) as probe:
-                    probe.adopt(stored := copy.copy(prompt))
-                    scales[representation] = probe.channel_scales
-                    for setting in settings:
-                        probe.start(setting, audited=not task.retrieves)
-                        predictions = _predict(model, task, copy.deepcopy(stored))
-                        if setting == Setting("dense"):
-                            dense = predictions
-                        _grade(task, predictions, dense, probe, results[setting])
-                        if generated > 0 and not task.retrieves:
-                            probe.start(setting, audited=False)
-                            _generate(model, task, stored, generated, probe, results[setting])
-                        progress.update()
+            for setting, probe, stored in bench.each_setting(task.prompt):
+                probe.start(setting, audited=not task.retrieves)
+                with probe.generating():
+                    predictions = _predict(model, task, copy.deepcopy(stored))
+                    if setting == Setting("dense"):
+                        dense = predictions
+                    _grade(task, predictions, dense, probe, results[setting])
+                    if generated > 0 and not task.retrieves:
+                        probe.start(setting, audited=False)
+                        _generate(model, task, stored, generated, probe, results[setting])
+                progress.update()
     return results
 
 
@@ -81,14 +66,9 @@ def _predict(model: Any, task: Task, cache: DynamicCache) -> torch.Tensor:
 
     Each token selects as if it were stepped alone, so one call takes all of the steps.
     """
-    fed = task.continuations[:, :-1].to(model.device)
-    mask = torch.nn.functional.pad(fed >= 0, (len(task.prompt), 0), value=True)
-    logits: torch.Tensor = model(
-        fed.clamp(min=0),
-        attention_mask=mask,
-        logits_to_keep=fed.shape[1],
-        **{CACHE_ARGUMENT: cache},
-    ).logits
+    # What stands for the padding comes after all that is graded, and so changes none of it.
+    fed = task.continuations[:, :-1].clamp(min=0).to(model.device)
+    logits: torch.Tensor = model(fed, **{CACHE_ARGUMENT: cache}).logits
     return logits[task.graded[:, 1:]].float().log_softmax(1).cpu()
 
 

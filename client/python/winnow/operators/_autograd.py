@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 
 class Attach(torch.autograd.Function):
-    """The arguments are those of `Call.result`, and then the operator's values."""
+    """Its arguments are those of `Call.result`, and then all the operands."""
 
     @staticmethod
     def forward(
@@ -16,19 +16,26 @@ class Attach(torch.autograd.Function):
         result: Callable[[], torch.Tensor],
         backward: Callable[..., Sequence[Any]],
         with_result: bool,
-        *values: object,
+        *operands: object,
     ) -> torch.Tensor:
+        operands += (result(),) if with_result else ()
         ctx.run = backward
-        ctx.count = len(values)
-        tensors = [x if isinstance(x, torch.Tensor) else None for x in values]
-        # Saving them makes PyTorch notice if they are changed in place before the backward pass.
-        ctx.save_for_backward(*tensors, *([result()] if with_result else []))
+        # PyTorch frees what is saved, recomputes it under checkpointing, and notices changes to it.
+        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in operands))
+        ctx.others = [None if isinstance(x, torch.Tensor) else x for x in operands]
         return result()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        values, result = saved[: ctx.count], saved[ctx.count :]
-        triples = zip(ctx.run(grad, *result), values, ctx.needs_input_grad[3:], strict=True)
-        return None, None, None, *(one.to(x) if wanted else None for one, x, wanted in triples)
+        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+        operands = [other if tensor is None else tensor for tensor, other in pairs]
+        with torch.autocast(grad.device.type, enabled=False):
+            gradients = ctx.run(grad, *operands)
+        wanted = enumerate(ctx.needs_input_grad[3:])
+        return (
+            None,
+            None,
+            None,
+            *(gradients[i].to(operands[i]) if one else None for i, one in wanted),
+        )

@@ -65,11 +65,37 @@ def seed_of(seed: int) -> int:
     return int(seed) % 2**64
 
 
+def autocast(*values: Array, dtype: str | None = None) -> tuple[Array, ...]:
+    """Under `torch.autocast`, gives tensors one dtype, as a matrix product would.
+
+    That is `dtype`, or that of a value that is no tensor and so cannot change, or else autocast's.
+    """
+    if (first := next(filter(is_torch, values), None)) is None:
+        return values
+    torch = sys.modules["torch"]
+    if not torch.is_autocast_enabled(first.device.type):
+        return values
+    fixed = dtype or next(
+        (x.dtype for x in values if hasattr(x, "dtype") and not is_torch(x)), None
+    )
+    target = torch.get_autocast_dtype(first.device.type)
+    target = target if fixed is None else getattr(torch, _arrays.dtype_name(fixed), target)
+    eligible = (torch.float16, torch.bfloat16, torch.float32)
+    return tuple(x.to(target) if is_torch(x) and x.dtype in eligible else x for x in values)
+
+
+def _copy(array: Array) -> Array:
+    if array is None or isinstance(array, StoredTensor | Pattern):
+        return array
+    return array.detach().clone() if is_torch(array) else np.array(array)
+
+
 class Call:
     """One operator's call. `values` are the arguments that can have gradients.
 
     Attributes:
         ops: What to call.
+        records: Whether autograd follows it.
         kind: What makes a result an array, like the first of the values, or a `StoredTensor`.
     """
 
@@ -77,21 +103,15 @@ class Call:
         self._values = values
         self._views: list[object] = []
         learning = [x for x in values if is_torch(x) and x.requires_grad]
-        self._records = bool(learning) and sys.modules["torch"].is_grad_enabled()
-        if keep and self._records:
+        self.records = bool(learning) and sys.modules["torch"].is_grad_enabled()
+        if keep and self.records:
             raise InvalidArgumentError(
                 "keep is True, and autograd cannot follow a result that stays on the server: "
                 "detach the arguments, or use torch.no_grad()"
             )
-        kind = kind_of(learning[0] if self._records else values[0])
+        kind = kind_of(learning[0] if self.records else values[0])
         self.ops = ops.keeping() if keep else ops
         self.kind = (lambda tensor: StoredTensor(ops, tensor, kind)) if keep else kind
-
-    def fixed(self, array: Array, name: str) -> Array:
-        """Indices or a mask as they are now, for the gradient, whatever becomes of the array."""
-        if not self._records or array is None or isinstance(array, StoredTensor | Pattern):
-            return array
-        return to_numpy(array, name).copy()
 
     def pattern(self, **parts: Array) -> _native.SparsePattern:
         """From any of topk, groups, offsets and columns, of which one alone may be a `Pattern`."""
@@ -113,15 +133,22 @@ class Call:
         self,
         tensor: _native.Tensor,
         backward: Callable[..., Sequence[Array]],
+        *constants: Array,
         with_result: bool = False,
     ) -> Array:
-        """`backward(grad)` or `backward(grad, result)` gives a gradient for each of the values."""
+        """`backward(grad, *values, *constants)` gives a gradient for each of the values.
+
+        It must refer to no array but through those arguments, which PyTorch could then not free.
+        The constants, such as indices and masks, reach it as they are now. The result may follow.
+        """
         result = self.kind(tensor)
-        if not self._records:
+        if not self.records:
             return result
         from winnow.operators._autograd import Attach
 
-        return Attach.apply(lambda: result, backward, with_result, *self._values)
+        return Attach.apply(
+            lambda: result, backward, with_result, *self._values, *map(_copy, constants)
+        )
 
     def gradients(self, tensors: list[_native.Tensor]) -> tuple[Array, ...]:
         return tuple(map(self.kind, tensors))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from winnow import _native
 from winnow._arrays import Array
-from winnow.operators._call import Call, Family, floats, optional_flags, optional_floats
+from winnow.operators._call import Call, Family, autocast, floats, optional_flags, optional_floats
 from winnow.operators.stored import Pattern
 
 
@@ -46,7 +46,7 @@ class AttentionOperators(Family):
         call = Call(self._native, keep, x, mask)
         options = _native.SoftmaxOptions(bool(causal), bool(log))
 
-        def backward(grad: Array, y: Array) -> list[Array]:
+        def backward(grad: Array, x: Array, mask: Array, y: Array) -> list[Array]:
             gradient = self.softmax_backward(y, grad, causal, log)
             return [gradient, gradient.sum_to_size(getattr(mask, "shape", gradient.shape))]
 
@@ -57,6 +57,7 @@ class AttentionOperators(Family):
         self, y: Array, grad: Array, causal: bool = False, log: bool = False, *, keep: bool = False
     ) -> Array:
         """The gradient of x, given the result y."""
+        y, grad = autocast(y, grad, dtype=getattr(y, "dtype", None))
         call = Call(self._native, keep, grad)
         options = _native.SoftmaxOptions(bool(causal), bool(log))
         return call.kind(call.ops.softmax_backward(floats(y, "y"), floats(grad, "grad"), options))
@@ -86,16 +87,15 @@ class AttentionOperators(Family):
             key_padding_mask: [batch, keys]. Zero masks, and any other value keeps.
             attn_mask: [queries, keys], likewise.
         """
+        q, k, v = autocast(q, k, v)
         call = Call(self._native, keep, q, k, v)
-        offsets, columns = call.fixed(offsets, "offsets"), call.fixed(columns, "columns")
-        masks = call.fixed(key_padding_mask, "key_padding_mask"), call.fixed(attn_mask, "attn_mask")
-        inputs = _inputs(call, q, k, v, offsets, columns, *masks)
+        constants = offsets, columns, key_padding_mask, attn_mask
+        inputs = _inputs(call, q, k, v, *constants)
         found = call.ops.sparse_attention(inputs, bool(return_scores), bool(return_probabilities))
         output = call.result(
             found.output,
-            lambda grad: self.sparse_attention_backward(
-                q, k, v, offsets, columns, *masks, grad=grad
-            ),
+            lambda grad, *operands: self.sparse_attention_backward(*operands, grad=grad),
+            *constants,
         )
         extras = (None if x is None else call.kind(x) for x in (found.scores, found.probabilities))
         return SparseAttention(output, *extras)
@@ -114,6 +114,7 @@ class AttentionOperators(Family):
         keep: bool = False,
     ) -> tuple[Array, ...]:
         """The gradients of q, k and v."""
+        q, k, v, grad = autocast(q, k, v, grad)
         call = Call(self._native, keep, grad)
         inputs = _inputs(call, q, k, v, offsets, columns, key_padding_mask, attn_mask)
         return call.gradients(call.ops.sparse_attention_backward(inputs, floats(grad, "grad")))

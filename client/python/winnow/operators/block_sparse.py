@@ -1,6 +1,7 @@
 """Block-sparse matrices, which live on the server."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from winnow import _native
 from winnow._arrays import Array, Kind, dtype_name, integer, integers, member, real
 from winnow.errors import FailedPreconditionError, InvalidArgumentError
 from winnow.operators import _call
-from winnow.operators._call import Call, floats, optional_floats, seed_of
+from winnow.operators._call import Call, autocast, floats, optional_floats, seed_of
 from winnow.operators.stored import Stored
 from winnow.results import from_native
 
@@ -51,7 +52,6 @@ class BlockMatrix(Stored):
         super().__init__(ops, native.handle)
         self._native = native
         self._kind = kind
-        self._changes = 0
         self.shape = (native.spec.height, native.spec.width)
         self.block = (native.spec.block_height, native.spec.block_width)
         self.dtype = native.spec.dtype.name
@@ -66,12 +66,10 @@ class BlockMatrix(Stored):
             x: [..., width], or without `transpose`, [..., height].
             values: [slots, *block] to use in place of W's own, such as a parameter to train.
         """
+        x, values = autocast(x, values, dtype=self.dtype)
         call = Call(self._ops, keep, x, values)
-        changes = self._changes
 
-        def backward(grad: Array) -> list[Array]:
-            if changes != self._changes:
-                raise FailedPreconditionError("the matrix has changed since the forward pass")
+        def backward(grad: Array, x: Array, values: Array) -> list[Array]:
             gradient = self.matmul(grad, not transpose, values=values)
             if not getattr(values, "requires_grad", False):
                 return [gradient, None]
@@ -81,8 +79,9 @@ class BlockMatrix(Stored):
                 Kind.of(grad)(self._native.sampled_product(*views[:: 1 if transpose else -1])),
             ]
 
+        guarded = self._unless_changed(call, backward, uses_own_values=values is None)
         views = floats(x, "x"), bool(transpose), optional_floats(values, "values")
-        return call.result(self._on(keep).matmul(*views), backward)
+        return call.result(self._on(keep).matmul(*views), guarded)
 
     def sampled_product(
         self, a: Array, b: Array, overwrite: bool = False, *, keep: bool = False
@@ -94,22 +93,25 @@ class BlockMatrix(Stored):
             b: [..., width].
             overwrite: Makes the result W's values, and returns nothing.
         """
+        a, b = autocast(a, b, dtype=self.dtype)
         views = floats(a, "a"), floats(b, "b")
         if overwrite and keep:
             raise InvalidArgumentError(
                 "keep is True, but with overwrite there is no result to keep"
             )
         if overwrite:
-            self._changing().overwrite_with_product(*views)
+            self._native.overwrite_with_product(*views)
             return None
         call = Call(self._ops, keep, a, b)
-        return call.result(
-            self._on(keep).sampled_product(*views),
-            lambda grad: [
+
+        def backward(grad: Array, a: Array, b: Array) -> list[Array]:
+            return [
                 Kind.of(grad)(self._native.matmul(floats(x, "x"), transpose, floats(grad, "grad")))
                 for x, transpose in ((b, True), (a, False))
-            ],
-        )
+            ]
+
+        guarded = self._unless_changed(call, backward, uses_own_values=False)
+        return call.result(self._on(keep).sampled_product(*views), guarded)
 
     def index(self) -> BlockIndex:
         """Its mask, and its CSR and CSC indices."""
@@ -121,7 +123,7 @@ class BlockMatrix(Stored):
         return self._kind(self._native.values())
 
     def set_values(self, values: Array) -> None:
-        self._changing().set_values(floats(values, "values"))
+        self._native.set_values(floats(values, "values"))
 
     def to_dense(self) -> Array:
         return self._kind(self._native.to_dense())
@@ -136,7 +138,7 @@ class BlockMatrix(Stored):
 
     def block_replace(self, moves: Array) -> None:
         """Moves slots, all at once or not at all. A move is (row, column, slot)."""
-        self._changing().block_replace(_tuples(moves, "moves", 3))
+        self._native.block_replace(_tuples(moves, "moves", 3))
 
     def prune(self, ratio: float, seed: int = 0) -> Array:
         """Moves this share of the blocks, those of least norm, to free positions, with new values.
@@ -144,15 +146,30 @@ class BlockMatrix(Stored):
         Returns:
             bool [slots]: which stayed.
         """
-        stayed = self._changing().prune(real(ratio, "ratio") or 0, seed_of(seed))
+        stayed = self._native.prune(real(ratio, "ratio") or 0, seed_of(seed))
         return self._kind(stayed) != 0
 
     def _on(self, keep: bool) -> _native.BlockMatrix:
         return self._native.keeping() if keep else self._native
 
-    def _changing(self) -> _native.BlockMatrix:
-        self._changes += 1
-        return self._native
+    def _unless_changed(
+        self, call: Call, backward: Callable[..., list[Array]], *, uses_own_values: bool
+    ) -> Callable[..., list[Array]]:
+        """`backward`, which raises if any client changes what it depends on from now on."""
+
+        def state() -> object:
+            if uses_own_values:
+                return self._native.version()
+            return Kind()(self._native.index().positions).tobytes()
+
+        def guarded(*arguments: Array) -> list[Array]:
+            gradients = backward(*arguments)
+            if state() != before:
+                raise FailedPreconditionError("the matrix has changed since the forward pass")
+            return gradients
+
+        before = state() if call.records else None
+        return guarded
 
 
 class BlockMatrices:

@@ -6,7 +6,15 @@ import numpy as np
 
 from winnow import _native
 from winnow._arrays import Array, integer, is_torch, to_numpy
-from winnow.operators._call import Call, Family, floats, integers, optional_integers, seed_of
+from winnow.operators._call import (
+    Call,
+    Family,
+    autocast,
+    floats,
+    integers,
+    optional_integers,
+    seed_of,
+)
 from winnow.operators.stored import Pattern
 
 
@@ -40,12 +48,16 @@ class ProductOperators(Family):
             topk: [..., queries, n]. Indices may be in any order, and may repeat.
             groups: As in `clustered_sparse_dot_product`.
         """
+        q, k = autocast(q, k)
         call = Call(self._native, keep, q, k)
-        topk, groups = call.fixed(topk, "topk"), call.fixed(groups, "groups")
         pattern = call.pattern(topk=topk, groups=groups)
         return call.result(
             call.ops.sparse_dot_product(floats(q, "q"), floats(k, "k"), pattern),
-            lambda grad: self.sparse_dot_product_backward(q, k, topk, grad, groups=groups),
+            lambda grad, q, k, topk, groups: self.sparse_dot_product_backward(
+                q, k, topk, grad, groups=groups
+            ),
+            topk,
+            groups,
         )
 
     def clustered_sparse_dot_product(
@@ -70,6 +82,7 @@ class ProductOperators(Family):
         keep: bool = False,
     ) -> tuple[Array, ...]:
         """The gradients of q and k."""
+        q, k, grad = autocast(q, k, grad)
         call = Call(self._native, keep, grad)
         pattern = call.pattern(topk=topk, groups=groups)
         views = floats(q, "q"), floats(k, "k"), pattern, floats(grad, "grad")
@@ -91,14 +104,16 @@ class ProductOperators(Family):
             v: [..., keys, dim].
             topk: As in `sparse_dot_product`, and likewise `groups`.
         """
+        weights, v = autocast(weights, v)
         call = Call(self._native, keep, weights, v)
-        topk, groups = call.fixed(topk, "topk"), call.fixed(groups, "groups")
         pattern = call.pattern(topk=topk, groups=groups)
         return call.result(
             call.ops.sparse_weighted_average(floats(weights, "weights"), floats(v, "v"), pattern),
-            lambda grad: self.sparse_weighted_average_backward(
+            lambda grad, weights, v, topk, groups: self.sparse_weighted_average_backward(
                 weights, v, topk, grad, groups=groups
             ),
+            topk,
+            groups,
         )
 
     def sparse_weighted_average_backward(
@@ -112,6 +127,7 @@ class ProductOperators(Family):
         keep: bool = False,
     ) -> tuple[Array, ...]:
         """The gradients of the weights and v."""
+        weights, v, grad = autocast(weights, v, grad)
         call = Call(self._native, keep, grad)
         pattern = call.pattern(topk=topk, groups=groups)
         views = floats(weights, "weights"), floats(v, "v"), pattern, floats(grad, "grad")
@@ -157,28 +173,30 @@ class ProductOperators(Family):
             groups: [..., queries]. A query whose group is not one of the clusters is left out.
             factors: [..., clusters].
         """
+        x, factors = autocast(x, factors)
         call = Call(self._native, keep, x, factors)
-        groups = call.fixed(groups, "groups")
         views = floats(x, "x"), integers(groups, "groups"), floats(factors, "factors")
         return call.result(
             call.ops.aggregate(*views),
-            lambda grad: [
+            lambda grad, x, factors, groups: [
                 self.broadcast(grad, groups, factors),
                 self._factors_gradient(x, grad, groups, factors),
             ],
+            groups,
         )
 
     def broadcast(self, y: Array, groups: Array, factors: Array, *, keep: bool = False) -> Array:
         """The transpose of `aggregate`: each query gets its group's y, times its factor."""
+        y, factors = autocast(y, factors)
         call = Call(self._native, keep, y, factors)
-        groups = call.fixed(groups, "groups")
         views = floats(y, "y"), integers(groups, "groups"), floats(factors, "factors")
         return call.result(
             call.ops.broadcast(*views),
-            lambda grad: [
+            lambda grad, y, factors, groups: [
                 self.aggregate(grad, groups, factors),
                 self._factors_gradient(grad, y, groups, factors),
             ],
+            groups,
         )
 
     def _factors_gradient(self, x: Array, y: Array, groups: Array, factors: Array) -> Array:

@@ -17,15 +17,14 @@ class RetrievalOperators(Family):
             [*block_table.shape, heads, dim].
         """
         call = Call(self._native, keep, keys)
-        table = call.fixed(block_table, "block_table")
 
-        def backward(grad: Array) -> list[Array]:
+        def backward(grad: Array, keys: Array, table: Array) -> list[Array]:
             pages = keys.new_tensor(to_numpy(table, "block_table").ravel().tolist(), dtype=int)
             shares = grad.reshape(len(pages), 1, *keys.shape[2:]) / keys.shape[1]
             return [keys.new_zeros(keys[:, :1].shape).index_add(0, pages, shares).expand_as(keys)]
 
-        means = call.ops.block_means(floats(keys, "keys"), integers(table, "block_table"))
-        return call.result(means, backward)
+        means = call.ops.block_means(floats(keys, "keys"), integers(block_table, "block_table"))
+        return call.result(means, backward, block_table)
 
     def top_k(
         self,
@@ -49,11 +48,10 @@ class RetrievalOperators(Family):
             floats(scores, "scores"), integers(offsets, "offsets"), integers(k, "k"), bool(sorted)
         )
         indices = call.kind(best.indices)
-        chosen = call.fixed(indices, "indices")
 
-        def backward(grad: Array) -> list[Array]:
+        def backward(grad: Array, scores: Array, chosen: Array) -> list[Array]:
             gradient = grad.new_zeros(scores.shape)
             gradient[chosen] = grad
             return [gradient]
 
-        return TopK(call.result(best.values, backward), indices, call.kind(best.offsets))
+        return TopK(call.result(best.values, backward, indices), indices, call.kind(best.offsets))

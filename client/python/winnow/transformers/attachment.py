@@ -1,41 +1,47 @@
 """Switches a model's attention to Winnow, and back."""
 
 import contextlib
+import os
 import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, Self
 
 import torch
-from transformers import Cache as ModelCache
-from transformers import DynamicCache, PreTrainedModel
+from torch import Tensor
+from transformers import Cache, DynamicCache
 
 from winnow._arrays import Array
-from winnow.cache import Cache
 from winnow.client import Client
 from winnow.errors import InvalidArgumentError
-from winnow.results import Result
 from winnow.selection import Selection
 from winnow.sequence import Sequence
-from winnow.transformers import interfaces
-from winnow.transformers.calibration import find_channel_scales
+from winnow.transformers import caches, documents, interfaces
 from winnow.transformers.forward import Forward
 from winnow.transformers.history import History
-from winnow.transformers.layout import Layout, unsupported
+from winnow.transformers.inputs import Inputs
+from winnow.transformers.layout import KeysAndValues, Layout, unsupported
+from winnow.transformers.masks import real_tokens
+from winnow.transformers.store import Batch
+from winnow.transformers.stores import Stores
+from winnow.transformers.survey import survey
+from winnow.transformers.wrapping import find_decoder, wrapping
 
 
 def attach(
-    model: PreTrainedModel,
-    client: Client,
+    model: torch.nn.Module,
+    client: Client | None = None,
     selection: Selection | None = None,
     **cache_options: Any,
 ) -> "Attachment":
-    """A context manager, inside which the model keeps its KV cache in Winnow and none locally.
+    """A context manager, inside which the model keeps its KV cache in Winnow.
 
-    Prompts get exact attention, and generated tokens `selection`. Every sequence is released on
-    exit, or before that once nothing refers to the model's cache.
+    Prompts get exact attention, and generated tokens `selection`. Every cache is released on exit,
+    or before that once nothing refers to it.
 
     Args:
-        model: A causal language model.
-        client: From `winnow.connect`.
+        model: A causal language model, or a wrapper around one.
+        client: From `winnow.connect`. With none, all runs in this process, on the model's device.
         selection: The default is `Selection()`.
         **cache_options: `Client.cache`'s `representation`, `block_size`, `rollback`, `fp8`,
             `host` or `hot_tokens`, and `channel_scales` for all the model's layers. If those are
@@ -55,31 +61,39 @@ class Attachment:
 
     def __init__(
         self,
-        model: PreTrainedModel,
-        client: Client,
+        model: torch.nn.Module,
+        client: Client | None = None,
         selection: Selection | None = None,
         **cache_options: Any,
     ) -> None:
         self.selection = selection
         self.bytes_read = 0
         self.dense_bytes = 0
-        self._model = model
-        self._layout = Layout(model.config, client, cache_options)
+        self._stores = Stores(client, cache_options)
+        self._model, self._decoder = find_decoder(model)
+        self._layouts: dict[object, Layout] = {}
         self._histories: weakref.WeakSet[History] = weakref.WeakSet()
+        # The column at which generated tokens begin, where that is known.
+        self._prompt_end: ContextVar[int | None] = ContextVar("prompt_end", default=None)
+        self._stock_forward: Callable[..., Any] | None = None
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        model, decoder = self._model, self._model.get_decoder()
+        decoder = self._decoder
         stock = decoder.config._attn_implementation
         if stock == interfaces.NAME:
             raise InvalidArgumentError("the model is already attached")
-        decoder.set_attn_implementation(interfaces.NAME)
-        if decoder.config._attn_implementation != interfaces.NAME:
-            raise unsupported(f"{type(model).__name__}, which has no AttentionInterface")
-        self._undo.callback(self._release)
-        self._undo.callback(decoder.set_attn_implementation, stock)
-        self._undo.enter_context(model.register_forward_pre_hook(self._begin, with_kwargs=True))
-        self._undo.enter_context(model.register_forward_hook(_end, always_call=True))
+        if not decoder._can_set_attn_implementation():
+            raise unsupported(f"{type(decoder).__name__}, which has no AttentionInterface")
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._release)
+            undo.callback(decoder.set_attn_implementation, stock)
+            decoder.set_attn_implementation(interfaces.NAME)
+            self._stock_forward = decoder.forward
+            undo.enter_context(wrapping(decoder, "forward", self._forward))
+            if hasattr(self._model, "generate"):
+                undo.enter_context(wrapping(self._model, "generate", self._generate))
+            self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -87,67 +101,126 @@ class Attachment:
 
     @property
     def sequences(self) -> list[Sequence]:
-        """All that it holds, such as to `move` those that are `draining`."""
-        parts = (part for history in self._histories for part in history.parts.values())
-        return [sequence for part in parts for sequence in part.sequences]
+        """All that it holds on servers, such as to `move` those that are `draining`."""
+        shelves = (shelf for history in self._histories for shelf in history.shelves.values())
+        return [one for shelf in shelves for one in shelf.sequences if isinstance(one, Sequence)]
 
     @property
     def channel_scales(self) -> Array | None:
         """Each layer's, once the model has been called. Another `attach` can be given them."""
-        return self._layout.channel_scales
+        return self._stores.channel_scales
 
-    def adopt(self, cache: ModelCache, attention_mask: torch.Tensor | None = None) -> None:
-        """Moves a `DynamicCache` to the server, as passing it to the model does.
+    def adopt(self, cache: Cache, attention_mask: Tensor | None = None) -> None:
+        """Moves a `DynamicCache` into Winnow, as passing it to the model does.
 
         From then on `copy.deepcopy(cache)` is a fork, and `cache.crop` a truncation.
         """
-        self._history_of(cache, attention_mask)
+        self._history_of(cache, real_tokens(attention_mask))
+
+    def save(self, cache: Cache, path: str | os.PathLike[str]) -> None:
+        """Writes the cache as it is now, for `load`. The file appears whole or not at all.
+
+        A stock cache is first adopted. If it has padding, `adopt` it with its mask beforehand.
+        """
+        documents.save(path, cache, self._history_of(cache, None), self._decoder)
+
+    def load(self, path: str | os.PathLike[str]) -> DynamicCache:
+        """A new cache, from a file that any attachment of the same model has saved."""
+        cache = caches.new_cache(self._decoder.config)
+        documents.load(path, cache, self._history_of(cache, None), self._decoder)
+        return cache
+
+    def generating(self) -> contextlib.AbstractContextManager[None]:
+        """A context manager, inside which all tokens count as generated, as drafts should."""
+        return self._prompt_ending_at(0)
 
     def step(
-        self, cache: Cache, sequences: list[Sequence], layer: int, *qkv: Any, **options: Any
-    ) -> Result:
-        """One layer's `Cache.step` for generated tokens. A subclass may watch it or change it."""
-        result = cache.step(sequences, layer, *qkv, selection=self.selection, **options)
-        self.bytes_read += result.bytes_read
-        self.dense_bytes += result.dense_bytes
-        return result
+        self, batch: Batch, layer: int, q: Tensor, new: KeysAndValues | None, **logits: Any
+    ) -> Tensor:
+        """One layer's attention for generated tokens. A subclass may watch it or change it."""
+        return batch.attend(layer, q, new, **logits)
 
-    def _history_of(self, cache: ModelCache, attention_mask: torch.Tensor | None) -> History:
-        if cache.layers and isinstance(first := cache.layers[0], interfaces.RemoteLayer):
-            if first.history not in self._histories:
+    @contextlib.contextmanager
+    def _prompt_ending_at(self, column: int) -> Iterator[None]:
+        before = self._prompt_end.set(column)
+        try:
+            yield
+        finally:
+            self._prompt_end.reset(before)
+
+    def _generate(self, generate: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Its calls of the model do not tell a prompt's last chunk from generated tokens."""
+        names = ("attention_mask", "inputs_embeds", "input_ids", "inputs")
+        given = [x for x in (*map(options.get, names), *arguments[:1]) if isinstance(x, Tensor)]
+        with self._prompt_ending_at(given[0].shape[1] if given and given[0].dim() > 1 else 1):
+            return generate(*arguments, **options)
+
+    def _forward(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            call, options = self._begin(stack, forward, arguments, options)
+            output = forward(**options)
+            self._end(call)
+        return output
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _begin(
+        self,
+        stack: contextlib.ExitStack,
+        forward: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> tuple[Forward, dict[str, Any]]:
+        inputs = Inputs(forward, arguments, options)
+        history = self._history_of(inputs.cache, inputs.mask)
+        for shelf in history.shelves.values():
+            stack.enter_context(shelf.store.lock)
+        history.settle()
+        inputs.fork_rows(history)
+        if (end := self._prompt_end.get()) is not None:
+            prompt_columns = end - history.columns
+        else:
+            prompt_columns = 0 if inputs.columns == 1 and history.columns > 0 else inputs.columns
+        real = inputs.real_columns(history, prompt_columns)
+
+        call = Forward(history, real, prompt_columns, self.selection, self.step)
+        stack.callback(interfaces.running.reset, interfaces.running.set(call))
+        return call, inputs.options
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _end(self, call: Forward) -> None:
+        bytes_read, dense_bytes = call.commit()
+        self.bytes_read += bytes_read
+        self.dense_bytes += dense_bytes
+
+    def _history_of(self, cache: Cache, real: Tensor | None) -> History:
+        if (history := caches.history_of(cache)) is not None:
+            if history not in self._histories:
                 raise InvalidArgumentError("the cache belongs to another `attach`")
-            return first.history
-        if type(cache) is not DynamicCache or cache.offloading:
-            raise unsupported(f"a {type(cache).__name__} or an offloaded cache")
-        if self._layout.lacks_scales:
-            self._layout.channel_scales = find_channel_scales(self._model, self._layout)
-        history = History(self._layout, self._histories)
-        if cache.get_seq_length() > 0:
-            history.upload(cache, attention_mask)
-        cache.layers = [interfaces.RemoteLayer(history, i) for i in range(self._layout.layers)]
+            return history
+        layout = self._layout()
+        caches.check_stock(cache)
+        history = History(layout, self._stores.open(layout), self._histories)
+        caches.upload(cache, history, real)
+        caches.install(cache, history, self._decoder.config)
         return history
 
-    def _begin(
-        self, model: PreTrainedModel, arguments: tuple[Any, ...], options: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if options.get("use_cache") is False:
-            raise unsupported("use_cache=False")
-        given = (x for x in (*arguments, *options.values()) if isinstance(x, ModelCache))
-        if (cache := next(given, None)) is None:
-            cache = options[interfaces.CACHE_ARGUMENT] = DynamicCache()
-        history = self._history_of(cache, options.get("attention_mask"))
-        interfaces.running.set(Forward(history, options.get("logits_to_keep"), self.step))
-        return arguments, options
+    def _layout(self) -> Layout:
+        """For the model as it is now, since keys follow its dtype, its device and autocast."""
+        if self._stock_forward is None:
+            raise InvalidArgumentError("the attachment works only inside its `with`")
+        device = self._decoder.device
+        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        state = device, self._decoder.dtype, autocast
+        if state not in self._layouts:
+            stores = self._stores
+            layout = survey(
+                self._decoder, self._stock_forward, fp8=stores.fp8, find_scales=stores.lack_scales
+            )
+            stores.channel_scales = layout.channel_scales or stores.channel_scales
+            self._layouts[state] = layout
+        return self._layouts[state]
 
     def _release(self) -> None:
-        interfaces.running.set(None)
+        self._stock_forward = None
         for history in list(self._histories):
             history.release()
-
-
-def _end(model: PreTrainedModel, arguments: object, output: object) -> None:
-    """PyTorch passes no output if the model raised."""
-    forward = interfaces.running.get()
-    interfaces.running.set(None)
-    if isinstance(forward, Forward) and output is not None:
-        forward.commit()

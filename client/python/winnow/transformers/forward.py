@@ -1,127 +1,154 @@
 """One call of a model: sends each token's attention where it belongs."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from winnow.errors import InvalidArgumentError
-from winnow.results import Result
-from winnow.selection import DENSE
+from winnow.selection import DENSE, Selection
 from winnow.transformers.history import History
-from winnow.transformers.prompt import attend_locally
+from winnow.transformers.interfaces import Attention, ModelCall
+from winnow.transformers.latent import Expansion
+from winnow.transformers.layout import KeysAndValues, Kind, Layer, unsupported
+from winnow.transformers.prompt import attend_to_prompt
+from winnow.transformers.shelf import Filling
+from winnow.transformers.store import Batch
 
 
-class Tokens(NamedTuple):
-    """Some of a call's tokens: bool [rows, columns], and how many each row has."""
-
-    where: torch.Tensor
-    lengths: list[int]
-
-    @staticmethod
-    def of(where: torch.Tensor, device: torch.device) -> "Tokens":
-        return Tokens(where.to(device), where.sum(1).tolist())
-
-
-class ModelCall(ABC):
-    """Lasts from the model's first layer to its last.
+class _Tokens:
+    """Some of a call's tokens, where bool [rows, columns] says.
 
     Attributes:
-        history: That of the model's cache.
-        awaited: The layer whose keys went to the cache, until its attention is asked for.
+        starts: Each row's position before them, and `counts` how many it has.
+        batches: Theirs, in each store.
     """
 
-    def __init__(self, history: History) -> None:
-        self.history = history
-        self.awaited: int | None = None
+    def __init__(self, where: Tensor, starts: list[int]) -> None:
+        self.starts, self.counts = starts, where.sum(1).tolist()
+        self.any, self.all = any(self.counts), sum(self.counts) == where.numel()
+        self.index = () if self.all or not self.any else where.nonzero(as_tuple=True)
+        self.batches: dict[Kind, Batch] = {}
 
-    @abstractmethod
-    def attend(
-        self,
-        layer: int,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        mask: torch.Tensor | None,
-        **options: Any,
-    ) -> torch.Tensor:
-        """q, k, v and the result are [rows, columns, heads, dim]. `options` are `Cache.step`'s."""
+    def of(self, x: Tensor) -> Tensor:
+        """From [rows, columns, ...] to [tokens, ...]."""
+        return x.flatten(0, 1) if self.all else x[self.index]
 
 
 class Forward(ModelCall):
-    """A call that adds to its history."""
+    """A call that adds the columns `real` to its history. The first `prompt_columns` are exact.
+
+    `step` is `Batch.attend`, or what stands for it, for the others.
+    """
 
     def __init__(
-        self, history: History, logits_to_keep: object, step: Callable[..., Result]
-    ) -> None:
-        super().__init__(history)
-        self._kept = max(1, logits_to_keep) if isinstance(logits_to_keep, int) else 1
-        self._step = step
-        self._real: torch.Tensor | None = None
-
-    def attend(
         self,
-        layer: int,
-        q: torch.Tensor,
-        k: torch.Tensor,
-        v: torch.Tensor,
-        mask: torch.Tensor | None,
-        **options: Any,
-    ) -> torch.Tensor:
-        if self._real is None:
-            self._begin(q, mask)
-        window, number = self.history.layout.places[layer]
-        part = self.history.part(window, k, v)
-        output = q.new_zeros(*q.shape[:3], v.shape[3])
+        history: History,
+        real: Tensor,
+        prompt_columns: int,
+        selection: Selection | None,
+        step: Callable[..., Tensor],
+    ) -> None:
+        self.history, self._real, self._selection, self._step = history, real, selection, step
+        history.begin(len(real))
+        prompt = real & (torch.arange(real.shape[1], device="cpu") < prompt_columns)
+        started = torch.tensor(history.lengths, device="cpu")[:, None] > 0
+        self._first_prompts = _Tokens(prompt & ~started, history.lengths)
+        self._later_prompts = _Tokens(prompt & started, history.lengths)
+        after_prompts = torch.tensor(history.lengths, device="cpu") + prompt.sum(1)
+        self._generated = _Tokens(real & ~prompt, after_prompts.tolist())
+        self._fillings: dict[Kind, Filling | None] = {}
+        self._layers = iter(history.layout.layers)
+        self._cached: dict[int, tuple[Tensor, Tensor] | None] = {}
 
-        where, lengths = self._first_prompts
-        if any(lengths):
-            part.cache.append(part.sequences, number, k[where], v[where], lengths=lengths)
-            for row, real in enumerate(where):
-                alone = (x[row, real] for x in (q, k, v))
-                output[row, real] = attend_locally(*alone, window=window, **options)
+    def note_cached(self, source: int, keys: Tensor, values: Tensor) -> None:
+        self._cached[source] = keys, values
 
-        where, lengths = self._later_prompts
-        if any(lengths):
-            qkv = (x[where] for x in (q, k, v))
-            output[where] = part.cache.step(
-                part.sequences, number, *qkv, lengths=lengths, selection=DENSE, **options
-            ).output
+    def columns_in(self, source: int) -> int:
+        """What a stock cache's layer would have by now."""
+        return self.history.columns + (self._real.shape[1] if source in self._cached else 0)
 
-        where, lengths = self._generated
-        if any(lengths):
-            qkv = (x[where] for x in (q, k, v))
-            output[where] = self._step(
-                part.cache, part.sequences, number, *qkv, lengths=lengths, **options
-            ).output
+    def attend(self, asked: Attention) -> Tensor:
+        layer = next(self._layers, None)
+        cached = layer and self._cached.get(layer.source)
+        if (
+            layer is None
+            or layer.borrows == (cached is not None)
+            or layer.kind.reach not in asked.reaches
+        ):
+            raise unsupported(f"{type(asked.module).__name__}, which attends otherwise than before")
+        if asked.q.shape[:2] != self._real.shape:
+            raise unsupported("a model that adds tokens of its own")
+        self._cached[layer.source] = None  # A long prompt's would fill the memory.
+        new = (
+            layer.from_cache(*cached) if cached and layer.kind.value_in_key else (asked.k, asked.v)
+        )
+
+        outputs = []
+        if (tokens := self._first_prompts).any:
+            outputs.append((tokens, self._attend_to_first_prompts(layer, asked, new)))
+        if (tokens := self._later_prompts).any:
+            outputs.append((tokens, self._attend_to_stored(tokens, layer, asked, new)))
+        if (tokens := self._generated).any:
+            outputs.append((tokens, self._attend_to_stored(tokens, layer, asked, new)))
+
+        shape, dtype = (*asked.q.shape[:3], asked.v.shape[3]), asked.v.dtype
+        if outputs and outputs[0][0].all:
+            return outputs[0][1].reshape(shape).to(dtype)
+        whole = asked.v.new_zeros(shape)
+        for tokens, output in outputs:
+            whole[tokens.index] = output.to(dtype)
+        return whole
+
+    def commit(self) -> tuple[int, int]:
+        """Returns what the generated tokens have read, and what dense attention would have."""
+        if (skipped := next(self._layers, None)) is not None:
+            raise unsupported(f"a call that leaves out layer {skipped.source}")
+        self.history.commit(self._real)
+        batches = self._generated.batches.values()
+        return sum(int(one.bytes_read) for one in batches), sum(one.dense_bytes for one in batches)
+
+    def _attend_to_first_prompts(
+        self, layer: Layer, asked: Attention, new: KeysAndValues
+    ) -> Tensor:
+        tokens, kind = self._first_prompts, layer.kind
+
+        def rows(x: Tensor) -> tuple[Tensor, ...]:
+            return torch.split(tokens.of(x), tokens.counts)
+
+        if kind not in self._fillings:
+            self._fillings[kind] = self.history.shelves[kind].fill(tokens.counts, tokens.counts)
+        if layer.appends and (filling := self._fillings[kind]):
+            values = [None] * len(tokens.counts) if new[1] is None else rows(new[1])
+            filling.append(layer.number, list(zip(rows(new[0]), values, strict=True)))
+        each = zip(*(rows(x.to(kind.dtype)) for x in (asked.q, asked.k, asked.v)), strict=True)
+        return torch.cat(
+            [attend_to_prompt(q, k, v, kind.reach, **asked.logits) for q, k, v in each if len(q)]
+        )
+
+    def _attend_to_stored(
+        self, tokens: _Tokens, layer: Layer, asked: Attention, new: KeysAndValues
+    ) -> Tensor:
+        kind, generated = layer.kind, tokens is self._generated
+        if (batch := tokens.batches.get(kind)) is None:
+            selection = self._selection if generated else DENSE
+            batch = self.history.shelves[kind].batch(tokens.starts, tokens.counts, selection)
+            tokens.batches[kind] = batch
+
+        q, (k, v) = tokens.of(asked.q), new
+        expansion = None
+        if kind.value_in_key:
+            expansion = Expansion(
+                asked.module, q.shape[1], asked.v.shape[3], k[..., : layer.value_dim]
+            )
+            q = expansion.absorb(q)
+        appended = (
+            kind.fit(tokens.of(k), None if v is None else tokens.of(v)) if layer.appends else None
+        )
+        step: Any = self._step if generated else type(batch).attend
+        output: Tensor = step(batch, layer.number, kind.fit_keys(q), appended, **asked.logits)
+        if layer.value_dim != kind.value_dim:
+            output = output[..., : layer.value_dim]
+        if expansion is not None:
+            output = expansion.values(output.to(asked.v.dtype))
         return output
-
-    def commit(self) -> None:
-        if self._real is not None:
-            self.history.commit(self._real)
-
-    def _begin(self, q: torch.Tensor, mask: torch.Tensor | None) -> None:
-        history, (rows, columns) = self.history, q.shape[:2]
-        history.begin(rows)
-        shape = (rows, history.columns + columns)
-        mask = torch.ones(shape, dtype=torch.bool) if mask is None else mask.cpu()
-        if mask.shape != shape:
-            raise InvalidArgumentError(
-                f"attention_mask has shape {list(mask.shape)}, and must cover the cached tokens "
-                f"and the new ones: {list(shape)}"
-            )
-        past, self._real = mask.split([history.columns, columns], dim=1)
-        if not torch.equal(past, history.real):
-            raise InvalidArgumentError(
-                "attention_mask must mark the cached tokens as it did when they were written"
-            )
-
-        # `generate` wants the logits of every token that it made, and of a prompt's last. So the
-        # tokens after the first that is wanted are drafts, and if all are wanted none is a prompt.
-        prompt_columns = 0 if self._kept >= columns else columns - self._kept + 1
-        prompt = self._real & (torch.arange(columns) < prompt_columns)
-        started = past.any(dim=1, keepdim=True)
-        self._first_prompts = Tokens.of(prompt & ~started, q.device)
-        self._later_prompts = Tokens.of(prompt & started, q.device)
-        self._generated = Tokens.of(self._real & ~prompt, q.device)
