@@ -28,7 +28,8 @@ def test_the_forms_of_a_file(tmp_path, content):
     [
         ("", "has no questions"),
         ("question,answer\n", "has no questions"),
-        ("question,reply\nWho?,Me", "line 2: answer is missing"),
+        ("question,reply\nWho?,Me", "begins with 'question,reply', and must"),
+        ("question,answer\nWho?", "line 2: answer is missing"),
         ("question,answer\nWho, then?,Me", "line 2, is no CSV: it has 3 cells, and the header 2"),
         ('question,answer\n"Who?,Me', "is no CSV"),
         ('{"question": "Who?", "answer": ""}', "line 1: answer is ''"),

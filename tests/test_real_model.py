@@ -107,11 +107,17 @@ def test_the_manuals_programs(tmp_path):
     """The last one runs in a process of its own, as on the next day."""
     manual = (Path(__file__).parents[1] / "docs" / "transformers.md").read_text()
     first, save, load = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    text = "This page is about bees. It was written by the Garden Club.\n" + read_text(None)[:1000]
-    opening = f"long_text = {text!r}\n{first.partition('with attach')[0]}"
-    for program in (f"long_text = {text!r}\n{first}{save}", opening + load):
-        printed = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=tmp_path)
-    assert "Garden Club" in printed
+    opening, _, generating = f"long_text = {read_text(None)[:600]!r}\n{first}".partition(
+        "with attach"
+    )
+    stock = """
+whole = torch.cat([inputs.input_ids, ids], 1)
+expected = model.generate(whole, attention_mask=mask, max_new_tokens=16)[0, whole.shape[1] :]
+print(output[0, ids.shape[1] :].tolist() == expected.tolist())"""
+    for program in (f"with attach{generating}{save}", load + stock):
+        command = [sys.executable, "-c", opening + program]
+        printed = subprocess.check_output(command, text=True, cwd=tmp_path)
+    assert printed.endswith("True\n")
 
 
 @pytest.mark.parametrize(

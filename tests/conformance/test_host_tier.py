@@ -82,7 +82,9 @@ def test_the_least_recently_used_blocks_make_room(start_server):
         metrics, status = read_metrics(server), client.status()
     assert (metrics["hot_hits_total"], metrics["hot_misses_total"]) == (16 * hits, 16 * misses)
     assert metrics["fetched_bytes_total"] == misses * 8192
-    assert metrics["host_pool_free_bytes"] == status.host_free_bytes == 2**24 - 100 * 8192
+    assert metrics["host_pool_free_bytes"] == 2**24 - 100 * 8192
+    # A new sequence's reservation would take one page more than its tokens.
+    assert status.host_free_bytes == 2**24 - 104 * 8192
 
 
 def test_each_set_keeps_the_tokens_of_its_own_groups(make_rig):

@@ -8,8 +8,8 @@ namespace {
 
 absl::Status TakeRoomForSlots(const Caller& caller, const MatrixSpec& spec, int64_t slots) {
   constexpr int64_t kIndexBytes = 48;  // At its peak, while it is made.
-  WINNOW_RETURN_IF_ERROR(CheckRange("the number of slots", slots, 0, kMaxCount / 2));
   WINNOW_RETURN_IF_ERROR(caller.CheckRoom("the matrix", slots * spec.block_bytes()));
+  WINNOW_RETURN_IF_ERROR(CheckRange("the number of slots", slots, 0, kMaxCount / 2));
   return caller.memory().Add((slots + spec.rows() + spec.columns()) * kIndexBytes);
 }
 

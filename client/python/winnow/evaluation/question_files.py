@@ -42,6 +42,11 @@ def _csv_rows(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     rows = (row for row in reader if any(cell.strip() for cell in row))
     try:
         header = next(rows, [])
+        if header and not {"question", "answer"} <= {cell.strip().lower() for cell in header}:
+            raise InvalidArgumentError(
+                f"{path} begins with {delimiter.join(header)[:80]!r}, and must begin with a JSON "
+                "object, or with a CSV header that has the columns question and answer"
+            )
         for row in rows:
             if any(row[len(header) :]):
                 raise csv.Error(f"it has {len(row)} cells, and the header {len(header)}")

@@ -175,9 +175,8 @@ def upload(cache: Any, history: History, real: Tensor | None) -> None:
 def install(cache: Any, history: History, config: PreTrainedConfig) -> None:
     """Puts stand-ins in the place of a stock cache's attention layers."""
     layers = list(cache.layers or new_cache(config).layers)
-    needed = 1 + max(layer.source for layer in history.layout.layers)
-    layers += [DynamicLayer() for _ in range(needed - len(layers))]
-    attending = [index for index, layer in enumerate(layers) if isinstance(layer, CacheLayerMixin)]
+    attending = sorted({layer.source for layer in history.layout.layers})
+    layers += [DynamicLayer() for _ in range(attending[-1] + 1 - len(layers))]
     history.recurrent = any(isinstance(layer, LinearAttentionLayer) for layer in layers)
     for index in attending:
         place = history, index, index == attending[0]
