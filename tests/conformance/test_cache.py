@@ -172,7 +172,7 @@ def test_the_last_pages_of_a_pool_past_four_gigabytes(start_server):
         status = client.status()
         assert status.total_bytes - status.free_bytes > 2**32
 
-        # Another shape, so that it cannot use the room in the first one's slabs.
+        # The next pages lie behind the filler's, more than 4 GiB into the pool.
         other = Rig(client, dtype="bfloat16", kv_heads=4)
         late = other.sequence()
         other.append(late, *(x.repeat(2, 1) for x in rig.held[early]))
