@@ -47,7 +47,7 @@ def joined(ids, more):
     ],
     ids=["greedy", "one token", "padded", "chunked", "sampled", "beams"],
 )
-def test_dense_mode_equals_stock_attention(maybe_client, model, prompts, lengths, options):
+def test_dense_mode_equals_stock_attention(client, maybe_client, model, prompts, lengths, options):
     inputs = prompts(*lengths)
     expected = generate(model, inputs, **options)
     with attach(model, maybe_client, winnow.DENSE):
@@ -58,6 +58,7 @@ def test_dense_mode_equals_stock_attention(maybe_client, model, prompts, lengths
             if hasattr(layer, "history")
         )
     assert_same(actual, expected)
+    assert client.status().pages_in_use == 0
     assert_same(generate(model, inputs, **options), expected)
 
 
