@@ -43,10 +43,8 @@ def random_cache(model: Any, context: int) -> Any:
 
 def token_seconds(model: Any, cache: Any) -> float:
     """The mean over generated tokens. The first is left out, since it is the prompt's."""
-    ids, times = (
-        torch.zeros(1, cache.get_seq_length() + 1, dtype=torch.long, device=model.device),
-        [],
-    )
+    ids = torch.zeros(1, cache.get_seq_length() + 1, dtype=torch.long, device=model.device)
+    times = []
 
     def note_time(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         times.append(time.perf_counter())

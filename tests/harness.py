@@ -31,6 +31,8 @@ METHODS = ["sample", "blocks"]
 LOG_TOLERANCE = {"rtol": 1e-4, "atol": 2e-3}
 EXAMPLE_OUTPUT = "20008 tokens; the last step read 7% of the cache\n"
 LIBRARY_EXAMPLE_OUTPUT = "20008 tokens; the last step read 64 blocks of 16\n"
+# Bearer tokens: each is 16 of its tenant's initial.
+ADS, BOOKS, OPS = (letter * 16 for letter in "abo")
 
 _names = itertools.count()
 

@@ -21,18 +21,20 @@ absl::Status SizeCheck::Add(absl::string_view field, const TensorView& view, dou
   total_bytes_ += bytes;
   if (total_bytes_ < kWorthAsking) return absl::OkStatus();
 
-  v1::SessionRequest call;
-  call.mutable_get_status();
-  WINNOW_ASSIGN_OR_RETURN(const v1::SessionResponse reply, connection_.Call(call));
+  if (!limits_) {
+    v1::SessionRequest call;
+    call.mutable_get_status();
+    WINNOW_ASSIGN_OR_RETURN(const v1::SessionResponse reply, connection_.Call(call));
+    limits_ = reply.get_status();
+  }
   const auto check = [](absl::string_view what, double size, int64_t limit, const char* flag) {
     if (limit == 0 || size <= static_cast<double>(limit)) return absl::OkStatus();
     return absl::ResourceExhaustedError(absl::StrFormat(
         "%s takes %.0f bytes, and the limit is %d (--%s)", what, size, limit, flag));
   };
-  const v1::GetStatusResponse& limits = reply.get_status();
-  WINNOW_RETURN_IF_ERROR(check(field, bytes, limits.max_tensor_bytes(), "max_tensor_size"));
+  WINNOW_RETURN_IF_ERROR(check(field, bytes, limits_->max_tensor_bytes(), "max_tensor_size"));
   return check(absl::StrCat("with ", field, ", the request"), total_bytes_,
-               limits.max_request_bytes(), "max_request_size");
+               limits_->max_request_bytes(), "max_request_size");
 }
 
 }  // namespace winnow::client

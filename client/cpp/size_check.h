@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "connection.h"
 
 namespace winnow::client {
@@ -15,6 +17,7 @@ class SizeCheck {
  private:
   Connection& connection_;
   double total_bytes_ = 0;
+  std::optional<v1::GetStatusResponse> limits_;  // Once they were worth asking for.
 };
 
 }  // namespace winnow::client

@@ -1,6 +1,7 @@
 #include "server/engine/caches.h"
 
 #include "kernels/settings.h"
+#include "kernels/traffic.h"
 #include "server/engine/check.h"
 
 namespace winnow {
@@ -99,7 +100,7 @@ int64_t HostBytesOfCache(const Layout& layout) {
 }
 
 int64_t KvBytesPerToken(const Layout& layout) {
-  return int64_t{layout.layers} * layout.geometry.kv_heads * layout.geometry.token_bytes();
+  return layout.layers * KvBytes(layout.geometry, 1);
 }
 
 }  // namespace

@@ -123,7 +123,7 @@ struct CallOptions {
   std::shared_ptr<const std::atomic<bool>> revoked;
   Region region;
   std::optional<uint64_t> output_offset;  // In the region.
-  // messages::Execute() provides it, if the transport has not.
+  // What the request has taken so far. messages::Execute() needs it.
   RequestMemory* memory = nullptr;
 };
 

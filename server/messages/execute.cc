@@ -28,21 +28,14 @@ const Method* FindMethod(const Descriptor* request) {
 
 // Runs it unless it is too large or the queue is full, and tells the observer.
 absl::Status Admit(Engine& engine, const Method& method, const Message& request,
-                   const CallOptions& call,
-                   absl::FunctionRef<absl::Status(const CallOptions&)> run) {
-  if (call.memory == nullptr) {
-    RequestMemory memory(engine.host_memory(), call.identity);
-    CallOptions own = call;
-    own.memory = &memory;
-    return Admit(engine, method, request, own, run);
-  }
+                   const CallOptions& call, absl::FunctionRef<absl::Status()> run) {
   const EngineOptions& options = engine.options();
   const Clock::time_point start = options.now();
   absl::Status status = CheckTensorLimits(request, options);
   if (status.ok() && !method.control) {
     status = call.memory->Add(static_cast<int64_t>(request.ByteSizeLong()) - call.memory->bytes());
   }
-  if (status.ok()) status = run(call);
+  if (status.ok()) status = run();
   options.observer->OnRequest(method.name, status.code(), options.now() - start);
   return status;
 }
@@ -62,7 +55,7 @@ absl::Status Execute(Engine& engine, const Message& request, Message& response,
                                                     request.GetTypeName(), response.GetTypeName()));
   }
   return Admit(engine, *method, request, call,
-               [&](const CallOptions& own) { return method->run(engine, request, response, own); });
+               [&] { return method->run(engine, request, response, call); });
 }
 
 absl::Status ExecuteInParts(Engine& engine, const v1::AppendRequest& request,
@@ -72,11 +65,9 @@ absl::Status ExecuteInParts(Engine& engine, const v1::AppendRequest& request,
     if (part == nullptr) return std::nullopt;
     return AppendPart{part->tokens(), part->offset()};
   };
-  return Admit(engine, *FindMethod(request.GetDescriptor()), request, call,
-               [&](const CallOptions& own) {
-                 return AppendInParts(engine.scheduler(), ViewAppend(request), SequencesOf(request),
-                                      next, own);
-               });
+  return Admit(engine, *FindMethod(request.GetDescriptor()), request, call, [&] {
+    return AppendInParts(engine.scheduler(), ViewAppend(request), SequencesOf(request), next, call);
+  });
 }
 
 }  // namespace winnow::messages

@@ -33,7 +33,9 @@ class EngineTest : public testing::Test {
   }
 
   absl::Status Execute(const google::protobuf::Message& request,
-                       google::protobuf::Message& response, const CallOptions& call = {}) {
+                       google::protobuf::Message& response, CallOptions call = {}) {
+    RequestMemory memory(engine_->host_memory(), call.identity);
+    call.memory = &memory;
     return messages::Execute(*engine_, request, response, call);
   }
 
@@ -95,9 +97,11 @@ class EngineTest : public testing::Test {
       std::ranges::fill(region, static_cast<float>(sent));
       return &part;
     };
+    RequestMemory memory(engine_->host_memory(), {});
     return messages::ExecuteInParts(
         *engine_, request, next,
-        {.region = {std::as_writable_bytes(std::span(region)), nullptr, 4 * region.size()}});
+        {.region = {std::as_writable_bytes(std::span(region)), nullptr, 4 * region.size()},
+         .memory = &memory});
   }
 
   std::string Keys(const std::string& handle) {

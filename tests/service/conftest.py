@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import winnow
+from harness import ADS, BOOKS, OPS
 
 
 @pytest.fixture
@@ -26,9 +27,8 @@ def start():
 
 @pytest.fixture
 def tokens(tmp_path):
-    """A file in which each token is 16 of its tenant's initial."""
     path = tmp_path / "tokens"
-    path.write_text(f"{'a' * 16} ads\n{'b' * 16} books\n{'o' * 16} ops admin\n")
+    path.write_text(f"{ADS} ads\n{BOOKS} books\n{OPS} ops admin\n")
     return path
 
 

@@ -12,10 +12,9 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import winnow
-from harness import Rig, eventually, memory, paused, read_metrics
+from harness import ADS, BOOKS, Rig, eventually, memory, paused, read_metrics
 from stubs import Code, assert_refused, busy_streams
 
-ADS, BOOKS = "a" * 16, "b" * 16
 TINY = {"kv_heads": 1, "head_dim": 8, "dtype": "float16"}
 
 

@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 import winnow
-from harness import Rig, eventually, probe, read_metrics
+from harness import ADS, BOOKS, OPS, Rig, eventually, probe, read_metrics
 from stubs import Code, assert_refused
 
-ADS, BOOKS, OPS = (letter * 16 for letter in "abo")
 SPEC = {"layers": 1, "kv_heads": 1, "head_dim": 8, "dtype": "float32"}
 
 

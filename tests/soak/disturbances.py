@@ -10,10 +10,9 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import winnow
-from harness import paused
+from harness import ADS, BOOKS, paused
 from stubs import busy_streams
 
-ADS, BOOKS = "a" * 16, "b" * 16
 TOKENS = f"{ADS} ads\n{BOOKS} books\n"
 LEASE = 4
 

@@ -11,10 +11,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from disturbances import ADS, BOOKS, LEASE, TOKENS, Disturbances
+from disturbances import LEASE, TOKENS, Disturbances
 
 import winnow
-from harness import Rig, eventually, read_metrics
+from harness import ADS, BOOKS, Rig, eventually, read_metrics
 
 HERE = Path(__file__).parent
 AT_ONCE = 3

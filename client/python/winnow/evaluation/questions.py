@@ -103,5 +103,6 @@ def write(folder: Path, about: dict[str, Any], questions: list[Question], rows: 
     asked = [{"question": one.text, "answer": one.answers} for one in questions]
     whole = json.dumps(about | {"questions": asked, "results": rows}, indent=2, ensure_ascii=False)
     (folder / "questions.json").write_text(whole + "\n", encoding="utf-8")
-    (folder / "questions.md").write_text(table(lines) + "\n", encoding="utf-8")
-    return table(lines)
+    summary = table(lines)
+    (folder / "questions.md").write_text(summary + "\n", encoding="utf-8")
+    return summary

@@ -52,11 +52,11 @@ class Forward(ModelCall):
         self.history, self._real, self._selection, self._step = history, real, selection, step
         history.begin(len(real))
         prompt = real & (torch.arange(real.shape[1], device="cpu") < prompt_columns)
-        started = torch.tensor(history.lengths, device="cpu")[:, None] > 0
+        lengths = torch.tensor(history.lengths, device="cpu")
+        started = lengths[:, None] > 0
         self._first_prompts = _Tokens(prompt & ~started, history.lengths)
         self._later_prompts = _Tokens(prompt & started, history.lengths)
-        after_prompts = torch.tensor(history.lengths, device="cpu") + prompt.sum(1)
-        self._generated = _Tokens(real & ~prompt, after_prompts.tolist())
+        self._generated = _Tokens(real & ~prompt, (lengths + prompt.sum(1)).tolist())
         self._fillings: dict[Kind, Filling | None] = {}
         self._layers = iter(history.layout.layers)
         self._cached: dict[int, tuple[Tensor, Tensor] | None] = {}
