@@ -10,11 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import winnow
-from decoder import LAYERS
-from layer import PAGE, allocate, shuffled_table
+from decoder import LAYERS, Attend
+from layer import PAGE, allocate, ints, shuffled_table
 from peers import flashinfer
 from winnow import paged
-from workload import GQA, SPARE_TOKENS, normal
+from workload import GQA, SPARE_TOKENS, Read, normal
 
 
 class Attention(ABC):
@@ -36,11 +36,11 @@ class Attention(ABC):
     def __call__(self, layer: int, q: Tensor, kv: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def read(self, layer: int) -> Tensor:
+    def seen(self, layer: int) -> Tensor:
         """What the last sequence's latest token could see: [2, tokens, kv_heads, dim]."""
 
-    def blocks(self, layer: int, q: Tensor) -> Tensor | None:
-        """Those that it read, if not all."""
+    def read(self, layer: int, q: Tensor) -> Read | None:
+        """What it read, if not all."""
         return None
 
 
@@ -48,7 +48,7 @@ class NoAttention(Attention):
     def __call__(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
         return q
 
-    def read(self, layer: int) -> Tensor:
+    def seen(self, layer: int) -> Tensor:
         raise LookupError("there is no cache")
 
 
@@ -68,7 +68,7 @@ class Cudnn(Attention):
             k, v = cache
             return scaled_dot_product_attention(q.view(self._q_shape), k, v, enable_gqa=True)
 
-    def read(self, layer: int) -> Tensor:
+    def seen(self, layer: int) -> Tensor:
         return self._caches[layer][:, -1].transpose(1, 2)
 
 
@@ -107,7 +107,7 @@ class FlashInfer(Attention):
         output: Tensor = self._wrapper.run(q, self._caches[layer])
         return output
 
-    def read(self, layer: int) -> Tensor:
+    def seen(self, layer: int) -> Tensor:
         pages = self._caches[layer][self._table[-1]]
         return pages.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, : self.lengths[-1]]
 
@@ -140,16 +140,37 @@ class Winnow(Attention):
         output: Tensor = paged.step(self._plan, self._layers[layer], q, *kv.unbind(1), layer=layer)
         return output
 
-    def read(self, layer: int) -> Tensor:
+    def seen(self, layer: int) -> Tensor:
         pages, numbers = self._layers[layer], self._table[-1]
         both = torch.stack([pages.keys[numbers], pages.values[numbers]])
         return both.transpose(2, 3).flatten(1, 2)[:, : self.lengths[-1]]
 
-    def blocks(self, layer: int, q: Tensor) -> Tensor | None:
+    def read(self, layer: int, q: Tensor) -> Read | None:
         if self._selection.dense:
             return None
-        _, blocks = paged.attend(
-            self._plan, self._layers[layer], q, layer=layer, return_blocks=True
+        _, tokens, weights = paged.attend(
+            self._plan, self._layers[layer], q, layer=layer, return_tokens=True
         )
-        last: Tensor = blocks[-1]
-        return last
+        return tokens[-1], weights[-1]
+
+
+def cudnn_prompt(context: int) -> Attend:
+    """For a whole prompt. It keeps the keys and values, as `winnow_prompt` does."""
+    caches = [normal(2, 1, GQA.kv, context, GQA.dim) for _ in range(LAYERS)]
+
+    def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        k, v = caches[layer].copy_(kv.permute(1, 2, 0, 3)[:, None])
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            heads = q[None].transpose(1, 2)
+            output = scaled_dot_product_attention(heads, k, v, is_causal=True, enable_gqa=True)
+        return output[0].transpose(0, 1)
+
+    return attend
+
+
+def winnow_prompt(context: int) -> Attend:
+    table = shuffled_table([context])
+    layers = [allocate(table, GQA) for _ in range(LAYERS)]
+    batch = table, ints([context]), ints([0, context])
+    plan = paged.plan(layers[0], *batch, q_heads=GQA.q, selection=winnow.DENSE)
+    return lambda layer, q, kv: paged.step(plan, layers[layer], q, *kv.unbind(1))

@@ -9,7 +9,7 @@ import peers
 import rig_operators
 import winnow
 from callers import Transport, load
-from layer import Layer
+from layer import Layers
 from report import Row
 from steps import Steps, sparse_bytes
 from workload import GQA, Heads, K, Workload, describe_shape
@@ -17,10 +17,11 @@ from workload import GQA, Heads, K, Workload, describe_shape
 
 def decode() -> Iterator[Row]:
     """A sparse step against dense attention"""
-    for batch, context in [(32, 128), (8, 128), (1, K), (32, 32), (8, 32), (1, 128)]:
+    for batch, context in [(1, 32), (1, 128), (1, K), (4, 128), (16, 32), (32, 128)]:
         work = Workload([context * K] * batch)
         dense = {"FlashInfer": peers.flashinfer_decode(work), "cuDNN": peers.cudnn_decode(work)}
-        steps = Steps(Layer(work))
+        layers = Layers(work)
+        steps = Steps(layers)
         seconds = steps.seconds()
         yield (
             {"batch × context": describe_shape(batch, context * K)}
@@ -29,17 +30,20 @@ def decode() -> Iterator[Row]:
                 "Winnow": seconds,
                 "speed-up": peers.fastest(*dense.values()) / seconds,
                 "byte floor": sparse_bytes(work) / peers.read_bandwidth(),
+                "budget 1,024": Steps(layers, budget=K).seconds(),
+                "blocks": Steps(layers, method="blocks").seconds(),
                 "stages": steps.stages(),
             }
         )
-        del work, steps
+        del work, layers, steps
 
 
 def mla() -> Iterator[Row]:
     """MLA at 32 × 128K"""
     for q_heads in (16, 128):
         work = Workload([128 * K] * 32, Heads(q_heads, 1, 576, 512))
-        dense, steps = peers.flashinfer_decode(work), Steps(Layer(work))
+        dense, layers = peers.flashinfer_decode(work), Layers(work)
+        steps = Steps(layers)
         seconds = steps.seconds()
         yield {
             "heads": q_heads,
@@ -47,29 +51,18 @@ def mla() -> Iterator[Row]:
             "Winnow": seconds,
             "speed-up": dense and dense / seconds,
             "byte floor": sparse_bytes(work) / peers.read_bandwidth(),
+            "blocks": Steps(layers, method="blocks").seconds(),
             "stages": steps.stages(),
         }
 
 
 def exact() -> Iterator[Row]:
-    """Exact attention"""
-
-    def row(case: str, ours: float, peer: str, theirs: float) -> Row:
-        return {
-            "case": case,
-            "peer": peer,
-            "its time": theirs,
-            "Winnow": ours,
-            "speed-up": theirs / ours,
-        }
-
+    """Exact decoding"""
     work = Workload([32 * K] * 8)
-    dense = peers.fastest(peers.flashinfer_decode(work), peers.cudnn_decode(work))
-    yield row("Decode, 8 × 32K", Steps(Layer(work), dense=True).seconds(), "the faster", dense)
-    work = Workload([34 * K])
-    ours = Steps(Layer(work), 2 * K, dense=True, fixed=True).seconds()
-    flash = peers.flash_attention_prefill(work, 2 * K)
-    yield row("Prefill, 2K over 32K", ours, "FlashAttention", flash)
+    dense = {"FlashInfer": peers.flashinfer_decode(work), "cuDNN": peers.cudnn_decode(work)}
+    ours = Steps(Layers(work), dense=True).seconds()
+    speed_up = peers.fastest(*dense.values()) / ours
+    yield {"batch × context": "8 × 32K", **dense, "Winnow": ours, "speed-up": speed_up}
 
 
 def variants() -> Iterator[Row]:
@@ -87,25 +80,25 @@ def variants() -> Iterator[Row]:
 
     work = Workload([128 * K] * 8)
     work.round_to_fp8()
-    layer = Layer(work)
-    plain = Steps(layer).seconds()
-    yield row("8 × 128K, four speculative tokens", Steps(layer, 4), plain)
-    yield row("8 × 128K, FP8 storage", Steps(Layer(work, fp8=True)), plain)
-    yield row("8 × 128K, `mass=0.95`", Steps(layer, mass=0.95), plain)
+    layers = Layers(work)
+    plain = Steps(layers).seconds()
+    yield row("8 × 128K, four speculative tokens", Steps(layers, 4), plain)
+    yield row("8 × 128K, FP8 storage", Steps(Layers(work, fp8=True)), plain)
+    yield row("8 × 128K, `mass=0.95`", Steps(layers, method="blocks", mass=0.95), plain)
 
     # Spread evenly, the same bytes are 2,048 tokens and the sketches of 4K for each sequence.
     even, uneven = Workload([4 * K] * 32), Workload([128 * K] + [2 * K] * 31)
-    plain = Steps(Layer(even), fixed=True).seconds()
-    yield row("128K among 31 of 2K, against 32 × 4K", Steps(Layer(uneven), fixed=True), plain)
+    plain = Steps(Layers(even), fixed=True).seconds()
+    yield row("128K among 31 of 2K, against 32 × 4K", Steps(Layers(uneven), fixed=True), plain)
 
 
 def short() -> Iterator[Row]:
     """Short contexts"""
     for batch in (1, 8, 32):
-        for context in (128, 2048, 2064, 4096):
+        for context in (100, 2000, 2100, 4100):
             work = Workload([context] * batch)
-            layer = Layer(work)
-            dense, sparse = (Steps(layer, dense=d, fixed=True).seconds() for d in (True, False))
+            layers = Layers(work)
+            dense, sparse = (Steps(layers, dense=d, fixed=True).seconds() for d in (True, False))
             yield {"batch × context": f"{batch} × {context:,}", "dense": dense, "Winnow": sparse}
 
 
@@ -115,8 +108,7 @@ def server() -> Iterator[Row]:
         lane = Transport("Shared memory", running.address, shared_memory=True)
         for batch, context in [(1, 128 * K), (4, 128 * K), (16, 32 * K), (32, 128 * K)]:
             served = load(lane, batch, context)["kernels"]
-            # The server reads the GPU's clock, and so pays for no events.
-            own = Steps(Layer(Workload([context] * batch))).seconds() - peers.timing_overhead()
+            own = Steps(Layers(Workload([context] * batch))).seconds()
             yield {
                 "batch × context": describe_shape(batch, context),
                 "library": own,
@@ -128,11 +120,11 @@ def server() -> Iterator[Row]:
 def eager() -> Iterator[Row]:
     """The host's time in an eager step from Python"""
     for batch, context in [(1, 128 * K), (16, 32 * K)]:
-        layer = Layer(Workload([context] * batch))
+        layers = Layers(Workload([context] * batch))
         yield {
             "batch × context": describe_shape(batch, context),
-            "dense": Steps(layer, dense=True).host_seconds(),
-            "Winnow": Steps(layer).host_seconds(),
+            "dense": Steps(layers, dense=True).host_seconds(),
+            "Winnow": Steps(layers).host_seconds(),
         }
 
 
@@ -170,8 +162,8 @@ def append() -> Iterator[Row]:
     """Appending 128,000 tokens, in blocks of 128"""
     work = Workload([128_000])
     for representation in ("sketch", "mean", "min_max"):
-        layer = Layer(work, representation=representation, block_size=128)
-        seconds = peers.replay_seconds(layer.appender(0, slice(0, 128_000)))
+        layers = Layers(work, representation=representation, block_size=128)
+        seconds = peers.replay_seconds(layers.appender(0, 0, slice(0, 128_000)))
         floor = 2 * 128_000 * GQA.token_bytes / peers.read_bandwidth()
         yield {
             "representation": f"`{representation}`",

@@ -83,10 +83,12 @@ class Decoder:
             for _ in range(LAYERS)
         ]
 
-    def next_tokens(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """Greedily, for one token of each sequence."""
+    def next_tokens(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, rows: slice = slice(None)
+    ) -> Tensor:
+        """Greedily, after these rows of the tokens."""
         x, cos, sin = _embed(self._embedding, tokens, positions)
         for number, layer in enumerate(self._layers):
             attended = attend(number, *_before_attention(layer, x, cos, sin))
             x = _after_attention(layer, x, attended.reshape(-1, WIDTH).contiguous())
-        return _choose(self._norm, self._head, x)
+        return _choose(self._norm, self._head, x[rows])

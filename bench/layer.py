@@ -1,6 +1,7 @@
 """A workload in the library's pages."""
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -42,25 +43,25 @@ def allocate(table: Tensor, heads: Heads, **spec: Any) -> paged.Pages:
     )
 
 
-class Layer:
-    """A workload's sequences, in shuffled pages."""
+class Layers:
+    """A workload's sequences, in shuffled pages, once for each of its layers."""
 
     def __init__(self, work: Workload, **spec: Any) -> None:
         torch.cuda.empty_cache()
         self.work = work
         self.table = shuffled_table([len(k) for k in work.k], max(PAGE, spec.get("block_size", 0)))
-        self.pages = allocate(self.table, work.heads, **spec)
-        for i, k in enumerate(work.k):
+        self.pages = [allocate(self.table, work.heads, **spec) for _ in range(work.layers)]
+        for layer, (i, k) in itertools.product(range(work.layers), enumerate(work.k)):
             for begin in range(0, len(k), _TOKENS_PER_APPEND):
-                self.appender(i, slice(begin, min(begin + _TOKENS_PER_APPEND, len(k))))()
+                self.appender(layer, i, slice(begin, min(begin + _TOKENS_PER_APPEND, len(k))))()
 
-    def appender(self, i: int, tokens: slice) -> functools.partial[None]:
+    def appender(self, layer: int, i: int, tokens: slice) -> functools.partial[None]:
         """The call that stores these tokens of one sequence."""
         k, v = self.work.k[i][tokens], self.work.v[i][tokens]
         batch = self.table[i : i + 1], ints([tokens.stop]), ints([0, len(k)])
-        plan = paged.plan(self.pages, *batch, q_heads=self.work.heads.q)
+        plan = paged.plan(self.pages[0], *batch, q_heads=self.work.heads.q)
         value = None if self.work.heads.latent else v
-        return functools.partial(paged.append, plan, self.pages, k, value)
+        return functools.partial(paged.append, plan, self.pages[layer], k, value)
 
     def plan(
         self,
@@ -71,7 +72,7 @@ class Layer:
     ) -> paged.Plan:
         """For the last `tokens` tokens before each sequence's end."""
         return paged.plan(
-            self.pages,
+            self.pages[0],
             self.table,
             ints(ends),
             ints([i * tokens for i in range(len(ends) + 1)]),

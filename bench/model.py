@@ -3,8 +3,9 @@
 import gc
 import statistics
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from time import perf_counter
 
 import torch
 import typer
@@ -13,10 +14,18 @@ from torch import Tensor
 import peers
 import report
 import winnow
-from attentions import Attention, Cudnn, FlashInfer, NoAttention, Winnow
-from decoder import LAYERS, VOCABULARY, Decoder
+from attentions import (
+    Attention,
+    Cudnn,
+    FlashInfer,
+    NoAttention,
+    Winnow,
+    cudnn_prompt,
+    winnow_prompt,
+)
+from decoder import LAYERS, VOCABULARY, Attend, Decoder
 from report import Row
-from workload import BUDGET, GQA, K, attention_over, check, describe_shape
+from workload import BUDGET, GQA, K, attention_over, check, describe_shape, normal
 
 # As many as a page holds, so that every sequence enters a new page and completes a sketch.
 TOKENS_PER_ROUND = 64
@@ -46,9 +55,9 @@ def token_seconds(decoder: Decoder, attention: Attention) -> float:
 
     if not isinstance(attention, NoAttention):
         (q, kv, output), name = last_layer, type(attention).__name__
-        k, v = cached = attention.read(LAYERS - 1)
+        k, v = cached = attention.seen(LAYERS - 1)
         check(f"{name}'s append", cached[:, -1], kv[-1].float())
-        expected = attention_over(k, v, q[-1], GQA.scale, attention.blocks(LAYERS - 1, q))
+        expected = attention_over(k, v, q[-1], GQA.scale, attention.read(LAYERS - 1, q))
         check(name, output[-1].reshape(expected.shape), expected)
     return statistics.median(rounds)
 
@@ -61,11 +70,16 @@ def measure(decoder: Decoder, make: Callable[[], Attention]) -> float:
     return seconds
 
 
+@cache
+def _decoder() -> Decoder:
+    return Decoder()
+
+
 def model() -> Iterator[Row]:
     """A whole model's token"""
-    time = partial(measure, Decoder())
-    for batch, context in [(1, 128 * K), (4, 128 * K), (16, 32 * K)]:
-        shape = batch, context
+    time = partial(measure, _decoder())
+    for batch, context in [(1, 2), (1, 32), (1, 128), (4, 128), (6, 128), (16, 32)]:
+        shape = batch, context * K
         dense = {
             "FlashInfer": peers.flashinfer and time(partial(FlashInfer, *shape)),
             "cuDNN": min(time(partial(Cudnn, *shape, grouped)) for grouped in (False, True)),
@@ -78,13 +92,44 @@ def model() -> Iterator[Row]:
             "Winnow, dense": time(partial(Winnow, *shape, winnow.DENSE)),
             "Winnow": ours,
             "speed-up": peers.fastest(*dense.values()) / ours,
+            "budget 1,024": time(partial(Winnow, *shape, winnow.Selection(budget=K))),
         }
 
 
-def main(output: report.Output = Path("benchmarks")) -> None:
-    """Time a decoder of Llama 3.1 8B's shape. It needs 100 GB on the GPU."""
-    report.choose(None, [])
-    report.run({"model": model}, output / "model", unit="ms")
+@torch.no_grad()
+def prompt_seconds(decoder: Decoder, context: int, attend: Attend) -> float:
+    tokens = torch.randint(VOCABULARY, (context,), device="cuda")
+    start = perf_counter()
+    decoder.next_tokens(
+        tokens, torch.arange(context, device="cuda"), attend, slice(-1, None)
+    ).item()
+    return perf_counter() - start
+
+
+def first_token() -> Iterator[Row]:
+    """The time to the first token, with exact attention"""
+    decoder = _decoder()
+    for context in (32 * K, 128 * K):
+        row: Row = {"context": f"{context // K}K"}
+        prompt_seconds(decoder, context, lambda layer, q, kv: q)  # It compiles.
+        row["no attention"] = prompt_seconds(decoder, context, lambda layer, q, kv: q)
+        for name, make in {"cuDNN": cudnn_prompt, "Winnow": winnow_prompt}.items():
+            attend = make(context)
+            attend(
+                0, normal(context, GQA.q, GQA.dim), normal(context, 2, GQA.kv, GQA.dim)
+            ).sum().item()
+            row[name] = prompt_seconds(decoder, context, attend)
+        yield row | {"speed-up": row["cuDNN"] / row["Winnow"]}
+
+
+def main(only: report.Only = None, output: report.Output = Path("benchmarks")) -> None:
+    """Time a decoder of Llama 3.1 8B's shape. It needs 130 GB on the GPU."""
+    cases = {"model": model, "first_token": first_token}
+    report.run(
+        {name: cases[name] for name in report.choose(only, list(cases))},
+        output / "model",
+        unit="ms",
+    )
 
 
 if __name__ == "__main__":

@@ -164,9 +164,10 @@ def attention() -> Iterator[Row]:
         pattern = Pattern.of_pairs(rows, rows // 4096 * 4096 + columns, 32 * 4096, mapped=False)
         bias = q.new_zeros(mask.shape).masked_fill_(~mask, -math.inf)
         tiles = create_block_mask(lambda b, h, i, j: mask[b, h, i, j], 4, 8, 4096, 4096, "cuda")
+        tiled = bool((mask.unflatten(2, (-1, 64)) == mask[:, :, ::64, None]).all())
         return race(
             f"{name}, {mask.sum() / mask.numel():.1%} dense",
-            partial(ours.attention, pattern, q, k, v),
+            partial(ours.attention, pattern, q, k, v, tiled),
             cuDNN=partial(sdpa, SDPBackend.CUDNN_ATTENTION, bias),
             efficient=partial(sdpa, SDPBackend.EFFICIENT_ATTENTION, bias),
             FlexAttention=_compiled(partial(flex_attention, block_mask=tiles), q, k, v),

@@ -9,12 +9,9 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from workload import BLOCK, Workload, check
-
-REPEATS = 31
 
 flashinfer: Any = importlib.util.find_spec("flashinfer") and importlib.import_module("flashinfer")
 
@@ -48,10 +45,10 @@ def cold_seconds(graph: torch.cuda.CUDAGraph) -> float:
     return graph_seconds(graph)
 
 
-def replay_seconds(work: Callable[[], object]) -> float:
+def replay_seconds(work: Callable[[], object], repeats: int = 31) -> float:
     """The median of a graph's cold replays."""
     graph = capture(work)
-    return statistics.median(cold_seconds(graph) for _ in range(REPEATS))
+    return statistics.median(cold_seconds(graph) for _ in range(repeats))
 
 
 @functools.cache
@@ -68,11 +65,17 @@ def read_bandwidth() -> float:
 
 
 def _checked_seconds(
-    name: str, work: Workload, q: torch.Tensor, attend: Callable[[], torch.Tensor]
+    name: str,
+    work: Workload,
+    q: torch.Tensor,
+    attend: Callable[..., torch.Tensor],
+    *cache: torch.Tensor,
 ) -> float:
-    output = attend().reshape(*q.shape[:3], -1)
+    """Of `attend(*cache)` in one layer, among layers that each have a copy of the cache."""
+    output = attend(*cache).reshape(*q.shape[:3], -1)
     check(name, output[-1, -1], work.attention(len(q) - 1, work.contexts[-1], q[-1, -1]))
-    return replay_seconds(attend)
+    caches = [cache, *([x.clone() for x in cache] for _ in range(work.layers - 1))]
+    return replay_seconds(lambda: [attend(*one) for one in caches]) / work.layers
 
 
 def _by_head(work: Workload) -> list[torch.Tensor]:
@@ -88,26 +91,26 @@ def cudnn_decode(work: Workload) -> float:
     q, (k, v) = work.q(), _by_head(work)
 
     def seconds(shaped: torch.Tensor) -> float:
-        return _checked_seconds(
-            "cuDNN", work, q, lambda: scaled_dot_product_attention(shaped, k, v, enable_gqa=True)
-        )
+        attend = functools.partial(scaled_dot_product_attention, shaped, enable_gqa=True)
+        return _checked_seconds("cuDNN", work, q, attend, k, v)
 
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         grouped = q.view(len(q), work.heads.kv, -1, work.heads.dim)
         return min(seconds(q.transpose(1, 2)), seconds(grouped))
 
 
-def flash_attention_prefill(work: Workload, tokens: int) -> float:
-    """The context's last tokens, causally."""
-    q = work.q(tokens)
-    k, v = (x.repeat_interleave(work.heads.q // work.heads.kv, 1) for x in _by_head(work))
-    mask = causal_lower_right(tokens, work.contexts[0])
+def cudnn_prefill(work: Workload, q: torch.Tensor) -> float:
+    """For the context's last queries. PyTorch can ask it for a causal mask only if they are all of
+    them, so otherwise they see every key."""
+    causal = len(q) == work.contexts[0]
+    heads, (k, v) = q[None].transpose(1, 2), _by_head(work)
 
     def attend() -> torch.Tensor:
-        return scaled_dot_product_attention(q.transpose(1, 2), k, v, mask).transpose(1, 2)
+        return scaled_dot_product_attention(heads, k, v, is_causal=causal, enable_gqa=True)
 
-    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return _checked_seconds("FlashAttention", work, q, attend)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        check("cuDNN", attend()[0, :, -1], work.attention(0, work.contexts[0], q[-1]))
+        return replay_seconds(attend, repeats=5)
 
 
 def flashinfer_decode(work: Workload) -> float | None:
@@ -129,15 +132,15 @@ def flashinfer_decode(work: Workload) -> float | None:
         wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(memory, backend="fa3")
         tables = (numbers, numbers * pages, table, ones * work.contexts[0])
         wrapper.plan(*tables, heads.q, *widths, page, False, heads.scale, q.dtype, q.dtype)
-        inputs: list[Any] = [
-            part.contiguous() for x in (q[:, 0], keys[:, :, 0]) for part in x.split(widths, 2)
-        ]
-    else:
-        wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(memory, use_tensor_cores=True)
-        shape = (heads.q, heads.kv, heads.dim, page)
-        wrapper.plan(numbers * pages, table, ones * page, *shape, q_data_type=q.dtype)
-        inputs = [q[:, 0], (keys, values)]
-    return _checked_seconds("FlashInfer", work, q, lambda: wrapper.run(*inputs))
+        parts = [part.contiguous() for x in (q[:, 0], keys[:, :, 0]) for part in x.split(widths, 2)]
+        attend = functools.partial(wrapper.run, *parts[:2])
+        return _checked_seconds("FlashInfer", work, q, attend, *parts[2:])
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(memory, use_tensor_cores=True)
+    shape = (heads.q, heads.kv, heads.dim, page)
+    wrapper.plan(numbers * pages, table, ones * page, *shape, q_data_type=q.dtype)
+    return _checked_seconds(
+        "FlashInfer", work, q, lambda *cache: wrapper.run(q[:, 0], cache), keys, values
+    )
 
 
 def flashinfer_top_k(scores: torch.Tensor, k: int) -> float | None:

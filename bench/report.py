@@ -16,7 +16,22 @@ Row = dict[str, Any]
 Only = Annotated[list[str] | None, typer.Option(help="One of the cases. May be repeated.")]
 Output = Annotated[Path, typer.Option(file_okay=False, help="A folder for the results.")]
 
-STAGES = ("begin", "score", "select", "weigh", "attend", "finish")
+# By a word in the names of their kernels.
+STAGES = {
+    "Begin": "begin",
+    "ScoreSpans": "score",
+    "MeasureKernel": "score",
+    "SelectKernel": "select",
+    "WeighKernel": "weigh",
+    "FixedMass": "draw",
+    "Draw": "draw",
+    "SetWeights": "set weights",
+    "SampledStep": "draw and attend",
+    "Attention<": "attend",
+    "SketchKernel": "sketch",
+    "Finish": "merge",
+    "MergeStripes": "merge",
+}
 _TIMES = {"µs": "{:,.1f}", "ms": "{:,.2f}"}
 _PER_SECOND = {"µs": 1e6, "ms": 1e3}
 _FORMATS = {
@@ -82,7 +97,7 @@ def tables(rows: list[Row], unit: str) -> str:
     text = _table([label, *columns], lines)
     if "stages" not in rows[0]:
         return text
-    stages = [stage for stage in STAGES if any(stage in row["stages"] for row in rows)]
+    stages = [s for s in dict.fromkeys(STAGES.values()) if any(s in row["stages"] for row in rows)]
     split = [
         [str(row[label]), *(_cell(s, row["stages"].get(s, ""), unit) for s in stages)]
         for row in rows

@@ -75,7 +75,7 @@ void RunSpmm(const Call* call, const Rows* rows, int dim) {
 }
 
 // For a sorted pattern.
-void RunAttention(const Call* call, const Rows* rows, int length, int dim, int pairs) {
+void RunAttention(const Call* call, const Rows* rows, int length, int dim, int pairs, bool tiled) {
   call->Run(SparseAttentionParams{{0, rows->count},
                                   rows->pattern,
                                   {.queries = length, .keys = length},
@@ -87,7 +87,8 @@ void RunAttention(const Call* call, const Rows* rows, int length, int dim, int p
                                   dim,
                                   dim,
                                   1 / std::sqrt(dim),
-                                  pairs / static_cast<double>(rows->count * length)});
+                                  pairs / static_cast<double>(rows->count * length),
+                                  tiled});
 }
 
 void RunSoftmax(const Call* call, int rows, int height, int width, bool causal, bool log) {

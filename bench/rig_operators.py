@@ -92,9 +92,9 @@ def spmm(pattern: Pattern, weights: Tensor, x: Tensor) -> Tensor:
     return _run("RunSpmm", [weights, x], torch.empty_like(x), pattern.pointer, x.shape[-1])
 
 
-def attention(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def attention(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, tiled: bool) -> Tensor:
     y = torch.empty_like(q)
-    return _run("RunAttention", [q, k, v], y, pattern.pointer, *q.shape[2:], pattern.pairs)
+    return _run("RunAttention", [q, k, v], y, pattern.pointer, *q.shape[2:], pattern.pairs, tiled)
 
 
 def softmax(operands: list[Tensor], causal: bool, log: bool) -> Tensor:

@@ -38,9 +38,11 @@ def _fill(cache: winnow.Cache, most: int) -> list[winnow.Sequence]:
     return sequences
 
 
-def _step(cache: winnow.Cache, sequences: list[winnow.Sequence], q: torch.Tensor) -> winnow.Result:
+def _step(
+    cache: winnow.Cache, sequences: list[winnow.Sequence], q: torch.Tensor, tokens: bool = False
+) -> winnow.Result:
     q = q[: len(sequences)].bfloat16()
-    return cache.step(sequences, 0, q, q[:, :8], q[:, 8:16], return_blocks=True)
+    return cache.step(sequences, 0, q, q[:, :8], q[:, 8:16], return_tokens=tokens)
 
 
 def capacity(client: winnow.Client) -> Iterator[Row]:
@@ -53,13 +55,13 @@ def capacity(client: winnow.Client) -> Iterator[Row]:
         # The last gives the others room to grow.
         if host:
             sequences.pop().release()
-        results.append([_step(cache, sequences, q) for q in queries])
+        results.append([_step(cache, sequences, q, tokens=True) for q in queries])
         yield {"keys and values": "On the host" if host else "On the GPU", "held": len(sequences)}
         client.delete_cache(cache.name, force=True)
     for plain, tiered in zip(*results, strict=True):
         count = len(plain.output)
         torch.testing.assert_close(
-            plain.blocks, (tiered.blocks[:count] if tiered.blocks is not None else None)
+            plain.tokens, (tiered.tokens[:count] if tiered.tokens is not None else None)
         )
         torch.testing.assert_close(plain.output, tiered.output[:count], rtol=0.01, atol=0.002)
 

@@ -11,6 +11,10 @@ BUDGET = 2048  # Of the default selection.
 TOLERANCE = 1e-2
 # Each sequence has this many tokens beyond its context, for steps to append.
 SPARE_TOKENS = 512
+MOST_LAYERS = 32
+
+# The tokens that a query read and their weights, both [kv_heads, n]. A negative token is padding.
+Read = tuple[torch.Tensor, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -58,18 +62,26 @@ def check(name: str, output: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 def attention_over(
-    k: torch.Tensor, v: torch.Tensor, q: torch.Tensor, scale: float, blocks: torch.Tensor | None
+    k: torch.Tensor, v: torch.Tensor, q: torch.Tensor, scale: float, read: Read | None
 ) -> torch.Tensor:
-    """In float32, for one token [heads, dim] over all keys, or over its [kv_heads, n] blocks."""
+    """In float32, for one token [heads, dim] over all keys, or over those that it read."""
     k, v = (x.transpose(0, 1).float() for x in (k, v))
     logits = q.float().unflatten(0, (len(k), -1)) @ k.mT * scale
-    if blocks is not None:
-        block_of_token = torch.arange(k.shape[1], device="cuda") // BLOCK
-        read = torch.stack([torch.isin(block_of_token, row) for row in blocks])[:, None]
-        if (logits.softmax(-1) * read).sum(-1).mean() <= read.float().mean():
+    if read is not None:
+        tokens, own = read
+        seen = (tokens >= 0) & (tokens < k.shape[1])
+        weights = k.new_zeros(k.shape[:2]).scatter_add_(1, (tokens * seen).long(), own * seen)
+        chosen = weights[:, None] > 0
+        share = chosen.float().mean()
+        if share < 0.9 and (logits.softmax(-1) * chosen).sum(-1).mean() <= share:
             raise SystemExit("The selection is wrong: it keeps no more mass than chance would")
-        logits.masked_fill_(~read, -math.inf)
+        logits += weights[:, None].log()
     return torch.matmul(logits.softmax(-1), v).flatten(0, 1)
+
+
+def read_in(blocks: torch.Tensor) -> Read:
+    tokens = (blocks[..., None] * BLOCK + torch.arange(BLOCK, device="cuda")).flatten(-2)
+    return tokens, torch.ones_like(tokens, dtype=torch.float32)
 
 
 class Workload:
@@ -78,6 +90,7 @@ class Workload:
     Attributes:
         keys, values: [tokens, kv_heads, dim], one sequence after another.
         k, v: The same, split by sequence.
+        layers: How many copies of them are timed in a row, as a model's layers would run.
     """
 
     def __init__(self, contexts: list[int], heads: Heads = GQA) -> None:
@@ -88,6 +101,7 @@ class Workload:
             self.keys[..., : heads.value_dim] if heads.latent else normal(*self.keys.shape)
         )
         self.k, self.v = self.keys.split(sizes), self.values.split(sizes)
+        self.layers = min(max(2, 2**34 // (sum(contexts) * heads.token_bytes)), MOST_LAYERS)
 
     def q(self, tokens: int = 1) -> torch.Tensor:
         return normal(len(self.contexts), tokens, self.heads.q, self.heads.dim)
@@ -98,7 +112,7 @@ class Workload:
             x.copy_(x.to(torch.float8_e4m3fn))
 
     def attention(
-        self, i: int, end: int, q: torch.Tensor, blocks: torch.Tensor | None = None
+        self, i: int, end: int, q: torch.Tensor, read: Read | None = None
     ) -> torch.Tensor:
         """For one token of sequence i."""
-        return attention_over(self.k[i][:end], self.v[i][:end], q, self.heads.scale, blocks)
+        return attention_over(self.k[i][:end], self.v[i][:end], q, self.heads.scale, read)

@@ -66,22 +66,26 @@ absl::Status Decode() {
       plan, pages, {Activations(kPrompt, kKvHeads).array, Activations(kPrompt, kKvHeads).array}));
 
   const Owned<float> out(DType::kFloat32, {1, kQHeads, kDim});
-  const Owned<int> blocks(DType::kInt32, {1, kKvHeads, plan.ListWidth(paged::Listing::kBlocks)});
+  const int64_t width = plan.ListWidth(paged::Listing::kTokens);
+  const Owned<int> tokens(DType::kInt32, {1, kKvHeads, width});
+  const Owned<float> weights(DType::kFloat32, {1, kKvHeads, width});
   const Owned<std::byte> workspace(DType::kUInt8,
-                                   {plan.WorkspaceBytes(1, paged::Listing::kBlocks)});
+                                   {plan.WorkspaceBytes(1, paged::Listing::kTokens)});
   for (int token = 0; token < 8; ++token) {
     const Owned<float> q = Activations(1, kQHeads);
     const Owned<float> k = Activations(1, kKvHeads);
     const Owned<float> v = Activations(1, kKvHeads);
     WINNOW_RETURN_IF_ERROR(plan_for(1));
-    WINNOW_RETURN_IF_ERROR(paged::Step(
-        plan, pages, {k.array, v.array},
-        {.q = q.array, .out = out.array, .workspace = workspace.array, .blocks = blocks.array}));
+    WINNOW_RETURN_IF_ERROR(paged::Step(plan, pages, {k.array, v.array},
+                                       {.q = q.array,
+                                        .out = out.array,
+                                        .workspace = workspace.array,
+                                        .tokens = tokens.array,
+                                        .weights = weights.array}));
   }
 
-  const auto read = std::ranges::count_if(blocks.values, [](int block) { return block >= 0; });
-  std::cout << lengths.values[0] << " tokens; the last step read " << read / kKvHeads
-            << " blocks of 16\n";
+  const auto read = std::ranges::count_if(tokens.values, [](int token) { return token >= 0; });
+  std::cout << lengths.values[0] << " tokens; the last step read " << read / kKvHeads << '\n';
   return absl::OkStatus();
 }
 

@@ -41,6 +41,6 @@ for _ in range(8):
     )
     for layer, pages in enumerate(layers):
         q, k, v = activations(2, Q_HEADS), activations(2, KV_HEADS), activations(2, KV_HEADS)
-        output, blocks = paged.step(plan, pages, q, k, v, layer=layer, return_blocks=True)
+        output, tokens, weights = paged.step(plan, pages, q, k, v, layer=layer, return_tokens=True)
 
-print(f"{lengths[0]} tokens; the last step read {(blocks[0, 0] >= 0).sum()} blocks of 16")
+print(f"{lengths[0]} tokens; the last step read {(tokens[0, 0] >= 0).sum()}")

@@ -5,7 +5,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(kernels STATIC
   channel_spreads.cc settings.cc
   paged/arrays.cc paged/bounds.cc paged/pages.cc paged/plan.cc paged/scales.cc paged/step.cc
-  cpu/append.cc cpu/attend.cc cpu/estimate.cc cpu/fetch.cc cpu/kernels.cc cpu/represent.cc
+  cpu/append.cc cpu/attend.cc cpu/choose_bands.cc cpu/estimate.cc cpu/fetch.cc cpu/kernels.cc cpu/represent.cc
   cpu/sample.cc cpu/score.cc cpu/select.cc cpu/simd.cc cpu/weigh.cc)
 add_library(winnow::kernels ALIAS kernels)
 set_target_properties(kernels PROPERTIES PREFIX libwinnow_)
@@ -35,12 +35,13 @@ endif()
 target_sources(kernels PRIVATE cuda/kernel_list.cc cuda/kernels.cc cuda/stream.cc cuda/tuning.cc)
 target_link_libraries(kernels PRIVATE absl::flat_hash_map absl::node_hash_map absl::synchronization)
 winnow_cuda_sources(kernels
-  cuda/attend_narrow.cu cuda/attend_wide.cu cuda/begin.cu cuda/copy_pages.cu cuda/draw.cu
-  cuda/fetch.cu cuda/finish.cu cuda/measure_fixed.cu cuda/plan.cu cuda/score_sketches.cu
-  cuda/score_summaries.cu cuda/select_blocks.cu cuda/set_weights.cu cuda/sketch.cu
-  cuda/summarize.cu cuda/weigh.cu)
+  cuda/attend_narrow.cu cuda/attend_prefill.cu cuda/attend_wide.cu cuda/begin.cu cuda/choose_bands.cu cuda/copy_pages.cu cuda/draw.cu
+  cuda/fetch.cu cuda/finish.cu cuda/measure_fixed.cu cuda/plan.cu cuda/sampled_step.cu
+  cuda/score_sketches.cu cuda/score_summaries.cu cuda/select_blocks.cu cuda/set_weights.cu
+  cuda/sketch.cu cuda/summarize.cu cuda/weigh.cu)
 winnow_cuda_sources(operator_kernels
   cuda/operators/block_matmul.cu cuda/operators/block_matvec.cu cuda/operators/block_means.cu
   cuda/operators/cluster.cu cuda/operators/products.cu cuda/operators/sampled_product.cu
   cuda/operators/softmax.cu cuda/operators/softmax_registers.cu cuda/operators/sparse_attention.cu
+  cuda/operators/resident_matmul.cu cuda/operators/tile_attention.cu
   cuda/operators/top_k.cu cuda/operators/window_attention.cu)

@@ -14,17 +14,23 @@ struct AttentionTask {
   Range seen_by_all;
   // Positions too if it reads everything. Otherwise the tokens of the list, one after another.
   Range slots;
+  ReadLists list;  // Null if it reads everything.
+  int shift;       // log2 of the slots in an entry of that.
+  int skipped;     // In sparse prefill: by how much its last slots fall short of their positions.
 
   // A run's tasks begin with its last tile, which is the longest. The short ones then fill the gaps
   // at the end.
-  static constexpr AttentionTask Of(const PagedBatch& batch, const QueryRun& run, int index) {
+  static constexpr AttentionTask Of(const PagedBatch& batch, const QueryRun& run, int index,
+                                    int kv_head) {
     const Tiling& tiling = batch.tiling;
     const int group = tiling.group;
     const int most_columns = tiling.kernels[run.width].tile_columns;
     index -= run.before.tasks[run.width];
     const int tile = run.Tiles(tiling) - 1 - index / run.splits;
 
-    Range columns = Range{0, run.tokens * group}.within(tile, most_columns);
+    const Range whole = run.Columns(group);
+    Range columns = whole.within(whole.begin / most_columns + tile, most_columns);
+    columns = {columns.begin - whole.begin, columns.end - whole.begin};
     if (run.listed()) {
       const int per_token = tiling.TilesPerToken(run.width);
       const int first = tile / per_token * group;
@@ -34,14 +40,27 @@ struct AttentionTask {
     const Range tokens = columns.pieces(group);
     const Range seen = run.SeenByAny(tokens);
     const Geometry& g = batch.geometry();
-    const Range all = run.listed() ? Range{0, run.ListSize(g, tokens.begin) << run.ListShift(g)}
-                                   : Range{seen.begin / kSlotAlignment * kSlotAlignment, seen.end};
+    Range all = {seen.begin / kSlotAlignment * kSlotAlignment, seen.end};
+    ReadLists list;
+    int skipped = 0;
+    if (run.listed()) {
+      list = batch.ListOf(run, tokens.begin, kv_head);
+      all = {0, run.ListSize(g, tokens.begin) << run.ListShift(g)};
+    } else if (run.banded()) {
+      const BandLists own = batch.ListOfBand(run, (seen.end - 1) / kBandTokens, kv_head);
+      list = {own.groups, own.pages, own.width};
+      skipped = *own.skipped;
+      all.end -= skipped;
+    }
 
     const int split = index % run.splits;
     const int length = RoundUp(CeilDiv(all.size(), run.splits), kSlotAlignment);
     const int begin = all.begin + split * length;
     const Range slots = {begin, std::max(begin, std::min(begin + length, all.end))};
-    return {run, columns.begin, columns.size(), split, seen, run.SeenByAll(tokens), slots};
+    return {run,    columns.begin, columns.size(),
+            split,  seen,          run.SeenByAll(tokens),
+            slots,  list,          run.banded() ? kGroupShift : run.ListShift(g),
+            skipped};
   }
 };
 

@@ -71,6 +71,7 @@ struct Operands {
 
   ReadLists lists;
   Draws draws;
+  BandLists bands;
   // The caller wants the lists' indices and any weights whole: padded, and also for tokens that
   // read everything.
   bool reports_lists = false;
@@ -94,6 +95,7 @@ struct Operands {
 enum class Reads : uint8_t {
   kAll,
   kSelected,     // What the selector picks.
+  kBands,        // What sparse prefill picks. The planner makes this of kSelected.
   kNamedBlocks,  // Those that are in the lists already.
   kNamedTokens,
   kNothing,  // They only report their scores or priorities.
@@ -137,7 +139,11 @@ struct Descriptor {
   constexpr bool scored() const { return reads == Reads::kSelected || reads == Reads::kNothing; }
   constexpr bool sampled() const { return scored() && selector.samples; }
   constexpr bool attends() const { return reads < Reads::kNothing; }
-  constexpr bool listed() const { return attends() && (reads != Reads::kAll || fetched); }
+  constexpr bool banded() const { return reads == Reads::kBands; }
+  // Whether each token has lists of its own.
+  constexpr bool listed() const {
+    return attends() && !banded() && (reads != Reads::kAll || fetched);
+  }
 
   // How many entries of its nth token's lists are in use, and log2 of the tokens in one.
   constexpr int ListSize(const Geometry& g, int nth) const {

@@ -41,6 +41,7 @@ struct EngineBatch {
   int most_tokens;  // Of one sequence.
   int window;
   Selector selector;
+  Selector for_prompts;
   Planner planner;
   PlanMemory plan;
 
@@ -57,7 +58,9 @@ struct EngineBatch {
                     .first_row = query_starts[i],
                     .tokens = static_cast<int>(tokens),
                     .window = window,
-                    .selector = prompts != nullptr && prompts[i] != 0 ? Selector{} : selector,
+                    .selector = prompts != nullptr && prompts[i] != 0
+                                    ? for_prompts.ForCall(tokens, window)
+                                    : selector,
                     .reads = Reads::kInvalid};
     d.weighed = d.selector.mass > 0;
 

@@ -14,10 +14,11 @@ WINNOW_ANYWHERE void FillLeftovers(const PagedBatch& batch, int index, int first
   const Geometry& g = batch.geometry();
   Descriptor run = {.first_row = index, .reads = batch.sound() ? Reads::kPadding : Reads::kInvalid};
   int nth = 0;
+  const QueryRun* found = nullptr;
   if (index < batch.work().rows) {
-    const QueryRun& found = Find::Run(batch, &Work::rows, index);
-    run = found;
-    nth = index - found.before.rows;
+    found = &Find::Run(batch, &Work::rows, index);
+    run = *found;
+    nth = index - found->before.rows;
   }
   const Operands& operands = batch.OperandsOf(run);
   const int row = run.first_row + nth;
@@ -39,12 +40,23 @@ WINNOW_ANYWHERE void FillLeftovers(const PagedBatch& batch, int index, int first
   if (!operands.reports_lists) return;
   // Lists of tokens come with weights, and those of blocks without.
   float* weights = operands.draws.weights;
-  const Range all = run.View(nth).pieces(weights != nullptr ? 1 : g.block_size);
-  const int count = run.reads == Reads::kAll ? all.size() : 0;
+  const int entry_tokens = weights != nullptr ? 1 : g.block_size;
+  const Range all = run.View(nth).pieces(entry_tokens);
   for (int head = 0; head < g.kv_heads; ++head) {
+    BandLists band;
+    int count = run.reads == Reads::kAll ? all.size() : 0;
+    if (run.banded()) {
+      band = batch.ListOfBand(*found, (run.position + nth) / kBandTokens, head);
+      count = all.size() - *band.skipped / entry_tokens;
+    }
+    const auto entry = [&](int i) {
+      if (!run.banded()) return all.begin + i;
+      const int slot = i * entry_tokens;
+      return (band.groups[slot / kGroupTokens] * kGroupTokens + slot % kGroupTokens) / entry_tokens;
+    };
     const ReadLists list = batch.ListOf(run, nth, head);
     for (int i = (run.listed() ? run.ListSize(g, nth) : 0) + first; i < list.width; i += step) {
-      list.indices[i] = i < count ? all.begin + i : -1;
+      list.indices[i] = i < count ? entry(i) : -1;
       if (weights != nullptr) weights[list.indices - operands.lists.indices + i] = i < count;
     }
   }

@@ -105,6 +105,8 @@ struct SpmmParams {
 
 // y = softmax(scale * q k') v over the pattern's pairs, with nothing stored per pair.
 struct SparseAttentionParams {
+  static constexpr int kTileRows = 64;
+
   Part rows;
   Pattern pattern;
   Masks masks;
@@ -118,6 +120,7 @@ struct SparseAttentionParams {
   double scale;
   // The share of all pairs that the pattern has, if every row's columns rise. Otherwise 0.
   double sorted_density = 0;
+  bool tiled = false;  // Whether each kTileRows rows of a matrix have the same columns.
 
   // Other shapes take the three steps one by one.
   static constexpr bool Suits(DType dtype, int64_t dim, int64_t value_dim) {

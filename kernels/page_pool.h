@@ -75,6 +75,12 @@ struct KvArrays {
     return one;
   }
 
+  // The key that lies so many rows further on in the same page.
+  constexpr StoredRow KeyAfter(StoredRow key, int64_t rows) const {
+    const int64_t floats = rows * scales.row_stride / int{sizeof(float)};
+    return {key.data + rows * keys.row_stride, key.scale ? key.scale + floats : nullptr, key.dim};
+  }
+
   WINNOW_ANYWHERE StoredToken at(const Geometry& g, int page, int head, int row) const {
     StoredToken token = {{keys.at(page, head, row), nullptr, g.head_dim},
                          {values.at(page, head, row), nullptr, g.value_dim}};

@@ -43,7 +43,15 @@ struct PagedBatch {
     return OperandsOf(d).lists.of(d.first_row + nth, geometry().kv_heads, kv_head);
   }
 
-  // Those of that list, or null if all are 1.
+  // For a band of this number in the run's sequence. Operands of its own have only its bands'
+  // lists.
+  constexpr BandLists ListOfBand(const QueryRun& run, int number, int kv_head) const {
+    const int first = run.operands == nullptr ? run.before.bands : 0;
+    return OperandsOf(run).bands.of(first + number - run.Bands().begin, geometry().kv_heads,
+                                    kv_head);
+  }
+
+  // Those of a token's list, or null if all are 1.
   constexpr const float* WeightsOf(const Descriptor& d, int nth, int kv_head) const {
     if (!d.sampled()) return nullptr;
     const Operands& own = OperandsOf(d);

@@ -31,6 +31,7 @@ struct Tiling {
   int narrow_columns;  // The most columns that share keys and still go to the narrow kernel.
   int least_slots;     // The least average length of a split.
   int bundle_tokens;   // Neighbouring tokens that are scored in one pass over the representations.
+  bool fuses = false;  // Whether one kernel can draw and attend. See Bounds::fused.
 
   constexpr Width WidthFor(int64_t columns) const {
     return columns > narrow_columns ? kWide : kNarrow;
@@ -46,19 +47,17 @@ struct Work {
   int scored = 0;  // Those of them that score blocks or sample.
   int pieces = 0;  // To append, and the units that they complete.
   int units = 0;
+  int bands = 0;   // Of queries, in sparse prefill.
   int merged = 0;  // Columns that are split, and their partial results.
   int partials = 0;
   std::array<int, 2> tasks = {};  // By Width.
   int64_t spans = 0;              // To score, counted once for each bundle of tokens.
 
   constexpr Work operator+(const Work& b) const {
-    return {rows + b.rows,
-            scored + b.scored,
-            pieces + b.pieces,
-            units + b.units,
-            merged + b.merged,
-            partials + b.partials,
-            {tasks[0] + b.tasks[0], tasks[1] + b.tasks[1]},
+    return {rows + b.rows,         scored + b.scored,
+            pieces + b.pieces,     units + b.units,
+            bands + b.bands,       merged + b.merged,
+            partials + b.partials, {tasks[0] + b.tasks[0], tasks[1] + b.tasks[1]},
             spans + b.spans};
   }
 };
@@ -86,10 +85,16 @@ struct QueryRun : Descriptor {
   int splits = 1;
   Width width = kNarrow;
 
+  constexpr Range Bands() const { return positions().pieces(kBandTokens); }
+  // Tiles that are shared by tokens are cut from this range, so that none lies in two bands.
+  constexpr Range Columns(int group) const {
+    const int first = banded() ? position % kBandTokens : 0;
+    return {first * group, (first + tokens) * group};
+  }
   constexpr int Tiles(const Tiling& tiling) const {
-    if (!attends()) return 0;
+    if (!attends() || tokens == 0) return 0;
     return listed() ? tokens * tiling.TilesPerToken(width)
-                    : CeilDiv(tokens * tiling.group, tiling.kernels[width].tile_columns);
+                    : Columns(tiling.group).pieces(tiling.kernels[width].tile_columns).size();
   }
   // About the most that one tile has.
   constexpr int Slots(const Geometry& g) const {
@@ -149,7 +154,8 @@ struct Planner {
   // How many of its first tokens see no more than the budget.
   static constexpr int ExactTokens(const Descriptor& d) {
     if (d.reads != Reads::kSelected) return 0;
-    const int most = d.selector.exact_tokens();
+    const int most =
+        d.selector.prefill_mass > 0 ? Prefill::kExactTokens : d.selector.exact_tokens();
     if (d.window > 0 && d.window <= most) return d.tokens;
     if (!d.causal) return d.position < most ? d.tokens : 0;
     return std::clamp(most - d.position, 0, d.tokens);
@@ -165,6 +171,7 @@ struct Planner {
       run.first_row += exact;
       run.tokens -= exact;
       run.position += run.causal ? exact : 0;
+      if (run.reads == Reads::kSelected && run.selector.prefill_mass > 0) run.reads = Reads::kBands;
     }
     run.width = tiling.WidthFor(int64_t{run.listed() ? 1 : run.tokens} * tiling.group);
     return run;
@@ -184,6 +191,7 @@ struct Planner {
       work.scored = run.tokens;
       work.spans = int64_t{CeilDiv(run.tokens, tiling.bundle_tokens)} * run.Spans(geometry).size();
     }
+    if (run.banded()) work.bands = run.Bands().size();
     if (!run.attends()) return work;
 
     const int slots = run.Slots(geometry);

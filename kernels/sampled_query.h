@@ -7,34 +7,76 @@
 
 namespace winnow {
 
-// Its read list has `stripes.drawn` entries for each stripe, ascending and then padded. After those
-// come the fixed keys, and more padding.
-class SampledQuery {
- public:
-  // For the `index`th scored token of the batch, which is in this run.
-  WINNOW_ANYWHERE SampledQuery(const PagedBatch& batch, const QueryRun& run, int index, int kv_head)
-      : pool(batch.pool),
-        operands(batch.OperandsOf(run)),
-        stripes(run.selector.StripesFor(pool.geometry, run.View(index - run.before.scored))),
-        lots(operands.layer, operands.first_head + static_cast<uint32_t>(kv_head)),
-        kv_head(kv_head),
-        group(batch.tiling.group),
-        attends(run.attends()),
-        weighed(run.weighed),
-        tables_(batch.TablesOf(run)),
-        row_(run.first_row + index - run.before.scored),
-        list_size_(run.selector.BudgetFor(stripes.view.size())) {}
+// All but the pool, so that a kernel can keep them in shared memory.
+struct SampledQueryFields {
+  const Operands& operands;
+  PageTables tables;
+  Rows heads;  // Of q, from the group's first on.
+  float scale;
+  float soft_cap;
+  Stripes stripes;
+  Lots lots;
+  int row;
+  int kv_head;
+  int group;
+  int list_size;
+  bool attends;
+  bool weighed;  // Whether HeadBar::skipped is wanted.
+  bool reports_list;
 
-  // Of the `member`th query head of the group.
+  WINNOW_ANYWHERE static SampledQueryFields Of(const PagedBatch& batch, const QueryRun& run,
+                                               int nth, int kv_head) {
+    const Operands& operands = batch.OperandsOf(run);
+    const Range view = run.View(nth);
+    const int row = run.first_row + nth;
+    const int group = batch.tiling.group;
+    return {.operands = operands,
+            .tables = batch.TablesOf(run),
+            .heads = {operands.q.at(row, kv_head * group), 0, operands.q.head_stride},
+            .scale = operands.scale,
+            .soft_cap = operands.soft_cap,
+            .stripes = run.scored() ? run.selector.StripesFor(batch.geometry(), view)
+                                    : Stripes::None(view),
+            .lots = Lots(operands.layer, operands.first_head + static_cast<uint32_t>(kv_head)),
+            .row = row,
+            .kv_head = kv_head,
+            .group = group,
+            .list_size = run.selector.BudgetFor(view.size()),
+            .attends = run.attends(),
+            .weighed = run.weighed,
+            .reports_list = run.scored() && operands.reports_lists};
+  }
+};
+
+// Its read list has `stripes.drawn` entries for each stripe, with any padding last. After those
+// come the fixed keys, and more padding. Hot slots go to the entries in order, so a stripe's are
+// ascending, except in a list that is only reported.
+class SampledQuery : public SampledQueryFields {
+ public:
+  // For the run's nth token. If the run reads everything, all of its keys are fixed.
+  WINNOW_ANYWHERE SampledQuery(const PagedBatch& batch, const QueryRun& run, int nth, int kv_head)
+      : SampledQueryFields(Of(batch, run, nth, kv_head)), pool(batch.pool) {}
+  constexpr SampledQuery(const SampledQueryFields& fields, const PagePool& pool)
+      : SampledQueryFields(fields), pool(pool) {}
+
+  // Of the `member`th query head of the group. The last stands in for any missing.
   constexpr const std::byte* q(int member) const {
-    return operands.q.at(row_, kv_head * group + member);
+    return heads.at(0, std::min(member, group - 1));
   }
-  constexpr const std::byte* Sketch(int group_number) const {
-    return pool.Unit(tables_, kv_head, group_number);
+  // A group's entry in the table, and its sketch in that page.
+  constexpr const int* SketchPage(unsigned number) const {
+    return tables.representations + pool.TableIndex(number * kGroupTokens);
   }
-  WINNOW_ANYWHERE StoredRow FixedKey(int nth) const {
-    return pool.Token(tables_, kv_head, stripes.FixedKey(nth)).key;
+  constexpr const std::byte* Sketch(unsigned number, int page) const {
+    return pool.representations.at(page, kv_head, pool.RowOf(number * kGroupTokens) >> kGroupShift);
   }
+  constexpr const std::byte* Sketch(unsigned number) const {
+    return Sketch(number, *SketchPage(number));
+  }
+  WINNOW_ANYWHERE StoredToken Token(int position) const {
+    return pool.Token(tables, kv_head, position);
+  }
+  WINNOW_ANYWHERE StoredRow FixedKey(int nth) const { return Token(stripes.FixedKey(nth)).key; }
 
   // If it does not attend, its priorities are wanted instead.
   constexpr float& priority(int position) const {
@@ -44,7 +86,7 @@ class SampledQuery {
   // The rest is for one that attends. A position of -1 is padding.
   WINNOW_ANYWHERE void SetEntry(int entry, int position) const {
     list().indices[entry] = position;
-    list().pages[entry] = position < 0 ? 0 : pool.PageOf(tables_, position);
+    list().pages[entry] = position < 0 ? 0 : pool.PageOf(tables, position);
     weight(entry) = position < 0 ? 0 : 1;
   }
   constexpr float& weight(int entry) const {
@@ -67,7 +109,7 @@ class SampledQuery {
   // from the `first` on.
   WINNOW_ANYWHERE void NoteFixedKeys(int first, int step) const {
     const int drawn = stripes.count * stripes.drawn;
-    for (int nth = first; drawn + nth < list_size_; nth += step) {
+    for (int nth = first; drawn + nth < list_size; nth += step) {
       const int position = nth < stripes.fixed() ? stripes.FixedKey(nth) : -1;
       if (attends) {
         SetEntry(drawn + nth, position);
@@ -78,23 +120,12 @@ class SampledQuery {
   }
 
   const PagePool& pool;
-  const Operands& operands;
-  const Stripes stripes;
-  const Lots lots;
-  const int kv_head;
-  const int group;
-  const bool attends;
-  const bool weighed;  // Whether HeadBar::skipped is wanted.
 
  private:
-  constexpr int64_t list_number() const { return int64_t{row_} * pool.geometry.kv_heads + kv_head; }
+  constexpr int64_t list_number() const { return int64_t{row} * pool.geometry.kv_heads + kv_head; }
   constexpr ReadLists list() const {
-    return operands.lists.of(row_, pool.geometry.kv_heads, kv_head);
+    return operands.lists.of(row, pool.geometry.kv_heads, kv_head);
   }
-
-  PageTables tables_;
-  int row_;
-  int list_size_;
 };
 
 }  // namespace winnow

@@ -1,6 +1,7 @@
 // How a budget falls on what a query token sees. See docs/selection.md.
 #pragma once
 
+#include "kernels/bands.h"
 #include "kernels/stripes.h"
 
 namespace winnow {
@@ -24,9 +25,15 @@ struct Selector {
   double ratio = 0;
   int sinks = 0;
   int recent = 0;
-  float mass = 0;  // 0 for none.
+  float mass = 0;          // 0 for none.
+  float prefill_mass = 0;  // Likewise. With it, the others say to read everything.
   bool shared = false;
   bool samples = false;
+
+  // For a call with this many tokens of a sequence. Few would take as long to probe as to attend.
+  constexpr Selector ForCall(int64_t tokens, int window) const {
+    return prefill_mass > 0 && (tokens < kBandTokens || window > 0) ? Selector{} : *this;
+  }
 
   // log2 of the tokens in an entry.
   constexpr int EntryShift(const Geometry& g) const { return samples ? 0 : g.block_shift(); }

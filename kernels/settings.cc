@@ -31,12 +31,25 @@ const char* NeedsBlocks(const Selection& selection, const Geometry& geometry) {
 absl::StatusOr<bool> Samples(const Selection& selection, const Geometry& geometry, Report report) {
   const char* obstacle = NeedsBlocks(selection, geometry);
   const bool asked = selection.method == Selection::Method::kSample;
-  if (!selection.method && !obstacle) return report == Report::kTokens;
+  if (!selection.method && !obstacle)
+    return report == Report::kNothing || report == Report::kTokens;
   if (asked && obstacle)
     return Invalid("selection.method is sample, and %s needs blocks", obstacle);
   if (asked || !selection.method || selection.method == Selection::Method::kBlocks) return asked;
   return Invalid("selection.method is %d, and must be sample or blocks",
                  static_cast<int>(*selection.method));
+}
+
+absl::StatusOr<Selector> PrefillSelector(const Selection& s, double mass, Report report) {
+  if (s.budget || s.ratio || s.sinks || s.recent || s.shared || s.dense || s.mass || s.method) {
+    return Invalid("a selection with prefill_mass takes no other field");
+  }
+  if (report != Report::kNothing) {
+    return Invalid("a Prefill goes with none of score, return_blocks and return_tokens");
+  }
+  const Selector selector = {.prefill_mass = static_cast<float>(mass)};
+  if (selector.prefill_mass > 0 && mass < 1) return selector;
+  return Invalid("the Prefill's mass is %g, and must be above 0 and below 1", mass);
 }
 
 }  // namespace
@@ -74,6 +87,7 @@ absl::StatusOr<Geometry> MakeGeometry(const paged::PageSpec& spec) {
 
 absl::StatusOr<Selector> MakeSelector(const Selection& selection, const Geometry& geometry,
                                       Report report) {
+  if (selection.prefill_mass) return PrefillSelector(selection, *selection.prefill_mass, report);
   if (selection.budget.has_value() + selection.ratio.has_value() + selection.dense > 1) {
     return Invalid("a selection may have only one of budget, ratio and dense");
   }

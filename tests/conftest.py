@@ -11,7 +11,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness", "operator_harness", "paged_engine", "stubs")
+pytest.register_assert_rewrite(
+    "harness", "operator_harness", "paged_engine", "prefill_oracle", "stubs"
+)
 
 import stubs  # noqa: E402
 import winnow  # noqa: E402

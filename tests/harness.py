@@ -30,7 +30,7 @@ METHODS = ["sample", "blocks"]
 # In the log of a share, a score or a weight.
 LOG_TOLERANCE = {"rtol": 1e-4, "atol": 2e-3}
 EXAMPLE_OUTPUT = "20008 tokens; the last step read 7% of the cache\n"
-LIBRARY_EXAMPLE_OUTPUT = "20008 tokens; the last step read 64 blocks of 16\n"
+LIBRARY_EXAMPLE_OUTPUT = "20008 tokens; the last step read 1024\n"
 # Bearer tokens: each is 16 of its tenant's initial.
 ADS, BOOKS, OPS = (letter * 16 for letter in "abo")
 

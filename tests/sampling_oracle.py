@@ -13,7 +13,9 @@ LEAST_LOT = 2.0**-24
 
 def lots(layer, kv_head, positions):
     seed = oracle.scramble(oracle.scramble(layer) + np.uint64(kv_head))
-    return (oracle.scramble(seed + np.asarray(positions, np.uint64)) >> 8 | 1) * LEAST_LOT
+    positions = np.asarray(positions, np.uint64)
+    factors = np.array([1, 0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D], np.uint64)[positions % 4]
+    return ((oracle.scramble(seed + positions // 4 * 4) * factors % 2**32 >> 8) + 1) * LEAST_LOT
 
 
 def log_chance(lead, sigma):

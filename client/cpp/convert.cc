@@ -73,10 +73,13 @@ absl::Status Encode(const TensorView& view, const std::string& field, v1::Tensor
 }
 
 absl::Status Encode(const Selection& selection, v1::Selection& out) {
-  if (int{selection.budget.has_value()} + int{selection.ratio.has_value()} + int{selection.dense} >
-      1) {
-    return absl::InvalidArgumentError("a selection takes only one of budget, ratio and dense");
+  const std::array sizes = {selection.budget.has_value(), selection.ratio.has_value(),
+                            selection.dense, selection.prefill_mass.has_value()};
+  if (std::ranges::count(sizes, true) > 1) {
+    return absl::InvalidArgumentError(
+        "a selection takes only one of budget, ratio and dense, or else prefill_mass");
   }
+  if (selection.prefill_mass) out.set_prefill_mass(*selection.prefill_mass);
   if (selection.budget) out.set_budget(*selection.budget);
   if (selection.ratio) out.set_ratio(*selection.ratio);
   if (selection.dense) out.set_dense(true);

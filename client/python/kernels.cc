@@ -76,13 +76,14 @@ paged::Pages ViewPages(Tensor keys, Tensor values, Tensor sketches, Tensor fp8_s
 paged::Plan CreatePlan(const paged::Pages& pages, Tensor memory, int64_t sequences,
                        int64_t most_pages, int64_t q_heads, Maybe<int64_t> window,
                        Maybe<int64_t> max_query_tokens, bool has_prompts, int64_t first_head,
-                       const SelectionFields& fields) {
+                       Maybe<double> prefill_mass, const SelectionFields& fields) {
   const auto& [budget, ratio, sinks, recent, shared, dense, mass, method] = fields;
   Selection selection = {budget, ratio, sinks, recent, shared, dense, mass};
   if (method) selection.method = static_cast<Selection::Method>(*method);
+  const auto prefill = prefill_mass ? std::optional(Prefill{*prefill_mass}) : std::nullopt;
   return Unwrap(paged::Plan::Create(pages,
                                     {sequences, most_pages, q_heads, selection, window,
-                                     max_query_tokens, has_prompts, first_head},
+                                     max_query_tokens, has_prompts, first_head, prefill},
                                     ArrayOf(memory, "memory")));
 }
 
@@ -151,6 +152,7 @@ NB_MODULE(_kernels, m) {
         const auto [bytes, dense_bytes, most_blocks, block_bytes] = plan.TrafficAt(length);
         return std::tuple(bytes, dense_bytes, most_blocks, block_bytes);
       });
+  m.attr("EXACT_PROMPT_TOKENS") = Prefill::kExactTokens;
   m.attr("PLAN_FIXED_BYTES") = paged::Plan::kFixedBytes;
   m.attr("PLAN_SEQUENCE_BYTES") = paged::Plan::kSequenceBytes;
   Define(m, "sketch_bytes", SketchBytes);

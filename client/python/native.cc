@@ -100,7 +100,8 @@ void BindOptions(nb::module_& m) {
       .value("blocks", Selection::Method::kBlocks);
   nb::class_<Selection>(m, "Selection")
       .def(nb::init<Maybe<int64_t>, Maybe<double>, Maybe<int64_t>, Maybe<int64_t>, bool, bool,
-                    Maybe<double>, Maybe<Selection::Method>>());
+                    Maybe<double>, Maybe<Selection::Method>>())
+      .def_static("prefill", [](double mass) -> Selection { return Prefill{mass}; });
   nb::class_<AttentionOptions>(m, "AttentionOptions")
       .def(nb::init<Maybe<Selection>, Maybe<double>, Maybe<double>, Maybe<TensorView>,
                     std::vector<int64_t>, bool, Maybe<TensorView>, Maybe<TensorView>, bool, bool,

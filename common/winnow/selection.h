@@ -22,9 +22,21 @@ struct Selection {
   bool dense = false;
   // Stop short of the budget at this estimated share of each head's attention.
   std::optional<double> mass;
-  std::optional<Method> method;
+  std::optional<Method> method;        // By default it samples, unless the call needs blocks.
+  std::optional<double> prefill_mass;  // In place of all the others. See Prefill.
 };
 
 inline constexpr Selection kDense = {.dense = true};
+
+// Sparse attention for the tokens of a prompt. See docs/prefill.md.
+struct Prefill {
+  // Queries that see no more than this read it all, since choosing would save next to nothing.
+  static constexpr int kExactTokens = 4096;
+
+  double mass = 0.98;  // The share of the attention to keep.
+
+  // NOLINTNEXTLINE(google-explicit-constructor): a server takes it as a selection.
+  operator Selection() const { return {.prefill_mass = mass}; }
+};
 
 }  // namespace winnow

@@ -14,9 +14,9 @@
 namespace winnow::cpu {
 namespace {
 
-constexpr int kKeys = 32;                      // Widened to float at a time.
-constexpr int kKeysAhead = 16;                 // Prefetched, in a list.
-constexpr int kBands = kTileColumns / kLanes;  // Of kLanes columns, which share those keys.
+constexpr int kKeys = 32;                       // Widened to float at a time.
+constexpr int kKeysAhead = 16;                  // Prefetched, in a list.
+constexpr int kStrips = kTileColumns / kLanes;  // Of kLanes columns, which share those keys.
 
 // Merges a column's partial results, which follow each other, with its sink.
 void Finish(const Geometry& g, const Column& column, const float* partials, int count) {
@@ -44,23 +44,22 @@ class Task {
         task_(task),
         run_(task.run),
         operands_(batch.OperandsOf(run_)),
-        list_(batch.ListOf(run_, task.first_column / batch.tiling.group, kv_head)),
         weights_(batch.WeightsOf(run_, task.first_column / batch.tiling.group, kv_head)),
         kv_head_(kv_head),
-        bands_(band_storage_.data(), CeilDiv(task.columns, kLanes)) {
-    for (Band& band : bands_) {
-      std::fill_n(band.q.begin(), g_.head_dim, Lanes{});
-      std::fill_n(band.output.begin(), g_.value_dim, Lanes{});
-      band.softmax = {};
-      band.softmax.largest.fill(std::numeric_limits<float>::lowest());
-      band.views = {};
+        strips_(strip_storage_.data(), CeilDiv(task.columns, kLanes)) {
+    for (Strip& strip : strips_) {
+      std::fill_n(strip.q.begin(), g_.head_dim, Lanes{});
+      std::fill_n(strip.output.begin(), g_.value_dim, Lanes{});
+      strip.softmax = {};
+      strip.softmax.largest.fill(std::numeric_limits<float>::lowest());
+      strip.views = {};
     }
     for (int i = 0; i < task.columns; ++i) {
       const Column column = Column::Of(batch, run_, task.first_column + i, kv_head);
       Widen(column.q(), g_.head_dim, g_.dtype, keys_.data());
-      Band& band = bands_[i / kLanes];
-      band.views[i % kLanes] = run_.View(column.nth);
-      for (int c = 0; c < g_.head_dim; ++c) band.q[c][i % kLanes] = keys_[c] * operands_.scale;
+      Strip& strip = strips_[i / kLanes];
+      strip.views[i % kLanes] = run_.View(column.nth);
+      for (int c = 0; c < g_.head_dim; ++c) strip.q[c][i % kLanes] = keys_[c] * operands_.scale;
     }
   }
 
@@ -68,24 +67,25 @@ class Task {
     for (int slot = task_.slots.begin; slot < task_.slots.end;) {
       int count = 0;
       while (count < kKeys && slot < task_.slots.end) count += Load(slot++, count) ? 1 : 0;
-      for (Band& band : bands_) Attend(band, count);
+      for (Strip& strip : strips_) Attend(strip, count);
     }
     std::array<float, kMaxValueDim + 1> whole;
     for (int i = 0; i < task_.columns; ++i) {
       const int column = task_.first_column + i;
       const bool split = run_.splits > 1;
       float* partial = split ? batch_.Partial(run_, column, kv_head_, task_.split) : whole.data();
-      const Band& band = bands_[i / kLanes];
+      const Strip& strip = strips_[i / kLanes];
       const int lane = i % kLanes;
-      const float sum = band.softmax.sum[lane];
-      for (int c = 0; c < g_.value_dim; ++c) partial[c] = sum == 0 ? 0 : band.output[c][lane] / sum;
-      partial[g_.value_dim] = band.softmax.largest[lane] + std::log(sum);
+      const float sum = strip.softmax.sum[lane];
+      for (int c = 0; c < g_.value_dim; ++c)
+        partial[c] = sum == 0 ? 0 : strip.output[c][lane] / sum;
+      partial[g_.value_dim] = strip.softmax.largest[lane] + std::log(sum);
       if (!split) Finish(g_, Column::Of(batch_, run_, column, kv_head_), partial, 1);
     }
   }
 
  private:
-  struct Band {
+  struct Strip {
     std::array<Lanes, kMaxHeadDim> q;
     std::array<Lanes, kMaxValueDim> output;
     Softmax softmax;
@@ -97,15 +97,16 @@ class Task {
     StoredToken token;
   };
 
+  bool listed() const { return task_.list.indices != nullptr; }
+
   // None if no column sees the slot's key.
   std::optional<Located> Locate(int slot) const {
-    const int shift = run_.ListShift(g_);
-    const int entry = slot >> shift;
+    const int entry = slot >> task_.shift;
     const int position =
-        run_.listed() ? slot + (list_.indices[entry] - entry) * (1 << shift) : slot;
+        listed() ? slot + (task_.list.indices[entry] - entry) * (1 << task_.shift) : slot;
     if (!task_.seen_by_any.contains(position)) return std::nullopt;
     const int page =
-        run_.listed() ? list_.pages[entry] : batch_.pool.PageOf(batch_.TablesOf(run_), position);
+        listed() ? task_.list.pages[entry] : batch_.pool.PageOf(batch_.TablesOf(run_), position);
     return Located{position, operands_.Listed(batch_.pool, kv_head_, page, position)};
   }
 
@@ -126,10 +127,10 @@ class Task {
     return true;
   }
 
-  void Attend(Band& band, int count) {
+  void Attend(Strip& strip, int count) {
     // Rows past `count` hold older keys, whose logits go unused.
     std::array<Lanes, kKeys> logits{};
-    MultiplyAdd({keys_.data(), RoundUp(count, 8), g_.head_dim, g_.head_dim, 1}, band.q.data(),
+    MultiplyAdd({keys_.data(), RoundUp(count, 8), g_.head_dim, g_.head_dim, 1}, strip.q.data(),
                 /*skip_zeros=*/false, logits.data());
     bool masked = false;
     for (int key = 0; key < count; ++key) {
@@ -142,12 +143,12 @@ class Task {
       if (task_.seen_by_all.contains(positions_[key])) continue;
       masked = true;
       for (int lane = 0; lane < kLanes; ++lane) {
-        if (!band.views[lane].contains(positions_[key])) logits[key][lane] = -kInfinity;
+        if (!strip.views[lane].contains(positions_[key])) logits[key][lane] = -kInfinity;
       }
     }
-    UpdateSoftmax(logits.data(), count, band.softmax, band.output.data(), g_.value_dim);
+    UpdateSoftmax(logits.data(), count, strip.softmax, strip.output.data(), g_.value_dim);
     MultiplyAdd({values_.data(), g_.value_dim, count, 1, g_.value_dim}, logits.data(),
-                /*skip_zeros=*/masked, band.output.data());
+                /*skip_zeros=*/masked, strip.output.data());
   }
 
   const Geometry& g_;
@@ -155,11 +156,10 @@ class Task {
   const AttentionTask& task_;
   const QueryRun& run_;
   const Operands& operands_;
-  ReadLists list_;
   const float* weights_;
   int kv_head_;
-  std::array<Band, kBands> band_storage_;
-  std::span<Band> bands_;
+  std::array<Strip, kStrips> strip_storage_;
+  std::span<Strip> strips_;
   std::array<int, kKeys> positions_;
   std::array<float, kKeys> log_weights_;
   std::array<float, size_t{kKeys} * kMaxHeadDim> keys_{};
@@ -177,7 +177,7 @@ void Attend(const PagedBatch& batch) {
     for (int index = 0; index < work.tasks[kNarrow]; ++index) {
       for (int head = 0; head < kv_heads; ++head) {
         const QueryRun& run = Find::RunOfTask(batch, kNarrow, index);
-        const AttentionTask task = AttentionTask::Of(batch, run, index);
+        const AttentionTask task = AttentionTask::Of(batch, run, index, head);
         Task(batch, task, head).Run();
       }
     }

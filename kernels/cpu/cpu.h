@@ -27,6 +27,9 @@ void FetchHot(const PagedBatch& batch);
 // Gives the drawn keys their weights.
 void SetWeights(const PagedBatch& batch);
 
+// Fills the lists of sparse prefill.
+void ChooseBands(const PagedBatch& batch);
+
 void Attend(const PagedBatch& batch);
 
 // Score() turns masses into log shares of this log mass.

@@ -175,15 +175,14 @@ void EstimateLogits(SketchLayout layout, const std::byte* sketch,
   }
 }
 
-// 2 to the power of x, from -126 to 0, within 4e-6. Highway's own takes twice as long.
+// 2 to the power of x, from -126 to 0, within 8e-5: the best cubic for the fraction.
 template <typename Floats>
 HWY_INLINE Floats Exp2(Floats x) {
   constexpr hn::RebindToSigned<decltype(kFloats)> kInts;
   const auto whole = hn::NearestInt(x);
-  const Floats rest =
-      (x - hn::ConvertTo(kFloats, whole)) * hn::Set(kFloats, std::numbers::ln2_v<float>);
-  Floats series = hn::Set(kFloats, 1.0F / 120);
-  for (const float term : {1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+  const Floats rest = x - hn::ConvertTo(kFloats, whole);
+  Floats series = hn::Set(kFloats, 0.05517166F);
+  for (const float term : {0.24261113F, 0.69326097F, 0.99992806F}) {
     series = hn::MulAdd(series, rest, hn::Set(kFloats, term));
   }
   return hn::BitCast(kFloats, hn::BitCast(kInts, series) + hn::ShiftLeft<23>(whole));
@@ -192,7 +191,9 @@ HWY_INLINE Floats Exp2(Floats x) {
 uint64_t Prioritize(std::span<const GroupValues> logits, const float* log_totals, Lots lots,
                     int position, float least, GroupValues& priorities) {
   GroupValues own_lots;
-  for (int key = 0; key < kGroupTokens; ++key) own_lots[key] = lots[position + key];
+  for (int key = 0; key < kGroupTokens; key += 4) {
+    std::ranges::copy(lots.FourFrom(position + key), &own_lots[key]);
+  }
   // Below this, a share is less than kLeastShare however many heads there are.
   const auto lowest = hn::Set(kFloats, -120.0F);
   uint64_t passing = 0;

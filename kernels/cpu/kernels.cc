@@ -46,6 +46,7 @@ class Cpu final : public DeviceKernels {
     if (bounds.most_stripes > 0) cpu::Draw(batch);
     if (bounds.most_sets > 0) cpu::FetchHot(batch);
     if (bounds.most_stripes > 0) cpu::SetWeights(batch);
+    if (bounds.work.bands > 0) cpu::ChooseBands(batch);
     cpu::Attend(batch);
     return absl::OkStatus();
   }

@@ -24,7 +24,7 @@ void ForEachStripe(const PagedBatch& batch, const Body& body) {
       for (int part = 0; part < parts; ++part) {
         const QueryRun& run = Find::Run(batch, &Work::scored, token);
         if (!run.sampled()) continue;
-        const SampledQuery query(batch, run, token, head);
+        const SampledQuery query(batch, run, token - run.before.scored, head);
         const int count = query.stripes.count;
         const Range stripes = Range{0, count}.within(part, CeilDiv(count, parts));
         if (stripes.size() > 0) body(query, stripes);
@@ -61,33 +61,47 @@ class ExactLogits {
   std::vector<Channels> q_;
 };
 
-// The best ranks so far: as many as a stripe draws, and one more for its bar.
+// The best ranks so far: as many as a stripe draws, and one more for its bar. A histogram of the
+// priorities gives a floor that so many have reached.
 class BestRanks {
  public:
   explicit BestRanks(int drawn) : wanted_(drawn + 1) {}
 
   // No lower priority is worth offering.
-  float least() const { return least_; }
+  float floor() const { return PriorityBins::Floor(lowest_bin_); }
 
   void Offer(float priority, int position) {
     ranks_[size_++] = KeyRank::Of(priority, position);
+    ++counts_[PriorityBins::Of(priority)];
+    ++counted_;
     if (size_ == std::ssize(ranks_)) Cut();
+  }
+
+  // After some offers, none of which was below the floor.
+  void RaiseFloor() {
+    while (counted_ - counts_[lowest_bin_] >= wanted_) counted_ -= counts_[lowest_bin_++];
   }
 
   // The worst comes last, if there are as many as wanted.
   std::span<uint64_t> Cut() {
-    if (size_ < wanted_) return {ranks_.data(), static_cast<size_t>(size_)};
-    const std::span all(ranks_.data(), std::exchange(size_, wanted_));
-    std::ranges::nth_element(all, all.begin() + wanted_ - 1, std::greater());
-    least_ = KeyRank::Priority(all[wanted_ - 1]);
-    return all.first(wanted_);
+    const int offered = std::exchange(size_, 0);
+    for (const uint64_t rank : std::span(ranks_).first(offered)) {
+      ranks_[size_] = rank;
+      size_ += KeyRank::Priority(rank) >= floor() ? 1 : 0;
+    }
+    const std::span left = std::span(ranks_).first(size_);
+    if (size_ < wanted_) return left;
+    std::ranges::nth_element(left, left.begin() + wanted_ - 1, std::greater());
+    return left.first(size_ = wanted_);
   }
 
  private:
-  std::array<uint64_t, size_t{3} * Stripes::kMostDrawn> ranks_;
+  std::array<uint64_t, 1024> ranks_;
+  std::array<int, PriorityBins::kCount> counts_{};
   int wanted_;
   int size_ = 0;
-  float least_ = 0;
+  int lowest_bin_ = 0;
+  int counted_ = 0;  // In that bin and those above.
 };
 
 class Drawer {
@@ -119,7 +133,7 @@ class Drawer {
     ForEachGroup(stripe, 1, [&](int first, Range candidates) {
       GroupValues priorities;
       uint64_t passing =
-          Prioritize(logits_, log_totals_.data(), query_.lots, first, best.least(), priorities);
+          Prioritize(logits_, log_totals_.data(), query_.lots, first, best.floor(), priorities);
       if (!query_.attends) {
         std::copy_n(&priorities[candidates.begin - first], candidates.size(),
                     &query_.priority(candidates.begin));
@@ -128,6 +142,7 @@ class Drawer {
         const int key = std::countr_zero(passing);
         if (candidates.contains(first + key)) best.Offer(priorities[key], first + key);
       }
+      best.RaiseFloor();
     });
     query_.NoteFixedKeys(stripe, stripes_.count);
     if (query_.attends) List(stripe, best.Cut());
@@ -137,11 +152,12 @@ class Drawer {
   // Estimates the logits of every `step`th group, and calls `body(its first key, its candidates)`.
   template <typename Body>
   void ForEachGroup(int stripe, int step, const Body& body) {
-    const int groups = stripes_.Groups(stripe);
+    const Stripe own = stripes_[stripe];
+    const int groups = own.groups;
     for (int nth = 0; nth < groups; nth += step) {
-      const int later = stripes_.Group(stripe, std::min(nth + 4 * step, groups - 1));
+      const int later = own.Group(std::min(nth + 4 * step, groups - 1));
       Prefetch(query_.Sketch(later), layout_.bytes());
-      const int group = stripes_.Group(stripe, nth);
+      const int group = own.Group(nth);
       EstimateLogits(layout_, query_.Sketch(group), heads_, logits_.data());
       body(group * kGroupTokens, stripes_.candidates.within(group, kGroupTokens));
     }
@@ -189,7 +205,7 @@ void SetStripeWeights(const SampledQuery& query, const ExactLogits& exact, int s
   HeadBar* bars = query.bars(stripe);
   std::vector<float> logits(query.group);
   std::vector<Mass> skipped(query.weighed ? query.group : 0);
-  const Range entries = {stripe * drawn, (stripe + (query.stripes.Keys(stripe) > drawn)) * drawn};
+  const Range entries = {stripe * drawn, (stripe + (query.stripes[stripe].keys > drawn)) * drawn};
   // Until its weight is known, a key's place holds its magnitude. Apart, these loads overlap.
   const Geometry& g = query.pool.geometry;
   for (int entry = entries.begin; entry < entries.end; ++entry) {

@@ -51,9 +51,15 @@ void Widen(const std::byte* from, int count, DType dtype, float* to) {
 }
 
 float Dot(const float* a, const float* b, int count) {
-  Vector sum = hn::Zero(kFloats);
-  for (int i = 0; i < count; i += kWidth) sum = hn::MulAdd(At(a + i), At(b + i), sum);
-  return Total(sum);
+  // Two sums halve the wait for each multiply-add.
+  Vector even = hn::Zero(kFloats);
+  Vector odd = hn::Zero(kFloats);
+  int i = 0;
+  for (; i + kWidth < count; i += 2 * kWidth) {
+    even = hn::MulAdd(At(a + i), At(b + i), even);
+    odd = hn::MulAdd(At(a + i + kWidth), At(b + i + kWidth), odd);
+  }
+  return Total((i < count ? hn::MulAdd(At(a + i), At(b + i), even) : even) + odd);
 }
 
 float UpperBound(const float* q, const float* low, const float* high, int count) {

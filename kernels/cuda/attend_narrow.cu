@@ -21,13 +21,9 @@ __device__ void WriteResults(const PagedBatch& batch, const AttentionShape& shap
                             shape.warps, shape.geometry.value_dim};
     if (task.run.splits == 1) {
       warps.Finish<kMaxWarps>(Destination<T>(task.ColumnAt(batch, i)));
-      continue;
+    } else {
+      warps.MergeInto<kMaxWarps>(task.PartialAt(batch, i));
     }
-    float* partial = task.PartialAt(batch, i);
-    const float mass = warps.Merge<kMaxWarps>(-kInfinity, [&](int channel, float4 x) {
-      *reinterpret_cast<float4*>(partial + channel) = x;
-    });
-    if (Lane() == 0) partial[shape.geometry.value_dim] = mass;
   }
 }
 

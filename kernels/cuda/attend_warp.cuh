@@ -6,7 +6,7 @@
 #pragma once
 
 #include "kernels/cuda/panels.cuh"
-#include "kernels/cuda/partials.cuh"
+#include "kernels/cuda/running_softmax.cuh"
 
 namespace winnow::cuda {
 
@@ -35,9 +35,9 @@ class WarpAttention {
       if (key_weights != nullptr) weights[i] += Log(key_weights[Lane() / 4 + i / 2 * 8]);
       if (seen_by_all.contains(token[i / 2])) continue;
       contested |= token[i / 2] >= 0;
-      if (!views[Column(i)].contains(token[i / 2])) weights[i] = -kInfinity;
+      if (!views[Softmax::Column(i)].contains(token[i / 2])) weights[i] = -kInfinity;
     }
-    Exponentiate(weights);
+    softmax_.Exponentiate(weights);
 
     // A value that only some columns see must not reach the others even as 0 * NaN.
     const Keys values = keys.from(shape_.first_value_panel());
@@ -51,30 +51,14 @@ class WarpAttention {
 
   // Writes a partial result per column.
   __device__ void Store(float* partials) const {
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float sum = LaneSum<4>(sum_[i]);
-      const float factor = Reciprocal(sum);
-      float* partial = partials + Column(i) * shape_.partial_floats();
-      if (Lane() < 4) partial[value_dim()] = LogSum{reference_[i], sum}.value();
-      ForEachEighth([&](int eighth) {
-        partial[8 * eighth + Lane() / 4] = output_[eighth / 2][eighth % 2 * 2 + i] * factor;
-      });
-    }
+    softmax_.Store(partials, AttentionShape::kNarrowColumns, shape_.geometry, Channel);
   }
 
  private:
-  __device__ static int Column(int i) { return Lane() % 4 * 2 + i % 2; }
-  __device__ int value_dim() const { return shape_.geometry.value_dim; }
+  using Softmax = RunningSoftmax<kValueTiles>;
 
-  template <typename Body>
-  __device__ void ForEachEighth(const Body& body) const {
-#pragma unroll
-    for (int eighth = 0; eighth < 2 * kValueTiles; ++eighth) {
-      if (8 * eighth >= value_dim()) break;
-      body(eighth);
-    }
-  }
+  __device__ static int Channel(int eighth) { return 8 * eighth + Lane() / 4; }
+  __device__ int value_dim() const { return shape_.geometry.value_dim; }
 
   __device__ void Multiply(Keys keys, Columns q, float (&products)[4]) const {
     if constexpr (std::is_same_v<T, float>) {
@@ -82,7 +66,7 @@ class WarpAttention {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const Chunk<T> a = keys.chunk<T>(Lane() / 4 + i / 2 * 8, chunk);
-          const Chunk<T> b = q.chunk<T>(Column(i), chunk);
+          const Chunk<T> b = q.chunk<T>(Softmax::Column(i), chunk);
           products[i] += a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
         }
       }
@@ -104,28 +88,6 @@ class WarpAttention {
     }
   }
 
-  // Logits become exp(logit - reference).
-  __device__ void Exponentiate(float (&logits)[4]) {
-    const float tops[2] = {fmaxf(logits[0], logits[2]), fmaxf(logits[1], logits[3])};
-    if (AnyTooFarAhead(tops, reference_)) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const float decay = Advance(reference_[i], LaneMax<4>(tops[i]));
-        sum_[i] *= decay;
-#pragma unroll
-        for (auto& output : output_) {
-          output[i] *= decay;
-          output[i + 2] *= decay;
-        }
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      logits[i] = Exp2((logits[i] - reference_[i % 2]) * kLog2E);
-      sum_[i % 2] += logits[i];
-    }
-  }
-
   __device__ bool AllFinite(Keys values) const {
     bool finite = true;
     for (int chunk = Lane() / 16; chunk < value_dim() / Chunk<T>::kSize; chunk += 2) {
@@ -135,8 +97,7 @@ class WarpAttention {
   }
 
   __device__ void AccumulateOnTensorCores(Keys values, const float (&weights)[4]) {
-    const uint2 p = {TransposeMatrix(Pack<T>(weights[0], weights[1])),
-                     TransposeMatrix(Pack<T>(weights[2], weights[3]))};
+    const uint2 p = Softmax::template AsOperand<T>(weights);
 #pragma unroll
     for (int panel = 0; panel < kValueTiles / 4; ++panel) {
       if (panel >= shape_.value_panels()) break;
@@ -144,7 +105,7 @@ class WarpAttention {
       for (int i = 0; i < 4; ++i) {
         const std::byte* row =
             values.from(panel).at(Lane() % 8 + Lane() / 16 * 8, 2 * i + Lane() / 8 % 2);
-        Mma<T>(LoadFourMatricesTransposed(row), p, output_[4 * panel + i]);
+        Mma<T>(LoadFourMatricesTransposed(row), p, softmax_.output[4 * panel + i]);
       }
     }
   }
@@ -157,20 +118,21 @@ class WarpAttention {
         p[i] = __shfl_sync(kWholeWarp, key < 8 ? weights[i] : weights[i + 2],
                            key % 8 * 4 + Lane() % 4);
       }
-      ForEachEighth([&](int eighth) {
-        const auto v = static_cast<float>(values.element<T>(key, 8 * eighth + Lane() / 4));
-        for (int i = 0; i < 2; ++i)
-          output_[eighth / 2][eighth % 2 * 2 + i] += p[i] * (p[i] == 0 ? 0 : v);
-      });
+#pragma unroll
+      for (int eighth = 0; eighth < 2 * kValueTiles; ++eighth) {
+        if (8 * eighth >= value_dim()) break;
+        const auto v = static_cast<float>(values.element<T>(key, Channel(eighth)));
+        for (int i = 0; i < 2; ++i) {
+          softmax_.output[eighth / 2][eighth % 2 * 2 + i] += p[i] * (p[i] == 0 ? 0 : v);
+        }
+      }
     }
   }
 
   const AttentionShape& shape_;
   float scale_;
   float soft_cap_;
-  float reference_[2] = {-FLT_MAX, -FLT_MAX};
-  float sum_[2] = {};  // Of this lane's keys only.
-  float output_[kValueTiles][4] = {};
+  Softmax softmax_;
 };
 
 }  // namespace winnow::cuda

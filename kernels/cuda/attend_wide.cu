@@ -101,12 +101,11 @@ __global__ void __launch_bounds__(kThreads, kPanels == 2 ? 2 : 1)
 
 void AttendWide(const PagedBatch& batch, const AttentionShape& shape, int tasks, Stream stream) {
   const Geometry& g = shape.geometry;
-  const auto launch = [&]<typename T>(T) {
+  ForHalfType(g.dtype, [&]<typename T>(T) {
     Launch(g.value_dim <= 128 ? WideAttention<T, 2>
                               : WideAttention<T, AttentionShape::kWideChannels / 64>,
            {dim3(tasks * g.kv_heads), kThreads, shape.shared_bytes()}, stream, batch, shape);
-  };
-  g.dtype == DType::kFloat16 ? launch(__half{}) : launch(__nv_bfloat16{});
+  });
 }
 
 }  // namespace winnow::cuda

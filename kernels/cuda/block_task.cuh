@@ -10,8 +10,6 @@ namespace winnow::cuda {
 // It lives in shared memory, since the kernels have no registers to spare.
 struct BlockTask : AttentionTask {
   int kv_head;
-  int shift;             // log2 of the slots in an entry of its list.
-  const int* indices;    // Its list's. Null if it reads everything.
   const int* pages;      // Its list's, or else its table.
   const float* weights;  // Its list's. Null if all are 1.
   KvArrays in_pool;      // Of this head alone.
@@ -25,15 +23,12 @@ struct BlockTask : AttentionTask {
     if (Warp() == 0) {
       const int kv_head = index % g.kv_heads;
       const QueryRun& run = WarpFind::RunOfTask(batch, width, index / g.kv_heads);
-      const AttentionTask task = AttentionTask::Of(batch, run, index / g.kv_heads);
+      const AttentionTask task = AttentionTask::Of(batch, run, index / g.kv_heads, kv_head);
       const int nth = task.first_column / batch.tiling.group;
-      const ReadLists list = batch.ListOf(run, nth, kv_head);
       if (Lane() == 0) {
         *memory.data() = {task,
                           kv_head,
-                          run.ListShift(g),
-                          run.listed() ? list.indices : nullptr,
-                          run.listed() ? list.pages : batch.TablesOf(run).kv,
+                          task.list.indices != nullptr ? task.list.pages : batch.TablesOf(run).kv,
                           batch.WeightsOf(run, nth, kv_head),
                           batch.pool.kv.OfHead(kv_head),
                           batch.OperandsOf(run).hot.OfHead(g, kv_head)};

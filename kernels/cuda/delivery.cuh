@@ -6,6 +6,13 @@
 
 namespace winnow::cuda {
 
+// After a thread has written to shared memory, and before the copy engine is asked to.
+__device__ inline void OrderBeforeCopyEngine() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 // Lives in shared memory. On Hopper the copy engine does the work, so the block's own loads do not
 // queue behind it, and the bytes are the first to leave the L2 cache.
 class Delivery {
@@ -16,7 +23,7 @@ class Delivery {
   __device__ void Open(int pieces) {
 #if __CUDA_ARCH__ >= 900
     InitBarrier(barrier_, pieces);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    OrderBeforeCopyEngine();
 #else
     InitBarrier(barrier_, pieces * kPieceLanes);
 #endif
@@ -42,28 +49,9 @@ class Delivery {
   }
 
   // For the nth order, counted from 0.
-  __device__ void Await(int nth) const {
-    while (!Arrived(nth)) {
-    }
-  }
+  __device__ void Await(int nth) { AwaitBarrier(barrier_, nth); }
 
  private:
-  __device__ bool Arrived(int nth) const {
-    int arrived = 0;
-    asm volatile(
-        "{ .reg .pred p;"
-#if __CUDA_ARCH__ >= 900
-        "mbarrier.try_wait.parity.shared.b64 p, [%1], %2;"
-#else
-        "mbarrier.test_wait.parity.shared.b64 p, [%1], %2;"
-#endif
-        "selp.b32 %0, 1, 0, p; }"
-        : "=r"(arrived)
-        : "r"(address()), "r"(nth & 1)
-        : "memory");
-    return arrived != 0;
-  }
-
   __device__ uint32_t address() const { return SharedAddress(&barrier_); }
 
   uint64_t barrier_;

@@ -22,37 +22,43 @@ class ExactLogits {
   __device__ ExactLogits(const SampledQuery& query, const Key& key)
       : query_(query), keys_{key(Row(0)), key(Row(1))} {}
 
-  // For the heads from this member of the group on. The group's last stands in for any missing.
+  // For the heads from this member of the group on. Element is the pages' type, if that is known.
+  template <typename Element = void>
   __device__ void Compute(int member, float (&logits)[4]) const {
     for (float& logit : logits) logit = 0;
-    query_.pool.geometry.fp8 ? Multiply<Fp8>(member, logits) : Multiply<T>(member, logits);
-    for (float& logit : logits) {
-      logit = SoftCap(logit * query_.operands.scale, query_.operands.soft_cap);
+    if constexpr (std::is_void_v<Element>) {
+      query_.pool.geometry.fp8 ? Multiply<Fp8>(member, logits) : Multiply<T>(member, logits);
+    } else {
+      Multiply<Element>(member, logits);
     }
+    Finish(query_, logits);
+  }
+
+  // The parts of that, for keys that are at hand. Both ways round the same, so a key's weight does
+  // not depend on the kernel.
+  //
+  // The lane's ith octet of every 16. An mma sums over channels, so any order of them will do that
+  // is the same on both sides. This one keeps the banks of shared memory apart.
+  __device__ static int LaneOctet(int i) { return Lane() % 4 * 2 + i % 2 + i / 2 * 8; }
+  template <typename Element>
+  __device__ static void AddProducts(const Octet<Element> (&keys)[2], uint4 q,
+                                     float (&products)[4]) {
+    const auto pair = [&](int half, int n) { return keys[half].template PairAs<T>(n); };
+    Mma<T>({pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)}, {q.x, q.y}, products);
+    Mma<T>({pair(0, 2), pair(1, 2), pair(0, 3), pair(1, 3)}, {q.z, q.w}, products);
+  }
+  __device__ static void Finish(const SampledQuery& query, float (&products)[4]) {
+    for (float& x : products) x = __fmul_rn(x, query.scale);
+    if (query.soft_cap == 0) return;
+    for (float& x : products) x = SoftCap(x, query.soft_cap);
   }
 
  private:
-  __device__ const std::byte* q(int member) const {
-    return query_.q(min(member, query_.group - 1));
-  }
-
-  // Eight channels of a key, as attention will have them.
-  template <typename Element>
-  __device__ static uint4 Narrowed(StoredRow key, int index) {
-    const auto octet = Octet<Element>::At(key, index);
-    if constexpr (std::is_same_v<Element, T>) {
-      return __builtin_bit_cast(uint4, octet.words);
-    } else {
-      const auto pack = [&](int i) { return Pack<T>(octet.Pair(i).x, octet.Pair(i).y); };
-      return {pack(0), pack(1), pack(2), pack(3)};
-    }
-  }
-
   template <typename Element>
   __device__ void Multiply(int member, float (&products)[4]) const {
     const int octets = query_.pool.geometry.head_dim / 8;
     if constexpr (std::is_same_v<T, float>) {
-      const std::byte* heads[2] = {q(member + Column(0)), q(member + Column(1))};
+      const std::byte* heads[2] = {query_.q(member + Column(0)), query_.q(member + Column(1))};
 #pragma unroll 1
       for (int octet = 0; octet < octets; ++octet) {
         float a[2][8];
@@ -64,26 +70,22 @@ class ExactLogits {
         for (int n = 0; n < 32; ++n) products[n % 4] += a[n % 4 / 2][n / 4] * b[n % 2][n / 4];
       }
     } else {
-      // An mma sums over channels, so any order of them will do that is the same on both sides.
       constexpr int kLoads = 4;
-      const auto* head = reinterpret_cast<const uint4*>(q(member + Lane() / 4));
+      const auto* head = reinterpret_cast<const uint4*>(query_.q(member + Lane() / 4));
 #pragma unroll 1
       for (int first = 0; first < octets; first += 4 * kLoads) {
-        uint4 upper[kLoads] = {};
-        uint4 lower[kLoads] = {};
+        Octet<Element> keys[kLoads][2] = {};
         uint4 b[kLoads] = {};
 #pragma unroll
-        for (int i = 0, octet = first + Lane() % 4; i < kLoads; ++i, octet += 4) {
-          if (octet >= octets) break;
-          upper[i] = Narrowed<Element>(keys_[0], octet);
-          lower[i] = Narrowed<Element>(keys_[1], octet);
+        for (int i = 0; i < kLoads; ++i) {
+          const int octet = first + LaneOctet(i);
+          if (octet >= octets) continue;
+          for (int half = 0; half < 2; ++half)
+            keys[i][half] = Octet<Element>::At(keys_[half], octet);
           b[i] = head[octet];
         }
 #pragma unroll
-        for (int i = 0; i < kLoads; ++i) {
-          Mma<T>({upper[i].x, lower[i].x, upper[i].y, lower[i].y}, {b[i].x, b[i].y}, products);
-          Mma<T>({upper[i].z, lower[i].z, upper[i].w, lower[i].w}, {b[i].z, b[i].w}, products);
-        }
+        for (int i = 0; i < kLoads; ++i) AddProducts(keys[i], b[i], products);
       }
     }
   }

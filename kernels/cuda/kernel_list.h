@@ -42,7 +42,7 @@ class KernelList {
     cudaKernelNodeParams kernel;
     bool overlap;
     std::array<void*, kMostArguments> pointers;
-    alignas(16) std::array<std::array<std::byte, kArgumentBytes>, kMostArguments> arguments;
+    alignas(128) std::array<std::array<std::byte, kArgumentBytes>, kMostArguments> arguments;
   };
   class Graph;
 

@@ -52,7 +52,7 @@ class Gpu final : public DeviceKernels {
       KernelList list(on.handle);
       // A list delays the first kernel by a few microseconds, and cannot be captured.
       if (haste == Haste::kThread && !IsCapturing(on.handle)) on.list = &list;
-      Launch(call, on);
+      call.bounds.fused&& call.bounds.work.rows > 0 ? LaunchFused(call, on) : Launch(call, on);
       list.Launch();
     });
   }
@@ -62,6 +62,24 @@ class Gpu final : public DeviceKernels {
 
  private:
   Stream On(void* stream) const { return {static_cast<cudaStream_t>(stream), overlap_}; }
+
+  void LaunchFused(const PagedCall& call, Stream stream) const {
+    const Bounds& bounds = call.bounds;
+    const Work& work = bounds.work;
+    const Geometry& g = call.batch.geometry();
+    const int64_t token_bytes = bounds.ScoredTokenBytes(g, call.batch.tiling.group);
+    Round round = {call.batch, {call.scratch.data(), token_bytes, 0, {0, work.scored}}};
+    round.batch.partials = reinterpret_cast<float*>(round.scratch.notes(work.scored));
+
+    // The tokens of a run may draw from the groups that it completes.
+    const bool sketches_first = work.units > 0 && bounds.most_written > 1;
+    const StepShape shape = ChooseStepShape(work.rows * g.kv_heads, bounds.most_stripes, limits_);
+    Begin(round, work.pieces, stream);
+    if (sketches_first) Sketch(round.batch, work.units, stream.serial());
+    SampledStep(round, shape, sketches_first ? stream.serial() : stream);
+    if (work.units > 0 && !sketches_first) Sketch(round.batch, work.units, stream);
+    MergeStripes(round.batch, shape.stripes, stream);
+  }
 
   void Launch(const PagedCall& call, Stream stream) const {
     const PagedBatch& batch = call.batch;
@@ -85,6 +103,10 @@ class Gpu final : public DeviceKernels {
     const bool units_are_scored =
         work.scored > 0 && bounds.most_written > MostWrittenUnscored(g, bounds);
     if (work.rows == 0 || units_are_scored) {
+      if (g.sketched() && pieces > 0 && bounds.most_written >= kGroupTokens) {
+        StoreAndSketch(batch, std::exchange(units, 0), stream);
+        pieces = 0;
+      }
       begin({batch});
       represent(stream.serial());
       if (work.rows == 0) return;
@@ -95,21 +117,42 @@ class Gpu final : public DeviceKernels {
       if (bounds.most_blocks > 0) Select(round, bounds, stream);
       if (bounds.most_stripes == 0) return;
       const int lists = scratch.tokens.size() * g.kv_heads;
-      Draw(round, ChooseDrawShape(lists, bounds.most_stripes, limits_), stream);
+      Draw(round, ChooseDrawShape(g, lists, bounds.most_stripes, limits_), stream);
     });
     begin({batch});
     if (bounds.most_sets > 0) FetchHot(batch, bounds.most_sets, next());
     if (bounds.most_stripes > 0) SetWeights(batch, bounds, stream);
+    if (work.bands > 0) {
+      ChooseAllBands(call, stream);
+      first = true;
+    }
     for (const Width width : {kNarrow, kWide}) {
       if (work.tasks[width] == 0) continue;
+      const Stream on = next();
+      if (width == kWide && prefills_ && PrefillShape::Serves(g, batch.tiling, bounds.listed) &&
+          AttendPrefill(batch, work.tasks[width], on)) {
+        continue;
+      }
       AttentionShape shape =
           ChooseAttentionShape(g, batch.tiling.kernels[width].tile_columns, limits_);
       if (work.scored == 0) shape = ForExactTasks(shape);
-      (width == kWide ? AttendWide : AttendNarrow)(batch, shape, work.tasks[width], next());
+      (width == kWide ? AttendWide : AttendNarrow)(batch, shape, work.tasks[width], on);
     }
     // It runs beside attention. A launch that only scores has none.
     represent(work.tasks[kNarrow] + work.tasks[kWide] > 0 ? stream : stream.serial());
     Finish(batch, work.merged, next());
+  }
+
+  static void ChooseAllBands(const PagedCall& call, Stream stream) {
+    const int seen = call.bounds.most_probed;
+    const Range all = {0, call.bounds.work.bands};
+    const auto bands = static_cast<int>(std::min<int64_t>(
+        all.end, std::ssize(call.scratch) / ProbeBytes(call.batch.q_heads(), seen)));
+    for (int round = 0; round * bands < all.end; ++round) {
+      ChooseBands({call.batch, all.within(round, bands),
+                   reinterpret_cast<float*>(call.scratch.data()), CeilDiv(seen, kBandTokens)},
+                  stream);
+    }
   }
 
   void Select(const Round& round, const Bounds& bounds, Stream stream) const {
@@ -135,6 +178,7 @@ class Gpu final : public DeviceKernels {
   int ordinal_;
   DeviceLimits limits_;
   bool overlap_ = CanOverlapKernels();
+  bool prefills_ = HasPrefillKernel();
 };
 
 absl::Status CheckGpu(int ordinal) {

@@ -34,12 +34,12 @@ class KeyLoader {
 
   // Looks up the next stage's rows, some time before each Load().
   __device__ void Locate() {
-    const bool listed = task_.indices != nullptr;
+    const bool listed = task_.list.indices != nullptr;
     const bool wanted = slot_ < task_.slots.end;
     const int entry = slot_ >> task_.shift;
     index_ = wanted ? entry : -1;
     LoadIf(wanted, task_.pages + (listed ? entry : pool_.TableIndex(slot_)), page_);
-    LoadIf(wanted && listed, task_.indices + entry, index_);
+    LoadIf(wanted && listed, task_.list.indices + entry, index_);
   }
 
   // Starts the next stage's copies, as one group.
@@ -111,9 +111,7 @@ class KeyLoader {
     int bytes[kLaneRows];
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      const auto* row = __builtin_bit_cast(
-          const std::byte*,
-          __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(own), 4 * i + Lane() / 8));
+      const std::byte* row = FromLane(own, 4 * i + Lane() / 8);
       sources[i] = row + 16 * chunk;
       targets[i] = to.at(Row(i), chunk * spread + (spread > 1 ? Swap() : 0));
       bytes[i] = row == nullptr ? 0 : shape_.geometry.stored_bytes(dim) - 16 * chunk;

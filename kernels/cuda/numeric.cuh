@@ -23,12 +23,15 @@ inline constexpr float kLn2 = std::numbers::ln2_v<float>;
 template <typename T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// Calls `body(T{})` with the element type of a cache.
+// These call `body(T{})` with the element type of a dtype, and each takes more than the last.
+template <typename Body>
+void ForHalfType(DType dtype, const Body& body) {
+  dtype == DType::kFloat16 ? body(__half{}) : body(__nv_bfloat16{});
+}
+
 template <typename Body>
 void ForCacheType(DType dtype, const Body& body) {
-  if (dtype == DType::kFloat16) return body(__half{});
-  if (dtype == DType::kBFloat16) return body(__nv_bfloat16{});
-  return body(float{});
+  dtype == DType::kFloat32 ? body(float{}) : ForHalfType(dtype, body);
 }
 
 template <typename Body>
@@ -83,6 +86,8 @@ __device__ inline int Thread() { return static_cast<int>(threadIdx.x); }
 __device__ inline int Threads() { return static_cast<int>(blockDim.x); }
 __device__ inline int Lane() { return static_cast<int>(threadIdx.x % 32); }
 __device__ inline int Warp() { return static_cast<int>(threadIdx.x / 32); }
+// The same by a whole warp, after which the compiler knows that all its lanes agree.
+__device__ inline int UniformWarp() { return __shfl_sync(kWholeWarp, Warp(), 0); }
 
 // Over the lanes whose numbers differ only in the bits from kFirst up to, not including, kEnd.
 template <int kFirst = 1, int kEnd = 32, typename T>
@@ -97,6 +102,13 @@ __device__ T LaneMax(T value) {
     value = fmax(value, __shfl_xor_sync(kWholeWarp, value, bit));
   }
   return value;
+}
+
+// That of this lane, among `width` neighbouring ones.
+template <typename T>
+__device__ T* FromLane(T* pointer, int lane, int width = 32) {
+  return __builtin_bit_cast(
+      T*, __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(pointer), lane, width));
 }
 
 // The last of `count` indices for which `holds`, or 0. It must hold for all before that one too. A
@@ -143,7 +155,7 @@ struct LogSum {
 };
 
 __device__ inline float SoftCap(float logit, float cap) {
-  return cap > 0 ? cap * tanhf(__fdividef(logit, cap)) : logit;
+  return cap > 0 ? __fmul_rn(cap, tanhf(__fdividef(logit, cap))) : logit;
 }
 
 }  // namespace winnow::cuda

@@ -42,6 +42,13 @@ struct Octet {
     }
   }
 
+  // As two 16-bit elements. That is exact for FP8 too.
+  template <typename T>
+  __device__ uint32_t PairAs(int i) const {
+    if constexpr (std::is_same_v<Element, T>) return words.values[i];
+    return Pack<T>(Pair(i).x, Pair(i).y);
+  }
+
   __device__ float2 Pair(int i) const {
     const auto& w = words.values;
     if constexpr (kScaled) {

@@ -43,11 +43,13 @@ struct Grid {
   dim3 blocks;
   int threads;
   int shared_bytes = 0;
+  // It reads so much through the L1 cache that this must not be given up for shared memory.
+  bool needs_l1 = false;
 };
 
 template <typename... Args>
 void Launch(void (*kernel)(Args...), Grid grid, Stream stream, std::type_identity_t<Args>... args) {
-  Configure(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
+  Configure(reinterpret_cast<const void*>(kernel), grid.shared_bytes, grid.needs_l1);
   if (stream.list != nullptr) {
     return stream.list->Add({.func = reinterpret_cast<void*>(kernel),
                              .gridDim = grid.blocks,

@@ -82,6 +82,15 @@ struct Partials {
     return total.value();
   }
 
+  // Into one partial result.
+  template <int kBatch>
+  __device__ void MergeInto(float* partial) const {
+    const float mass = Merge<kBatch>(-kInfinity, [&](int channel, float4 x) {
+      *reinterpret_cast<float4*>(partial + channel) = x;
+    });
+    if (Lane() == 0) partial[value_dim] = mass;
+  }
+
   template <int kBatch, typename T>
   __device__ void Finish(const Destination<T>& to) const {
     const float lse = Merge<kBatch>(to.sink_logit, [&](int channel, float4 x) {

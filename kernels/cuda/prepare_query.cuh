@@ -75,11 +75,17 @@ __device__ inline void PrepareQuartet(const Round& round, int token, int kv_head
     const Operands& operands = batch.OperandsOf(run);
     const float scale = operands.scale;
     float* x = rows + Warp() * g.head_dim;
-    WidenRow(operands.q.at(run.first_row + token - run.before.scored, q_head), g, x);
-    if (const ChannelScales scales = operands.channel_scales.of(g, kv_head); scales.values) {
-      for (int c = Lane(); c < g.head_dim; c += 32) x[c] /= scales[c];
-      __syncwarp();
+    const std::byte* q = operands.q.at(run.first_row + token - run.before.scored, q_head);
+    const ChannelScales scales = operands.channel_scales.of(g, kv_head);
+#pragma unroll 1
+    for (int octet = Lane(); octet < g.head_dim / 8; octet += 32) {
+      float divisors[8];
+      float own[8];
+      for (int i = 0; i < 8; ++i) divisors[i] = scales[8 * octet + i];
+      WidenOctet(q, g.dtype, octet, own);
+      for (int i = 0; i < 8; ++i) x[8 * octet + i] = __fdividef(own[i], divisors[i]);
     }
+    __syncwarp();
     Warp() < 4 ? RoundToPlanes(x, g.head_dim, scale, member, quartet)
                : RoundToBytes(x, g.head_dim, scale, member, quartet);
   }

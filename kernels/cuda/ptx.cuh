@@ -38,6 +38,19 @@ __device__ inline void LoadIf(bool wanted, const int* global, int& value) {
                : "l"(global), "r"(int{wanted}));
 }
 
+// These two take an address in shared memory. Unlike atomicAdd(), the first spends nothing on
+// combining the lanes, which pays where few of them add.
+__device__ inline int AddTo(uint32_t counter, int amount) {
+  asm volatile("atom.shared.add.u32 %0, [%1], %0;" : "+r"(amount) : "r"(counter) : "memory");
+  return amount;
+}
+
+__device__ inline void StoreIf(bool wanted, uint32_t shared, uint64_t value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.shared.b64 [%0], %1; }" ::"r"(shared),
+               "l"(value), "r"(int{wanted})
+               : "memory");
+}
+
 // Closes a group of this thread's copies.
 __device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -62,6 +75,32 @@ __device__ inline void Arrive(uint64_t& barrier) {
   asm volatile(
       "{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(SharedAddress(&barrier))
       : "memory");
+}
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// The barrier then also waits for so many bytes from the copy engine.
+__device__ inline void ArriveAndExpect(uint64_t& barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(SharedAddress(&barrier)),
+               "r"(bytes)
+               : "memory");
+}
+
+// Starts a copy of the box at this place in a tensor map of four dimensions.
+__device__ inline void CopyBox(void* shared, const void* map, int4 place, uint64_t& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(SharedAddress(shared)),
+      "l"(map), "r"(place.x), "r"(place.y), "r"(place.z), "r"(place.w), "r"(SharedAddress(&barrier))
+      : "memory");
+}
+#endif
+
+// A numbered barrier of the block, for so many of its threads. Number 0 is that of __syncthreads().
+__device__ inline void SyncThreads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+__device__ inline void ArriveAt(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Whether all have arrived for the `round`-th time, counted from 0. Hopper first sleeps on it.
@@ -175,6 +214,23 @@ __device__ inline void MmaBytes(uint4 a, uint2 b, int (&c)[4]) {
       "{%8, %9}, {%0, %1, %2, %3};"
       : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// Four neighbouring lanes each have four values. The lane numbered `taker` among them adds each
+// value's sum over the four lanes to its `sums`. Values are cut to 11 bits, and must be finite.
+__device__ inline void AddQuadSums(const float* x, int taker, float (&sums)[4]) {
+  // This is a[16 x 8] b[8 x 8] in tf32, where b has ones only in the taker's two columns.
+  const auto ones = [&](int i) { return threadIdx.x % 32 / 4 == 2 * taker + i ? 0x3F800000 : 0; };
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(__float_as_uint(x[0])), "r"(__float_as_uint(x[2])), "r"(__float_as_uint(x[1])),
+        "r"(__float_as_uint(x[3])), "r"(ones(0)), "r"(ones(1)));
+}
+
+__device__ inline float Inverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 __device__ inline float Exp2(float x) {

@@ -68,18 +68,27 @@ __device__ inline void Rotate(float* x, int dim) {
   __syncwarp();
 }
 
-// The same by one thread, for a power of two, except that x comes out times the gain returned.
+// The same in registers, for 64 or 128 channels, except that x comes out times the gain returned.
+// A lane has 64. With 128, the lanes from 16 on have the second halves.
 template <int kDim>
-__device__ float RotateInRegisters(float (&x)[kDim]) {
-  static_assert(Rotation{kDim}.width() == kDim && Rotation::kPasses == 2);
+__device__ float RotateInRegisters(float (&x)[64]) {
+  static_assert((kDim == 64 || kDim == 128) && Rotation::kPasses == 2);
+  const float side = kDim == 128 && Lane() >= 16 ? -1 : 1;
 #pragma unroll
   for (int pass = 0; pass < Rotation::kPasses; ++pass) {
 #pragma unroll
-    for (int i = 0; i < kDim; ++i) x[i] = Rotation::Flips(pass, i) ? -x[i] : x[i];
+    for (int i = 0; i < 64; ++i) {
+      if (Rotation::Flips(pass, i)) x[i] = -x[i];
+      if (Rotation::Flips(pass, i) != Rotation::Flips(pass, i + kDim - 64)) x[i] *= side;
+    }
 #pragma unroll
-    for (int half = 1; half < kDim; half *= 2) {
+    for (int half = 1; half < 64; half *= 2) {
 #pragma unroll
-      for (int pair = 0; pair < kDim / 2; ++pair) Butterfly(x, pair, half);
+      for (int pair = 0; pair < 32; ++pair) Butterfly(x, pair, half);
+    }
+    if constexpr (kDim == 128) {
+#pragma unroll
+      for (float& own : x) own = fmaf(side, own, __shfl_xor_sync(kWholeWarp, own, 16));
     }
   }
   return kDim;

@@ -113,7 +113,7 @@ __global__ void __maxnreg__(ScoreShape::Registers(128 * kSteps))
   };
   for (int stage = 0; stage < shape.stages; ++stage) order(stage, stage);
 
-  const int team = __shfl_sync(kWholeWarp, Warp() / 4, 0);
+  const int team = UniformWarp() / 4;
   // For even and odd passes, a row per head.
   auto* parts =
       reinterpret_cast<float (*)[4][kSpanParts]>(stages + shape.stages * bytes) + 2 * team;

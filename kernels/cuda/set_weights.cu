@@ -2,6 +2,7 @@
 // token, and a warp for each 16 keys. See docs/selection.md.
 #include "kernels/cuda/exact_logits.cuh"
 #include "kernels/cuda/find.cuh"
+#include "kernels/cuda/key_weights.cuh"
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/overlap.cuh"
 
@@ -9,14 +10,6 @@ namespace winnow::cuda {
 namespace {
 
 constexpr int kStripeWarps = Stripes::kMostDrawn / 16;
-
-__device__ TrueShare SumOverQuad(TrueShare share) {
-  for (int bit = 1; bit < 4; bit *= 2) {
-    const auto other = [&](float x) { return __shfl_xor_sync(kWholeWarp, x, bit); };
-    share = share + TrueShare{other(share.largest), other(share.sum), other(share.noise)};
-  }
-  return share;
-}
 
 // `extra` is what each of the lane's two keys stands for beyond itself.
 template <typename T>
@@ -49,7 +42,7 @@ __global__ void __launch_bounds__(32 * kStripeWarps)
   if (token >= batch.work().scored) return PassOnPrevious();
   const QueryRun& run = WarpFind::Run(batch, &Work::scored, token);
   if (!run.sampled() || !run.attends()) return PassOnPrevious();
-  const SampledQuery query(batch, run, token,
+  const SampledQuery query(batch, run, token - run.before.scored,
                            static_cast<int>(blockIdx.x % batch.geometry().kv_heads));
   const int drawn = query.stripes.drawn;
   FollowPrevious();
@@ -57,33 +50,30 @@ __global__ void __launch_bounds__(32 * kStripeWarps)
   for (auto stripe = static_cast<int>(blockIdx.y); stripe < query.stripes.count;
        stripe += static_cast<int>(gridDim.y)) {
     HeadBar* bars = query.bars(stripe);
-    if (query.stripes.Keys(stripe) <= drawn) {
+    if (query.stripes[stripe].keys <= drawn) {
       for (int i = Thread(); i < query.group; i += Threads()) bars[i].skipped = -kInfinity;
       continue;
     }
     const auto nth = [&](int row) { return Exact::kKeys * Warp() + row; };
     const auto entry = [&](int row) { return stripe * drawn + min(nth(row), drawn - 1); };
     const Exact exact(query, [&](int row) { return query.Key(entry(row)); });
-    const float magnitudes[2] = {query.Magnitude(entry(Exact::Row(0))),
-                                 query.Magnitude(entry(Exact::Row(1)))};
-    TrueShare shares[2];
+    const int own = Lane() % Exact::kKeys;
+    const float magnitude = query.Magnitude(entry(own));
+    KeyWeights<1> weights;
 #pragma unroll 1
     for (int first = 0; first < query.group; first += Exact::kHeads) {
-      float logits[4];
-      exact.Compute(first, logits);
-      for (int i = 0; i < 4; ++i) {
-        const int member = first + Exact::Column(i % 2);
-        if (member >= query.group) continue;
-        shares[i / 2] = shares[i / 2] + TrueShare::Of(logits[i], bars[member]);
-      }
+      float logits[1][4];
+      exact.Compute(first, logits[0]);
+      weights.Add(
+          logits, [&](int i) { return first + Exact::Column(i) < query.group; },
+          [&](int i) { return bars[min(first + Exact::Column(i), query.group - 1)]; });
     }
 
-    float extra[2] = {};
+    const float weight = weights.OfKey(own, magnitude);
+    if (Lane() == own && nth(own) < drawn) query.weight(entry(own)) = weight;
+    float extra[2];
     for (int half = 0; half < 2; ++half) {
-      const float weight = SumOverQuad(shares[half]).Weight(magnitudes[half]);
-      if (nth(Exact::Row(half)) >= drawn) continue;
-      if (Lane() % 4 == 0) query.weight(entry(Exact::Row(half))) = weight;
-      extra[half] = weight - 1;
+      extra[half] = __shfl_sync(kWholeWarp, nth(own) < drawn ? weight - 1 : 0, Exact::Row(half));
     }
     if (query.weighed) SumSkipped(exact, extra, query.group, bars);
   }
@@ -96,7 +86,8 @@ void SetWeights(const PagedBatch& batch, const Bounds& bounds, Stream stream) {
   const Geometry& g = batch.geometry();
   const dim3 blocks(bounds.work.scored * g.kv_heads, std::min(bounds.most_stripes, kMostRows));
   ForCacheType(g.dtype, [&]<typename T>(T) {
-    Launch(SetWeightsKernel<T>, {blocks, 32 * kStripeWarps}, stream, batch);
+    Launch(SetWeightsKernel<T>, {.blocks = blocks, .threads = 32 * kStripeWarps, .needs_l1 = true},
+           g.head_dim > 256 ? stream.serial() : stream, batch);
   });
 }
 

@@ -2,14 +2,16 @@
 #include "kernels/cuda/launch.h"
 #include "kernels/cuda/overlap.cuh"
 #include "kernels/cuda/rotate.cuh"
+#include "kernels/cuda/store_tokens.cuh"
 #include "kernels/cuda/unit_keys.cuh"
 
 namespace winnow::cuda {
 namespace {
 
-// Rotating is most of the work. At the usual dims a thread does it for a key in its registers. At
-// any other, kDim is 0, and a warp does it in shared memory.
-constexpr int ThreadsFor(int dim) { return dim > 0 ? kGroupTokens : 512; }
+// Rotating is most of the work. At the usual dims a thread does it for 64 channels of a key, in few
+// enough registers that a block fits beside a sampled step's. At any other, kDim is 0, and a warp
+// does it in shared memory.
+constexpr int ThreadsFor(int dim) { return dim > 0 ? kGroupTokens * dim / 64 : 512; }
 
 // Shared memory holds every key as it is stored, padded to keep the banks apart; or a residual per
 // warp. The first is little enough to fit beside attention.
@@ -28,27 +30,28 @@ struct Center {
 
 // These two store a key's signs, four words apart, and return its magnitude.
 template <int kDim>
-__device__ float SketchByThread(const Geometry& g, StoredRow key, Center center, uint32_t* signs) {
-  float r[kDim];
+__device__ float SketchByThreads(const Geometry& g, StoredRow key, Center center, uint32_t* signs) {
+  const int first = kDim > 64 ? Lane() / 16 * 64 : 0;
+  float r[64];
   WithStoredType(g, [&]<typename Element>(Element) {
 #pragma unroll
-    for (int c = 0; c < kDim; c += 8) {
+    for (int c = 0; c < 64; c += 8) {
       float k[8];
-      Octet<Element>::At(key, c / 8).Widen(k);
+      Octet<Element>::At(key, (first + c) / 8).Widen(k);
       for (int i = 0; i < 8; ++i) r[c + i] = Representable(k[i]);
     }
   });
 #pragma unroll
-  for (int c = 0; c < kDim; c += 4) {
-    const Chunk<float> a = *reinterpret_cast<const Chunk<float>*>(center.scales + c);
-    const Chunk<float> m = *reinterpret_cast<const Chunk<float>*>(center.mean + c);
+  for (int c = 0; c < 64; c += 4) {
+    const Chunk<float> a = *reinterpret_cast<const Chunk<float>*>(center.scales + first + c);
+    const Chunk<float> m = *reinterpret_cast<const Chunk<float>*>(center.mean + first + c);
     for (int i = 0; i < 4; ++i) r[c + i] = fmaf(r[c + i], a[i], -m[i]);
   }
-  const float gain = RotateInRegisters(r);
+  const float gain = RotateInRegisters<kDim>(r);
   float norm1 = 0;
   float squares = 0;
 #pragma unroll
-  for (int word = 0; word < kDim / 32; ++word) {
+  for (int word = 0; word < 2; ++word) {
     uint32_t negative = 0;
 #pragma unroll
     for (int c = 32 * word + 31; c >= 32 * word; --c) {
@@ -56,9 +59,9 @@ __device__ float SketchByThread(const Geometry& g, StoredRow key, Center center,
       norm1 += fabsf(r[c]);
       squares += r[c] * r[c];
     }
-    signs[4 * word] = ~negative;
+    signs[4 * (first / 32 + word)] = ~negative;
   }
-  return Magnitude(squares, norm1 * gain);
+  return Magnitude(LaneSum<16, kDim / 4>(squares), LaneSum<16, kDim / 4>(norm1) * gain);
 }
 
 __device__ float SketchByWarp(const Geometry& g, StoredRow key, Center center, float* r,
@@ -84,9 +87,33 @@ __device__ float SketchByWarp(const Geometry& g, StoredRow key, Center center, f
   return Magnitude(LaneSum(squares), LaneSum(norm1));
 }
 
+// Stores the new tokens of the block's group. The grid's last blocks take a write each instead, and
+// store those that complete no group.
+__device__ void StoreGroup(const PagedBatch& batch) {
+  const Geometry& g = batch.geometry();
+  const auto index = static_cast<int>(blockIdx.x / g.kv_heads);
+  const int last = index - (static_cast<int>(gridDim.x / g.kv_heads) - batch.write_count);
+  if (!batch.sound() || (last < 0 && !UnitKeys::Exist(batch))) return;
+  const PlannedWrite& write =
+      last >= 0 ? batch.writes[last] : WarpFind::Write(batch, &PlannedWrite::units_before, index);
+  const int group = last >= 0 ? write.positions().end / kGroupTokens : write.Unit(g, index);
+  const Range positions = write.positions().within(group, kGroupTokens);
+  if (!write.attends() || write.stored || positions.size() <= 0) return;
+  const PieceRows rows = RowsOf(batch, write, positions, static_cast<int>(blockIdx.x % g.kv_heads));
+  // The block has too few threads to ask for all at once in any other way.
+  for (int i = Thread(); i < g.token_rows() * positions.size(); i += Threads()) {
+    const bool key = i < positions.size();
+    const std::byte* row = rows.from(key ? i : i - positions.size(), key);
+    for (int byte = 0; byte < (key ? g.key_bytes() : g.value_bytes()); byte += 128)
+      PrefetchToL2(row + byte);
+  }
+  Store(rows);
+  __syncthreads();
+}
+
 template <int kDim>
-__global__ void __launch_bounds__(ThreadsFor(kDim), kDim > 0 ? 6 : 1)
-    SketchKernel(const __grid_constant__ PagedBatch batch) {
+__global__ void __launch_bounds__(ThreadsFor(kDim), kDim > 0 ? 640 / ThreadsFor(kDim) : 1)
+    SketchKernel(const __grid_constant__ PagedBatch batch, bool stores) {
   constexpr int kThreads = ThreadsFor(kDim);
   constexpr int kWarps = kThreads / 32;
   __shared__ __align__(16) float mean[8 * kThreads];
@@ -94,6 +121,7 @@ __global__ void __launch_bounds__(ThreadsFor(kDim), kDim > 0 ? 6 : 1)
   extern __shared__ __align__(16) std::byte rows[];
   __shared__ float magnitudes[kGroupTokens];
   ReleaseNext();
+  if (stores) StoreGroup(batch);
   if (!UnitKeys::Exist(batch)) return PassOnPrevious();
   const Geometry& g = batch.geometry();
   const UnitKeys keys(batch);
@@ -124,8 +152,10 @@ __global__ void __launch_bounds__(ThreadsFor(kDim), kDim > 0 ? 6 : 1)
     return reinterpret_cast<uint32_t*>(sketch) + layout.sign_index(i, 0);
   };
   if constexpr (kDim > 0) {
-    const StoredRow key = {row(Thread()), keys[Thread()].scale, kDim};
-    magnitudes[Thread()] = SketchByThread<kDim>(g, key, {scales, mean}, signs(Thread()));
+    const int i = kDim > 64 ? 16 * Warp() + Lane() % 16 : Thread();
+    const float magnitude =
+        SketchByThreads<kDim>(g, {row(i), keys[i].scale, kDim}, {scales, mean}, signs(i));
+    if (kDim == 64 || Lane() < 16) magnitudes[i] = magnitude;
   } else {
     for (int i = Warp(); i < kGroupTokens; i += kWarps) {
       auto* residual = reinterpret_cast<float*>(row(Warp()));
@@ -147,19 +177,24 @@ __global__ void __launch_bounds__(ThreadsFor(kDim), kDim > 0 ? 6 : 1)
   PassOnPrevious();
 }
 
-template <int kDim>
-void SketchWith(const PagedBatch& batch, int units, Stream stream) {
+void LaunchSketch(const PagedBatch& batch, int groups, bool stores, Stream stream) {
   const Geometry& g = batch.geometry();
-  Launch(SketchKernel<kDim>,
-         {dim3(units * g.kv_heads), ThreadsFor(kDim), RowsFor(kDim) * RowBytes(g, kDim)}, stream,
-         batch);
+  const int dim = g.head_dim == 128 || g.head_dim == 64 ? g.head_dim : 0;
+  Launch(dim == 128  ? SketchKernel<128>
+         : dim == 64 ? SketchKernel<64>
+                     : SketchKernel<0>,
+         {dim3(groups * g.kv_heads), ThreadsFor(dim), RowsFor(dim) * RowBytes(g, dim)}, stream,
+         batch, stores);
 }
 
 }  // namespace
 
 void Sketch(const PagedBatch& batch, int units, Stream stream) {
-  const int dim = batch.geometry().head_dim;
-  (dim == 128 ? SketchWith<128> : dim == 64 ? SketchWith<64> : SketchWith<0>)(batch, units, stream);
+  LaunchSketch(batch, units, /*stores=*/false, stream);
+}
+
+void StoreAndSketch(const PagedBatch& batch, int units, Stream stream) {
+  LaunchSketch(batch, units + batch.write_count, /*stores=*/true, stream.serial());
 }
 
 }  // namespace winnow::cuda

@@ -65,7 +65,8 @@ struct LaneSketches {
             query.code_step * steps.magnitude};
   }
 
-  // The group's mean times the query, in their steps. Past its last channel the query is zero.
+  // The group's mean times the query, in their steps. Past its last channel the query is zero, so
+  // any part of the mean will do.
   __device__ float MeanProduct(const LaneQuery<kSteps>& query) const {
     const auto* mean = reinterpret_cast<const uint4*>(sketch + layout.mean_offset());
     // The upper rows get the even words of the mean, and the lower rows the odd.
@@ -73,7 +74,7 @@ struct LaneSketches {
     int odd[4] = {};
 #pragma unroll
     for (int i = 0; i < LaneQuery<kSteps>::kByteSteps; ++i) {
-      const uint4 m = mean[(2 * i < layout.words ? 4 * i : 0) + Lane() % 4];
+      const uint4 m = mean[min(4 * i + Lane() % 4, 2 * layout.words - 1)];
       const uint4 q = query.bytes[i];
       MmaBytes(m, {q.x, q.y}, even);
       MmaBytes(m, {q.z, q.w}, odd);
@@ -81,47 +82,60 @@ struct LaneSketches {
     return fmaf(256, static_cast<float>(even[0] + odd[2]), static_cast<float>(even[1] + odd[3]));
   }
 
-  // Which key of its group is the lane's nth.
-  __device__ int KeyAt(int nth) const {
-    return static_cast<int>(4 * Four(nth / 8, nth / 4 % 2)) + nth % 4;
+  // Which key of its group the lane takes as its nth.
+  __device__ int KeyInGroup(int nth) const {
+    return static_cast<int>(4 * Four(Shuffled(nth / 4 % 4), nth / 16)) + nth % 4;
   }
 
   // Calls `body(half, nth, set, magnitude)` for each of the lane's keys, where `half` says which 16
   // it is among, and `set` is the sum of the query's codes at its positive signs.
   template <int kUnroll, typename Body>
   __device__ void ForEachKey(const uint2 (&planes)[kSteps], const Body& body) const {
+    // Past the last word the planes are zero, so any word will do.
+    int words[kSteps];
+    for (int step = 0; step < kSteps; ++step)
+      words[step] = min(4 * step + Lane() % 4, layout.words - 1);
+    // The shift adds nothing. With a constant here, each use would move its byte's number to a
+    // register first.
+    const uint32_t power = __float_as_uint(kPower) + (layout.words >> 8);
 #pragma unroll kUnroll
     for (int turn = 0; turn < 4; ++turn) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const unsigned four = Four(turn, half);
-        const uint32_t codes =
-            reinterpret_cast<const uint32_t*>(sketch + layout.magnitudes_offset())[four];
+        // Of the two parts of an address, one is the same in all lanes.
+        const int own = kSteps == 1 ? turn % 2 : turn;
+        const unsigned four = Four(Shuffled(own), 0);
+        const int further = 4 * half + turn - own;
+        const auto* magnitudes =
+            reinterpret_cast<const uint32_t*>(sketch + layout.magnitudes_offset());
+        const uint32_t codes = (magnitudes + four)[further];
         uint4 signs[kSteps];
         for (int step = 0; step < kSteps; ++step) {
-          // Past the last word the planes are zero, so any word will do.
-          const int word = min(4 * step + Lane() % 4, layout.words - 1);
-          signs[step] = reinterpret_cast<const uint4*>(sketch)[four * layout.words + word];
+          const uint4* first =
+              reinterpret_cast<const uint4*>(sketch) + four * layout.words + words[step];
+          signs[step] = first[further * layout.words];
         }
 #pragma unroll
         for (int key = 0; key < 4; key += 2) {
           int low[4] = {};
           int high[4] = {};
           Count(signs, key, planes, low, high);
-          const int nth = 8 * turn + 4 * half + key;
-          body(half, nth, Combine(low, high), Magnitude(codes, key));
-          body(half, nth + 1, Combine(low + 2, high + 2), Magnitude(codes, key + 1));
+          const int nth = 16 * half + 4 * turn + key;
+          body(half, nth, Combine(low, high), Magnitude(codes, power, key));
+          body(half, nth + 1, Combine(low + 2, high + 2), Magnitude(codes, power, key + 1));
         }
       }
     }
   }
 
  private:
-  // Which four keys of its group the lane takes. Neighbouring rows take their turns in different
-  // orders, and so use different banks.
-  __device__ unsigned Four(int turn, int half) const {
-    const int swap = Lane() / 4 % 2 * (kSteps > 1 && layout.words % 4 == 2 ? 2 : 1);
-    return first_key() % kGroupTokens / 4 + 4 * half + (turn ^ swap);
+  // Which four keys of its group the lane takes.
+  __device__ static unsigned Four(int turn, int half) {
+    return first_key() % kGroupTokens / 4 + 4 * half + turn;
+  }
+  // Neighbouring rows take their turns in different orders, and so use different banks.
+  __device__ int Shuffled(int turn) const {
+    return turn ^ Lane() / 4 % 2 * (kSteps > 1 && layout.words % 4 == 2 ? 2 : 1);
   }
 
   // For two keys from `key` on, the bits that they have in common with each plane.
@@ -149,9 +163,9 @@ struct LaneSketches {
     return fmaf(4, higher, lower);
   }
   // And a byte can be set into the last place of a power of two.
-  __device__ static float Magnitude(uint32_t codes, int i) {
-    constexpr float kPower = kMagnitudeFactor * 0x1p23F;
-    return __uint_as_float(__byte_perm(codes, __float_as_uint(kPower), 0x7650 + i)) - kPower;
+  static constexpr float kPower = kMagnitudeFactor * 0x1p23F;
+  __device__ static float Magnitude(uint32_t codes, uint32_t power, int i) {
+    return __uint_as_float(__byte_perm(codes, power, 0x7650 + i)) - kPower;
   }
 };
 

@@ -79,19 +79,25 @@ __device__ inline void StoreAsFp8(const PieceRows& rows) {
   }
 }
 
+// For these of a write's positions.
+__device__ inline PieceRows RowsOf(const PagedBatch& batch, const PlannedWrite& write,
+                                   Range positions, int head) {
+  return {batch.pool,
+          batch.OperandsOf(write),
+          batch.pool.PageOf(batch.TablesOf(write), positions.begin),
+          head,
+          write.first_row + positions.begin - write.position,
+          positions};
+}
+
+__device__ inline void Store(const PieceRows& rows) {
+  rows.pool.geometry.fp8 ? StoreAsFp8(rows) : StoreAsTheyAre(rows);
+}
+
 __device__ inline void StorePiece(const PagedBatch& batch, int piece, int head) {
-  const Geometry& g = batch.geometry();
   const int pieces = batch.work().pieces;
   const PlannedWrite& write = WarpFind::Write(batch, &PlannedWrite::pieces_before, piece);
-  if (piece >= pieces) return;
-  const Range positions = write.Piece(g, piece);
-  const PieceRows rows = {batch.pool,
-                          batch.OperandsOf(write),
-                          batch.pool.PageOf(batch.TablesOf(write), positions.begin),
-                          head,
-                          write.first_row + positions.begin - write.position,
-                          positions};
-  g.fp8 ? StoreAsFp8(rows) : StoreAsTheyAre(rows);
+  if (piece < pieces) Store(RowsOf(batch, write, write.Piece(batch.geometry(), piece), head));
 }
 
 }  // namespace winnow::cuda

@@ -17,14 +17,14 @@ DeviceLimits LimitsOf(int ordinal) {
 }
 
 // Setting an attribute costs about as much as a launch, so what was set is remembered.
-void Configure(const void* kernel, int shared_bytes) {
+void Configure(const void* kernel, int shared_bytes, bool needs_l1) {
   static absl::Mutex mutex(absl::kConstInit);
   static auto* const most_bytes = new absl::flat_hash_map<std::pair<int, const void*>, int>;
   int device = 0;
   cudaGetDevice(&device);
   absl::MutexLock lock(&mutex);
   const auto [most, is_new] = most_bytes->try_emplace({device, kernel}, 0);
-  if (is_new) {
+  if (is_new && !needs_l1) {
     // Kernels can share a multiprocessor only if they divide its memory in the same way.
     cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
                          cudaSharedmemCarveoutMaxShared);

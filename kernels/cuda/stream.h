@@ -25,6 +25,6 @@ DeviceLimits LimitsOf(int ordinal);
 // Whether the current device runs code that was compiled for that.
 bool CanOverlapKernels();
 // Readies a kernel for a launch with this much dynamic shared memory.
-void Configure(const void* kernel, int shared_bytes);
+void Configure(const void* kernel, int shared_bytes, bool needs_l1);
 
 }  // namespace winnow::cuda

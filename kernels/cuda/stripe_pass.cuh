@@ -1,7 +1,8 @@
-// A pass over the sketches of one stripe, straight from global memory. A warp takes a *chunk* of
-// four groups at a time, and gives each of its lanes 32 keys for one head of a quartet.
+// Passes over the sketches of one stripe. A warp takes a *chunk* of four groups at a time, and
+// gives each of its lanes 32 keys for one head of a quartet.
 #pragma once
 
+#include "kernels/cuda/delivery.cuh"
 #include "kernels/cuda/sketch_products.cuh"
 #include "kernels/sampled_query.h"
 
@@ -11,67 +12,138 @@ namespace winnow::cuda {
 template <int kSteps>
 struct LaneChunk {
   LaneSketches<kSteps> sketches;
-  int first_key;     // The position of its group.
-  Range candidates;  // Empty past the end of the pass.
+  int first_key;  // The position of its group. Negative past the end of the pass.
+  Range candidates;
 
-  __device__ int position(int nth) const { return first_key + sketches.KeyAt(nth); }
+  __device__ int position(int nth) const { return first_key + sketches.KeyInGroup(nth); }
+  __device__ bool all_candidates() const {
+    return candidates.begin <= first_key && first_key + kGroupTokens <= candidates.end;
+  }
 
-  __device__ void Estimate(const LaneQuery<kSteps>& query, float (&logits)[kLaneKeys]) const {
+  // Calls `body(nth, x)` for each key, where x is its estimated logit less `offset`, in base 2.
+  template <typename Body>
+  __device__ void Estimate(const LaneQuery<kSteps>& query, float offset, const Body& body) const {
     const auto line = sketches.LineFor(query);
     // These also undo the factors that `set` and `magnitude` come with.
-    const float weight = line.slope * 0x1p101F;
-    const float bias = line.slope * -0x1p-49F * query.code_sum;
-    sketches.template ForEachKey<4>(
-        query.planes, [&](int /*half*/, int nth, float set, float magnitude) {
-          logits[nth] = fmaf(magnitude, fmaf(set, weight, bias), line.base);
-        });
-    if (query.soft_cap == 0) return;
-#pragma unroll
-    for (float& logit : logits) logit = SoftCap(logit, query.soft_cap);
+    const float weight = line.slope * (kLog2E * 0x1p101F);
+    const float bias = line.slope * (kLog2E * -0x1p-49F) * query.code_sum;
+    const auto for_each_key = [&](float base, const auto& finish) {
+      sketches.template ForEachKey<4>(
+          query.planes, [&](int /*half*/, int nth, float set, float magnitude) {
+            body(nth, finish(fmaf(magnitude, fmaf(set, weight, bias), base * kLog2E)));
+          });
+    };
+    if (!__any_sync(kWholeWarp, query.soft_cap > 0)) {
+      return for_each_key(line.base - offset, [](float x) { return x; });
+    }
+    for_each_key(line.base, [&](float x) {
+      return fmaf(-kLog2E, offset, SoftCap(x, query.soft_cap * kLog2E));
+    });
   }
 };
 
+// A warp's own stages in shared memory.
+struct WarpStages {
+  int warp;
+  std::byte* memory;
+  Delivery* deliveries;
+  unsigned taken = 0;  // Chunks, of all stripes so far.
+
+  __device__ void Open() const {
+    if (Lane() < DrawShape::kMaxStages) deliveries[Lane()].Open(DrawShape::kChunkGroups);
+    __syncwarp();
+  }
+};
+
+// A warp's chunks, on their way through its stages. There is a *survey* for every eight query
+// heads, and then the pass that draws. That one begins with the surveyed groups, while the L2 cache
+// still has them. In each pass a warp has the chunks whose numbers are its own, modulo the warps'.
 template <int kSteps>
-class StripePass {
+class StripePasses {
  public:
-  static constexpr int kChunkGroups = DrawShape::kChunkKeys / kGroupTokens;
-  static_assert(DrawShape::kChunkKeys == 8 * kLaneKeys);
+  static constexpr int kSurveyHeads = 8;
 
-  // Over every `step`th group.
-  __device__ StripePass(const SampledQuery& query, int stripe, int step)
-      : query_(query),
-        first_(query.stripes.Group(stripe, 0)),
-        stride_(step * query.stripes.count),
-        groups_(CeilDiv(query.stripes.Groups(stripe), step)) {}
-
-  __device__ int chunks() const { return CeilDiv(groups_, kChunkGroups); }
-
-  // In place of a group past the end comes the last.
-  __device__ LaneChunk<kSteps> operator[](int chunk) const {
-    const int nth = Nth(chunk);
-    const int group = first_ + min(nth, groups_ - 1) * stride_;
-    return {{query_.Sketch(group), layout()},
-            group * kGroupTokens,
-            nth < groups_ ? query_.stripes.candidates : Range{}};
+  // It asks for the first sketches.
+  __device__ StripePasses(const SampledQuery& query, const Stripe& stripe, WarpStages& stages)
+      : query_(query), stripe_(stripe), stages_(stages) {
+    LookUp();
+    for (int i = 0; i < kStages; ++i) Order(stages.taken + i);
   }
 
-  __device__ void Prefetch(int chunk) const {
-    if (Nth(chunk) >= groups_) return;
-    const std::byte* sketch = query_.Sketch(first_ + Nth(chunk) * stride_);
-    const int bytes = layout().bytes();
-    for (int byte = Lane() % 8 * 128; byte < bytes + 128; byte += 8 * 128) {
-      PrefetchToL2(sketch + min(byte, bytes - 1));
-    }
+  __device__ int warp() const { return stages_.warp; }
+  // Of all warps together, in one pass.
+  __device__ int chunks(bool survey) const { return (groups(survey) + kGroups - 1) / kGroups; }
+
+  // Waits for the warp's next chunk.
+  __device__ LaneChunk<kSteps> Take() const {
+    const unsigned nth = stages_.taken;
+    stages_.deliveries[nth % kStages].Await(static_cast<int>(nth / kStages));
+    return {{Place(nth), layout()}, first_keys_[0], query_.stripes.candidates};
+  }
+  __device__ void Release() {
+    __syncwarp();
+    Order(stages_.taken++);
   }
 
  private:
-  __device__ static int Nth(int chunk) { return kChunkGroups * chunk + Lane() / 8; }
+  static constexpr int kStages = DrawShape::Stages(128 * kSteps);
+  static constexpr unsigned kGroups = DrawShape::kChunkGroups;
+  static constexpr unsigned kStep = Stripes::kSurveyStep;
+  // The lanes that share a group of a chunk each look up another chunk's.
+  static constexpr unsigned kBatch = Delivery::kPieceLanes;
+  static_assert(kGroups * kBatch == 32 && kGroupTokens == 2 * kLaneKeys);
+
   __device__ SketchLayout layout() const { return query_.pool.geometry.sketch(); }
+  __device__ unsigned groups(bool survey) const {
+    return survey ? CeilDiv<unsigned>(stripe_.groups, kStep) : stripe_.groups;
+  }
+  __device__ std::byte* Place(unsigned nth) const {
+    return stages_.memory + (nth % kStages * kGroups + Lane() / kBatch) * layout().bytes();
+  }
+
+  // For the next batch of orders.
+  __device__ void LookUp() {
+    const int warps = Threads() / 32;
+    const unsigned in_survey = (chunks(true) - warp() + warps - 1) >> (__ffs(warps) - 1);
+    const unsigned in_surveys = in_survey * CeilDiv<unsigned>(query_.group, kSurveyHeads);
+    const unsigned order = ordered_ + Lane() % kBatch;
+    const bool survey = order < in_surveys;
+    unsigned turn = survey ? order : order - in_surveys;
+    if (survey && query_.group > kSurveyHeads) turn %= in_survey;
+
+    // In place of a group past the end comes the last.
+    const unsigned first = kGroups * (turn * warps + warp());
+    const unsigned nth = min(first + Lane() / kBatch, groups(survey) - 1);
+    const unsigned later = nth - groups(true);
+    const int group =
+        stripe_.Group(nth < groups(true) ? nth * kStep : later + later / (kStep - 1) + 1);
+    const bool wanted = first < groups(survey);
+    group_ = !wanted ? kNoChunk : nth == first + Lane() / kBatch ? group : ~group;
+    LoadIf(wanted, query_.SketchPage(group), page_);
+  }
+
+  __device__ void Order(unsigned nth) {
+    const int own = __shfl_sync(kWholeWarp, group_, ordered_ % kBatch, kBatch);
+    const int page = __shfl_sync(kWholeWarp, page_, ordered_ % kBatch, kBatch);
+    first_keys_[0] = first_keys_[kStages - 1];
+    first_keys_[kStages - 1] = own * kGroupTokens;
+    if (own == kNoChunk) return;
+    stages_.deliveries[nth % kStages].Order(Place(nth), query_.Sketch(max(own, ~own), page),
+                                            layout().bytes());
+    if (++ordered_ % kBatch == 0) LookUp();
+  }
+
+  static constexpr int kNoChunk = -kMaxTokens / kGroupTokens - 1;
 
   const SampledQuery& query_;
-  int first_;
-  int stride_;
-  int groups_;
+  const Stripe& stripe_;
+  WarpStages& stages_;
+  unsigned ordered_ = 0;
+  // What the lane has looked up. A group that only stands in has its bits inverted, and so its keys
+  // have negative positions.
+  int group_ = 0;
+  int page_ = 0;
+  int first_keys_[kStages] = {};  // Of the lane's groups in the chunks on their way.
 };
 
 }  // namespace winnow::cuda

@@ -31,6 +31,15 @@ int SelectThreads(int wanted, int blocks, const DeviceLimits& limits) {
   return static_cast<int>(std::bit_floor(static_cast<unsigned>(threads)));
 }
 
+// A multiprocessor has registers for one drawing block of the most warps.
+int DrawingWarps(int64_t blocks, int warp_bytes, const DeviceLimits& limits) {
+  const int64_t by_registers = DrawShape::kMaxWarps / CeilDiv(blocks, limits.multiprocessors);
+  const int by_memory = (limits.shared_bytes_per_block - DrawShape::kFixedBytes) / warp_bytes;
+  const auto warps =
+      std::bit_floor(static_cast<unsigned>(std::min<int64_t>(by_registers, by_memory)));
+  return std::max(static_cast<int>(warps), DrawShape::kMinWarps);
+}
+
 }  // namespace
 
 Shape ChooseAttentionShape(const Geometry& geometry, int columns, const DeviceLimits& limits) {
@@ -65,7 +74,9 @@ Tiling ChooseTiling(const Geometry& geometry, int group, int most_tokens,
           .kernels = {kernel(narrow), kernel(widest)},
           .narrow_columns = widest.wide() ? Shape::kNarrowColumns : std::numeric_limits<int>::max(),
           .least_slots = 2 * kSlotAlignment,
-          .bundle_tokens = CeilDiv(ScoreShape::kEnoughQuartets, CeilDiv(group, 4))};
+          .bundle_tokens = CeilDiv(ScoreShape::kEnoughQuartets, CeilDiv(group, 4)),
+          .fuses = geometry.dtype != DType::kFloat32 && group <= StepShape::kMostHeads &&
+                   std::max(geometry.head_dim, geometry.value_dim) <= StepShape::kMostChannels};
 }
 
 size_t MostPartialsBytes(const DeviceLimits& limits) {
@@ -93,11 +104,22 @@ int ChooseSummaryBlocks(int64_t tasks, const DeviceLimits& limits) {
   return static_cast<int>(std::min<int64_t>(tasks, 32 * limits.multiprocessors));
 }
 
-DrawShape ChooseDrawShape(int lists, int stripes, const DeviceLimits& limits) {
-  // A multiprocessor has registers for one block of the most warps.
-  const int64_t abreast = CeilDiv(int64_t{lists} * stripes, limits.multiprocessors);
-  const auto warps = std::bit_floor(static_cast<unsigned>(DrawShape::kMaxWarps / abreast));
-  return {stripes, std::max(static_cast<int>(warps), DrawShape::kMinWarps)};
+DrawShape ChooseDrawShape(const Geometry& geometry, int lists, int stripes,
+                          const DeviceLimits& limits) {
+  const int warps = DrawingWarps(int64_t{lists} * stripes, DrawShape::WarpBytes(geometry), limits);
+  return {stripes, std::min(warps, DrawShape::MostWarps(geometry.head_dim))};
+}
+
+StepShape ChooseStepShape(int lists, int stripes, const DeviceLimits& limits) {
+  const int warps = DrawingWarps(int64_t{lists} * stripes, StepShape::kWarpBytes, limits);
+  const int wave = limits.multiprocessors * StepShape::kMaxWarps / warps;
+  // Beginning and ending a block takes about as long as a third of a stripe.
+  const auto time = [&](int blocks) {
+    return CeilDiv(int64_t{lists} * blocks, wave) * (3 * CeilDiv(stripes, blocks) + 1);
+  };
+  const std::array choices = {stripes, CeilDiv(stripes, 2),
+                              CeilDiv(stripes, StepShape::kMostBlockStripes)};
+  return {{stripes, warps}, std::ranges::min(choices, {}, time)};
 }
 
 SelectShape ChooseSelectShape(int rows, int longest, int terms, const DeviceLimits& limits) {

@@ -54,6 +54,23 @@ struct AttentionShape {
   }
 };
 
+// On Hopper, a third kernel takes the wide tiles of prompts, for the usual dims.
+struct PrefillShape {
+  static constexpr int kColumns = 2 * AttentionShape::kWideColumns;
+  static constexpr int kKeys = 128;
+  static constexpr int kRingBytes = 64 << 10;  // For the stages of keys, and again of values.
+
+  static constexpr int SharedBytes(const Geometry& g) {
+    return kColumns * g.key_bytes() + 2 * kRingBytes;
+  }
+  // It takes no token with lists of its own. With few heads, those all go to the narrow kernel.
+  static constexpr bool Serves(const Geometry& g, const Tiling& tiling, bool any_listed) {
+    return !g.fp8 && (g.head_dim == 64 || g.head_dim == 128) && g.value_dim == g.head_dim &&
+           (!any_listed || tiling.group <= AttentionShape::kNarrowColumns) &&
+           tiling.kernels[kWide].tile_columns == kColumns;
+  }
+};
+
 // For tiles of up to this many columns.
 AttentionShape ChooseAttentionShape(const Geometry& geometry, int columns,
                                     const DeviceLimits& limits);
@@ -105,18 +122,43 @@ int ChooseSummaryBlocks(int64_t tasks, const DeviceLimits& limits);
 struct DrawShape {
   static constexpr int kMinWarps = 4;
   static constexpr int kMaxWarps = 16;
-  static constexpr int kChunkKeys = 4 * kGroupTokens;
-  // The ranks that may wait for a selection, before the warps add theirs.
-  static constexpr int kMostPiled = 1024;
+  static constexpr int kChunkGroups = 4;
+  static constexpr int kChunkKeys = kChunkGroups * kGroupTokens;
+  static constexpr int kFixedBytes = 23 << 10;  // Of shared memory, beside the warps' stages.
+
+  static constexpr int kMaxStages = 2;
+
+  // Long keys need twice the registers.
+  static constexpr int MostWarps(int head_dim) {
+    return head_dim <= 128 ? kMaxWarps : kMaxWarps / 2;
+  }
+  static constexpr int Stages(int head_dim) { return head_dim <= 256 ? kMaxStages : 1; }
+  static constexpr int WarpBytes(const Geometry& g) {
+    return Stages(g.head_dim) * kChunkGroups * g.sketch().bytes();
+  }
 
   int stripes;  // The most that a token has.
   int warps;
-
-  constexpr int shared_bytes() const { return (kMostPiled + warps * kChunkKeys) * 8; }
 };
 
 // For this many KV heads of tokens.
-DrawShape ChooseDrawShape(int lists, int stripes, const DeviceLimits& limits);
+DrawShape ChooseDrawShape(const Geometry& geometry, int lists, int stripes,
+                          const DeviceLimits& limits);
+
+// A block may go on to attend, if its registers can hold the output. It then takes several stripes
+// in a row, where there are enough for that.
+struct StepShape : DrawShape {
+  static constexpr int kMostHeads = 8;
+  static constexpr int kMostChannels = 128;
+  // A warp's stages, which also hold its keys and values, and in the end its results.
+  static constexpr int kWarpBytes = 2 * kChunkGroups * SketchLayout{kMostChannels / 32}.bytes();
+
+  static constexpr int kMostBlockStripes = 4;
+
+  int blocks;  // For each KV head of a token.
+};
+
+StepShape ChooseStepShape(int lists, int stripes, const DeviceLimits& limits);
 
 // A row of scores is cut into slices, with a block for each.
 struct SelectShape {

@@ -25,12 +25,7 @@ class UnitKeys {
 
   __device__ Address representation() const { return representation_; }
   __device__ ChannelScales scales() const { return scales_; }
-  __device__ StoredRow operator[](int i) const {
-    return {
-        first_.data + int64_t{i} * kv_.keys.row_stride,
-        g_.fp8 ? first_.scale + int64_t{i} * kv_.scales.row_stride / int{sizeof(float)} : nullptr,
-        first_.dim};
-  }
+  __device__ StoredRow operator[](int i) const { return kv_.KeyAfter(first_, i); }
 
   // Folds each channel of the keys into `result[channel]`, and calls `keep(key, index, octet)`
   // with all that it reads. `result` is shared, and has room for 8 floats per thread.

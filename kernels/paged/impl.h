@@ -39,12 +39,16 @@ struct WorkspaceLayout {
   WorkspaceLayout(const Plan& plan, const Bounds& bounds, Listing listing);
 
   int list_width;
+  int band_width;
   int64_t partials = 0;
   int64_t lse;
   int64_t list_indices;
   int64_t list_pages;
   int64_t weights;
   int64_t bars;
+  int64_t band_groups;
+  int64_t band_pages;
+  int64_t band_skipped;
   int64_t scoring;
   int64_t end;
 };

@@ -20,6 +20,10 @@ absl::Status CheckOptions(const PlanOptions& options, const Geometry& g) {
   WINNOW_RETURN_IF_ERROR(CheckRange("window", options.window.value_or(1), 1, kMaxTokens));
   WINNOW_RETURN_IF_ERROR(
       CheckRange("max_query_tokens", options.max_query_tokens.value_or(1), 1, kMaxTokens));
+  if (options.selection.prefill_mass)
+    return Invalid("selection is a Prefill, which belongs in prefill");
+  if (options.prefill && !options.has_prompts)
+    return Invalid("prefill is given, and needs prompts");
   return CheckRange("first_head", options.first_head, 0, std::numeric_limits<int>::max());
 }
 
@@ -40,6 +44,8 @@ absl::StatusOr<Plan> Plan::Create(const Pages& pages, const PlanOptions& options
   const Geometry& g = own.pool.geometry;
   WINNOW_RETURN_IF_ERROR(CheckOptions(options, g));
   WINNOW_ASSIGN_OR_RETURN(const Selector selector, MakeSelector(options.selection, g));
+  WINNOW_ASSIGN_OR_RETURN(const Selector for_prompts,
+                          MakeSelector(options.prefill ? *options.prefill : kDense, g));
   WINNOW_ASSIGN_OR_RETURN(Address base, MemoryOf(memory, "memory", own.device, Bytes(options)));
   const auto q_heads = static_cast<int>(options.q_heads);
   const auto most_tokens = static_cast<int>(options.max_query_tokens.value_or(kMaxTokens));
@@ -52,6 +58,7 @@ absl::StatusOr<Plan> Plan::Create(const Pages& pages, const PlanOptions& options
                 .most_tokens = most_tokens,
                 .window = static_cast<int>(options.window.value_or(0)),
                 .selector = selector,
+                .for_prompts = for_prompts,
                 .planner = {g, own.kernels->ChooseTiling(g, q_heads / g.kv_heads, most_tokens)},
                 .plan = PlanMemory(base, options.sequences)},
       .has_prompts = options.has_prompts,

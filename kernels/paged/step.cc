@@ -105,6 +105,9 @@ absl::Status AddQueries(const Plan& plan, const Queries& queries, PagedCall& cal
   operands.lse = reinterpret_cast<float*>(memory + layout.lse);
   operands.lists = {reinterpret_cast<int*>(memory + layout.list_indices),
                     reinterpret_cast<int*>(memory + layout.list_pages), layout.list_width};
+  operands.bands = {reinterpret_cast<int*>(memory + layout.band_groups),
+                    reinterpret_cast<int*>(memory + layout.band_pages),
+                    reinterpret_cast<int*>(memory + layout.band_skipped), layout.band_width};
   if (call.bounds.most_stripes > 0) {
     operands.draws = {reinterpret_cast<float*>(memory + layout.weights),
                       reinterpret_cast<HeadBar*>(memory + layout.bars), call.bounds.most_stripes};

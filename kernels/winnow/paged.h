@@ -102,7 +102,8 @@ struct PlanOptions {
   // No sequence has more new tokens. Knowing that saves launching kernels for long runs.
   std::optional<int64_t> max_query_tokens;
   bool has_prompts = false;
-  int64_t first_head = 0;  // The number of this rank's first KV head in the whole model.
+  int64_t first_head = 0;          // The number of this rank's first KV head in the whole model.
+  std::optional<Prefill> prefill;  // For the prompts, in place of exact attention.
 };
 
 // And what only the device needs to know.
@@ -110,7 +111,7 @@ struct Batch {
   Array table;         // int32 [sequences, most_pages]: each sequence's page numbers.
   Array lengths;       // int32 [sequences], counting the new tokens. 0 is padding.
   Array query_starts;  // int32 [sequences + 1]: each sequence's first row in q, k and v.
-  // If `has_prompts`, uint8 [sequences]: not 0 for those whose tokens get exact attention.
+  // If `has_prompts`, uint8 [sequences]: not 0 for those whose tokens are a prompt's.
   std::optional<Array> prompts;
 };
 

@@ -13,6 +13,8 @@ int MostTokens(std::span<const StagedTokens> list) {
 
 void Include(const Geometry& g, const QueryRun& run, Bounds& bounds) {
   if (run.tokens == 0) return;
+  bounds.listed |= run.listed();
+  if (run.banded()) bounds.most_probed = std::max(bounds.most_probed, run.positions().end);
   if (!run.scored()) return;
   if (run.sampled()) {
     const int stripes = run.selector.StripesFor(g, run.View(run.tokens - 1)).count;
@@ -26,6 +28,15 @@ void Include(const Geometry& g, const QueryRun& run, Bounds& bounds) {
   bounds.usual_scored = std::max(bounds.usual_scored, run.tokens);
   bounds.shared |= run.selector.shared;
   bounds.weighed |= run.weighed;
+}
+
+// See Bounds::fused.
+bool FitsStripes(const Geometry& g, const QueryRun& run, int stripes) {
+  if (run.tokens == 0) return true;
+  if (run.fetched || run.weighed) return false;
+  if (run.reads != Reads::kAll) return run.sampled() && run.attends();
+  return run.tokens <= kMostSpeculativeTokens &&
+         run.Slots(g) <= (stripes + 1) * Stripes::kMostDrawn;
 }
 
 }  // namespace
@@ -55,6 +66,10 @@ PagedCall StepPlan::Plan(const StepParams& params) {
   bounds.work =
       bounds.work + planner.PlanWrites(SerialScan(), Link(params.writes), write_count, writes);
   for (const QueryRun& run : std::span(runs, 2 * query_count)) Include(g, run, bounds);
+  bounds.fused = bounds.CanFuse(g, planner.tiling, std::ssize(params.scoring_scratch)) &&
+                 std::all_of(runs, runs + 2 * query_count, [&](const QueryRun& run) {
+                   return FitsStripes(g, run, bounds.most_stripes);
+                 });
   for (const auto& [descriptor, operands] : params.queries) {
     if (descriptor.fetched) bounds.most_sets = std::max(bounds.most_sets, operands.hot.sets());
   }

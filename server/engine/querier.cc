@@ -41,18 +41,22 @@ absl::StatusOr<Querier> Querier::Create(QueryPlan plan, Reply reply, const CallO
   int widest = 0;
   int longest = 0;
   WINNOW_RETURN_IF_ERROR(CheckItems(p.batch->size(), [&](int i) {
-    for (int token = 0; token < p.batch->items[i].tokens; ++token) {
+    for (int token = 0, count = 1; token < p.batch->items[i].tokens; token += count) {
+      const Range band = querier.BandFrom({i, token});
+      count = std::max(1, band.size());
       const Pick pick = querier.PickAt({i, token});
       widest = std::max(widest, pick.count);
       longest = std::max(longest, pick.entries.end);
-      if (!querier.IsDense(pick) || token % querier.TokensPerPass(launch) == 0) {
-        querier.cost_ += querier.CostOf(pick, launch);
+      if (const int per_pass = querier.TokensPerPass(launch);
+          !querier.IsDense(pick) || count > 1 || token % per_pass == 0) {
+        querier.cost_ += CeilDiv(count, per_pass) * querier.CostOf(pick, launch);
       }
-      if (const Launch::Need need = querier.NeedOf(pick); !launch.CouldFit(need)) {
-        return absl::ResourceExhaustedError(absl::StrFormat(
-            "one query token needs %d bytes in, %d out and %d of scratch, and gets at most 1/8, "
-            "1/8 and 3/4 of the server's --workspace",
-            need.inputs, need.outputs, need.scratch));
+      if (const Launch::Need need = querier.NeedOf(pick, band); !launch.CouldFit(need)) {
+        return absl::ResourceExhaustedError(
+            absl::StrFormat("%s needs %d bytes in, %d out and %d of scratch, and gets at most 1/8, "
+                            "1/8 and 3/4 of the server's --workspace",
+                            count > 1 ? "one band of a prompt" : "one query token", need.inputs,
+                            need.outputs, need.scratch));
       }
     }
     return absl::OkStatus();
@@ -62,11 +66,25 @@ absl::StatusOr<Querier> Querier::Create(QueryPlan plan, Reply reply, const CallO
   return querier;
 }
 
-Launch::Need Querier::NeedOf(const Pick& pick) const {
+Range Querier::BandFrom(Cursor at) const {
+  const Batch::Item& item = plan_.batch->items[at.item];
+  if (plan_.selectors[at.item].prefill_mass == 0) return {};
+  const int position = plan_.Position(item, at.token);
+  if (position < Prefill::kExactTokens) return {};
+  return Range{position, item.length}.within(position / kBandTokens, kBandTokens);
+}
+
+Launch::Need Querier::NeedOf(const Pick& pick, Range band) const {
   const Geometry& g = geometry();
   const int64_t list_bytes = kWord * g.kv_heads * pick.count;
   Launch::Need need = {.inputs = plan_.q_bytes() + plan_.q_heads * kWord + kPadding,
                        .outputs = plan_.output_bytes() + plan_.q_heads * kWord + kPadding};
+  if (band.size() > 0) {
+    // A descriptor's lists are as wide as its last band needs, and it has no more than a launch.
+    const int width = CeilDiv(band.end + kMaxStepEntries, kGroupTokens);
+    return {band.size(), band.size() * need.inputs, band.size() * need.outputs + kWord * g.kv_heads,
+            kPadding + ProbeBytes(plan_.q_heads, band.end) + 2 * kWord * g.kv_heads * width};
+  }
   if (plan_.named) need.inputs += plan_.named->input_bytes();
   if (on_host()) {
     const HotTokens hot = {.tokens = plan_.batch->layout().hot_tokens};
@@ -110,11 +128,14 @@ int64_t Querier::Admit(Launch& launch) {
   Launch::Need need = {.entries = 0};
   const Batch& batch = *plan_.batch;
   int scaled = -1;  // The last item whose scales are staged.
-  for (Cursor at = next_; Seek(at) != nullptr; ++at.token) {
+  for (Cursor at = next_; Seek(at) != nullptr;) {
+    const Range band = BandFrom(at);
+    const int count = std::max(1, band.size());
     const Pick pick = PickAt(at);
-    const bool rides = IsDense(pick) && need.entries > 0 && at.token % tokens_per_pass > 0;
+    const bool rides =
+        IsDense(pick) && band.size() == 0 && need.entries > 0 && at.token % tokens_per_pass > 0;
     const bool allowed = launch.allowance > Launch::kTransferCost * (need.inputs + need.outputs);
-    const Launch::Need more = need + NeedOf(pick);
+    const Launch::Need more = need + NeedOf(pick, band);
     if (!(allowed || rides) || !launch.Fits(more)) break;
     if (IsScored(pick) && std::exchange(scaled, at.item) != at.item) {
       // Sketching a layer again takes an entry of its own.
@@ -126,7 +147,8 @@ int64_t Querier::Admit(Launch& launch) {
       scales_[at.item] = *scales;
     }
     need = more;
-    if (!rides) launch.allowance -= CostOf(pick, launch);
+    if (!rides) launch.allowance -= CeilDiv(count, tokens_per_pass) * CostOf(pick, launch);
+    at.token += count;
   }
   return need.entries;
 }

@@ -57,7 +57,11 @@ class Querier {
     return ScoringScratch::TokenBytes(kv_heads, plan_.q_heads / kv_heads, blocks);
   }
   int64_t BarCount(const Pick& pick) const { return int64_t{pick.stripes} * plan_.q_heads; }
-  Launch::Need NeedOf(const Pick& pick) const;
+  // In sparse prefill, the positions from there to the end of the band, which all go into one
+  // launch. Otherwise none.
+  Range BandFrom(Cursor at) const;
+  // Of a token, and of the band that begins with it if there is one.
+  Launch::Need NeedOf(const Pick& pick, Range band) const;
   // Exact queries of one item share a pass over the keys. This is for how many tokens, and what the
   // first of those costs.
   int TokensPerPass(const Launch& launch) const;
@@ -79,10 +83,12 @@ class Querier {
   void StageFetch(Layer& layer, const Pick& pick, int64_t row, StagedTokens& tokens,
                   Launch& launch);
   void StageBars(const Pick& pick, int64_t row, StagedTokens& tokens, Launch& launch);
+  void StageBands(StagedTokens& tokens, Launch& launch);
   void StageWeighing(int64_t row, StagedTokens& tokens, Launch& launch);
   // Puts the reply's list of an exact query in its row.
   void ReportAll(const Pick& pick, int64_t row) const;
   void CompleteMass();
+  void CountSkippedBands();
   void CountFetches(int64_t dropped);
 
   QueryPlan plan_;
@@ -111,6 +117,13 @@ class Querier {
   std::vector<Fetch> fetches_;
 
   std::vector<int> dropped_;  // [tokens, kv_heads]: blocks that a selection's mass saved.
+
+  // Some tokens of sparse prefill.
+  struct Prefilled {
+    Range positions;
+    std::vector<int> skipped;  // As in BandLists.
+  };
+  std::vector<Prefilled> prefilled_;
 
   // For return_mass: those of some rows that sample.
   struct Bars {

@@ -102,10 +102,24 @@ void Querier::CompleteMass() {
   }
 }
 
+void Querier::CountSkippedBands() {
+  const Geometry& g = geometry();
+  for (const auto& [positions, skipped] : prefilled_) {
+    for (int i = 0; i < std::ssize(skipped); ++i) {
+      const Range band =
+          positions.within(positions.begin / kBandTokens + i / g.kv_heads, kBandTokens);
+      const int64_t bytes = int64_t{band.size()} * skipped[i] * g.token_bytes();
+      bytes_read_ -= bytes;
+      if (on_host()) bytes_in_place_ -= bytes;
+    }
+  }
+}
+
 void Querier::CompleteReply(Seconds compute) {
   if (result_ == nullptr) return;
   if (result_->mass) CompleteMass();
   if (result_->tokens) SortLists(*result_->tokens, *result_->weights);
+  CountSkippedBands();
   const int64_t dropped = std::reduce(dropped_.begin(), dropped_.end(), int64_t{0});
   bytes_read_ -= dropped * geometry().block_bytes();
   if (on_host()) CountFetches(dropped);

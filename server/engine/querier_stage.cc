@@ -134,6 +134,7 @@ void Querier::StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& to
     if (!pick.exact()) launch.KeepForScoring(ScoringBytes(pick));
     if (pick.exact() && lists_ != nullptr) ReportAll(pick, row + nth);
   }
+  if (descriptor.selector.prefill_mass > 0) return StageBands(tokens, launch);
   if (first.exact() && !hot) return;
 
   const int64_t lists = int64_t{descriptor.tokens} * g.kv_heads;
@@ -147,6 +148,7 @@ void Querier::StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& to
                          stride);
   };
   tokens.operands.lists = {words(0, lists_), words(0, nullptr), first.count};
+  tokens.operands.reports_lists = lists_ != nullptr && !first.exact();
   if (hot) StageFetch(layer, first, row, tokens, launch);
   if (first.stripes > 0) {
     tokens.operands.draws.weights = words(0.0F, result_->weights ? &*result_->weights : nullptr);
@@ -177,6 +179,27 @@ void Querier::StageBars(const Pick& pick, int64_t row, StagedTokens& tokens, Lau
   tokens.descriptor.weighed = true;
   bars_.push_back({row, pick.stripes, std::vector<HeadBar>(count)});
   draws.bars = launch.Output(bars_.back().values.data(), count);
+}
+
+void Querier::StageBands(StagedTokens& tokens, Launch& launch) {
+  const Geometry& g = geometry();
+  const Range all = tokens.descriptor.positions();
+  const Range sparse = {std::max(all.begin, Prefill::kExactTokens), all.end};
+  if (sparse.size() <= 0) return;
+  const Range bands = sparse.pieces(kBandTokens);
+  const int64_t lists = int64_t{bands.size()} * g.kv_heads;
+  const int width = CeilDiv(all.end, kGroupTokens);
+  const auto words = [&] { return reinterpret_cast<int*>(launch.Scratch(lists * width * kWord)); };
+  prefilled_.push_back({sparse, std::vector<int>(lists)});
+  tokens.operands.bands = {words(), words(), launch.Output(prefilled_.back().skipped.data(), lists),
+                           width};
+  for (int band = bands.begin; band < bands.end; ++band) {
+    const int seen = sparse.within(band, kBandTokens).end;
+    launch.KeepForScoring(ProbeBytes(plan_.q_heads, seen));
+    const int64_t probed = int64_t{kBandProbes} * seen * g.kv_heads * g.stored_bytes(g.head_dim);
+    bytes_read_ += probed;
+    if (on_host()) bytes_in_place_ += probed;
+  }
 }
 
 void Querier::StageWeighing(int64_t row, StagedTokens& tokens, Launch& launch) {

@@ -92,6 +92,14 @@ absl::StatusOr<QueryPlan> QueryPlan::Create(const Batch& batch, const BatchReque
     if (const std::optional<Selection>& own = batch.items[i].request->selection) {
       WINNOW_ASSIGN_OR_RETURN(plan.selectors[i], MakeSelector(*own, g, report));
     }
+    Selector& selector = plan.selectors[i];
+    if (selector.prefill_mass > 0 &&
+        (!options.causal || !positions.empty() || options.return_mass || plan.named)) {
+      return Invalid(
+          "a Prefill needs causal attention, and none of positions, return_mass, blocks and "
+          "tokens");
+    }
+    selector = selector.ForCall(batch.items[i].tokens, batch.layout().window);
     return CheckViews(plan, batch.items[i]);
   }));
   return plan;

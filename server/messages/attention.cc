@@ -21,7 +21,8 @@ Selection Decode(const v1::Selection& in) {
           .dense = in.dense(),
           .mass = If(in.has_mass(), in.mass()),
           .method = If(in.method() != v1::METHOD_UNSPECIFIED,
-                       static_cast<Selection::Method>(in.method()))};
+                       static_cast<Selection::Method>(in.method())),
+          .prefill_mass = If(in.has_prefill_mass(), in.prefill_mass())};
 }
 
 BatchRequest::Options Decode(const v1::AttentionOptions& in) {

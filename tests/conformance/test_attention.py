@@ -117,9 +117,8 @@ def test_a_token_sees_nothing_after_it(make_rig, dtype, selection):
     rig.append(alone, *rig.held[sequence])
     q, (k, v) = rig.q(90), rig.kv(90)
     k[7:], v[7:] = np.nan, np.nan
-    result = rig.cache.step(
-        [sequence], 0, q, k, v, lengths=[90], selection=selection, return_blocks=True
-    )
+    options = rig.listing({"selection": selection})
+    result = rig.cache.step([sequence], 0, q, k, v, lengths=[90], **options)
     for i in range(7):
         rig.append(alone, k[i : i + 1], v[i : i + 1])
         (blocks,) = rig.attend([alone], q[i : i + 1], selection=selection).blocks
@@ -187,7 +186,7 @@ def test_a_poisoned_sequence_leaves_its_batch_mates_alone(make_rig, dtype, poiso
     k[::7], v[::5] = poison, poison
     rig.append(bad, k, v)
     q = rig.q(3)
-    result = rig.cache.attend([before, bad, after], 0, q, selection=SPARSE, return_blocks=True)
+    result = rig.cache.attend([before, bad, after], 0, q, **rig.listing({"selection": SPARSE}))
     assert all(len(set(row)) == 32 and 0 <= min(row) <= max(row) < 94 for row in result.blocks[1])
     for row, sequence in [(0, before), (2, after)]:
         tokens = result.blocks[row, :, :, None] * 16 + np.arange(16)

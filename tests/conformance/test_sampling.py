@@ -47,6 +47,51 @@ def test_each_kind_of_draw(make_rig, dtype):
     rig.step([rig.sequence(n) for n in lengths], [1, 3, 3, 4, 1, 70, 1], selection=selection)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        {"group": 4, "head_dim": 128},
+        {"group": 8, "head_dim": 128, "fp8": True},
+        {"group": 1, "head_dim": 24, "value_dim": 72},
+        {"group": 7, "head_dim": 96, "value_dim": 64, "value_in_key": True},
+        {"group": 5, "head_dim": 48, "window": 1000, "fp8": True},
+    ],
+    ids=str,
+)
+def test_decoding(make_rig, dtype, spec):
+    """A GPU takes such steps in one kernel. The run of 70 draws from a group that a step ended."""
+    rig = make_rig(dtype=dtype, method="sample", **spec)
+    options = {"selection": Selection(600), "scale": 0.1}
+    sequences = [rig.sequence(n) for n in (5055, 0, 63, 599, 640, 1279)]
+    rig.step(sequences[:1], **options)
+    rig.step(sequences[:1], [70], **options)
+    rig.step(sequences, soft_cap=3, sink_logits=np.ones(rig.q_heads, np.float32), **options)
+    rig.step(sequences, [4, 1, 2, 1, 3, 2], **options)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("group", "head_dim", "soft_cap"),
+    [(16, 576, None), (19, 264, 2), (40, 576, 4), (128, 576, None), (130, 320, None)],
+)
+def test_many_heads_that_share_long_keys(make_rig, group, head_dim, soft_cap):
+    spec = {"kv_heads": 1, "head_dim": head_dim, "value_dim": 256, "value_in_key": True}
+    rig = make_rig(dtype="bfloat16", group=group, method="sample", **spec)
+    sequences = [rig.sequence(7000), rig.sequence(340)]
+    rig.step(sequences, selection=Selection(330), scale=0.03, soft_cap=soft_cap)
+
+
+def test_keys_that_keep_getting_heavier(make_rig):
+    """Each then beats all that its stripe has kept."""
+    rig = make_rig(dtype="bfloat16", kv_heads=1, group=1, head_dim=16, method="sample")
+    sequence, (k, v), q = rig.sequence(), rig.kv(40_000), rig.q(1)
+    q[0, 0], k[:, 0, 0] = np.eye(16)[0], np.linspace(-200, 0, len(k))
+    rig.append(sequence, k, v)
+    rig.attend([sequence], q, selection=Selection(200))
+
+
 def test_a_run_across_the_budget_and_a_change_in_the_number_of_stripes(make_rig):
     rig = make_rig(dtype="float16", method="sample")
     selection = [Selection(budget=512), Selection(ratio=0.5)]
@@ -180,13 +225,19 @@ def test_priorities_of_contexts_within_the_budget(make_rig):
     assert np.isposinf(rig.cache.score(sequences[1:2], 0, rig.q(1), selection=SAMPLED)[0]).all()
 
 
-def test_return_tokens_asks_for_sampling(make_rig):
+def test_sampling_is_the_default_unless_the_call_needs_blocks(make_rig):
     rig = make_rig()
     sequence, q = rig.sequence(1000), rig.q(1)
-    asked = rig.cache.attend([sequence], 0, q, selection=Selection(400), return_tokens=True)
-    assert np.array_equal(
-        asked.output, rig.cache.attend([sequence], 0, q, selection=SAMPLED).output
-    )
+
+    def output(selection, **options):
+        return rig.cache.attend([sequence], 0, q, selection=selection, **options).output
+
+    sampled, blocks = output(SAMPLED), output(Selection(400, method="blocks"))
+    assert not np.array_equal(sampled, blocks)
+    for options in ({}, {"return_tokens": True}, {"return_mass": True}):
+        assert np.array_equal(output(Selection(400), **options), sampled)
+    assert np.array_equal(output(Selection(400), return_blocks=True), blocks)
+    assert rig.cache.score([sequence], 0, q, selection=Selection(400))[0].shape == (1, 2, 63)
 
 
 NAMED = np.zeros((1, 2, 1), int)

@@ -128,7 +128,7 @@ def test_each_head_of_a_group_gets_its_best_block(make_rig, dtype):
         q[0, head, head] = loudness
         k[16 * block + 5, 0, head] = 24
     rig.append(sequence, k, v)
-    result = rig.cache.attend([sequence], 0, q, selection=Selection(budget=192), return_blocks=True)
+    result = rig.cache.attend([sequence], 0, q, **rig.listing({"selection": Selection(192)}))
     assert set(wanted) <= set(result.blocks[0, 0])
 
 

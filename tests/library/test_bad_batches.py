@@ -73,17 +73,20 @@ def changed(tensor, index, value):
         *(("lengths", 1, x) for x in (-1, 1, 257, 2**31 - 1, -(2**31), 2**32 + 200)),
     ],
 )
-def test_a_number_out_of_range_gives_its_sequence_nan(batch, field, index, value):
+def test_a_number_out_of_range_gives_its_sequence_nan(batch, method, field, index, value):
     before = batch.contents()
-    plan = batch.plan(**{field: changed(getattr(batch, field), index, value)})
-    output, lse, blocks = batch.step(plan, return_lse=True, return_blocks=True)
+    selection = Selection(budget=128, method=method)
+    plan = batch.plan(selection=selection, **{field: changed(getattr(batch, field), index, value)})
+    report = "return_tokens" if method == "sample" else "return_blocks"
+    output, lse, read, *_ = batch.step(plan, return_lse=True, **{report: True})
     written = (batch.contents() != before).any(1).nonzero().flatten()
     assert sorted(written.tolist()) == sorted(batch.table[[0, 2], 3].tolist())
 
     assert output[2:4].isnan().all()
     assert lse[2:4].isnan().all()
-    assert (blocks[2:4] == -1).all()
-    assert torch.equal(output[[0, 1, 4, 5]], batch.step()[[0, 1, 4, 5]])
+    assert (read[2:4] == -1).all()
+    expected = batch.step(batch.plan(selection=selection))
+    assert torch.equal(output[[0, 1, 4, 5]], expected[[0, 1, 4, 5]])
 
 
 def test_a_run_longer_than_max_query_tokens_gets_nan(batch):
@@ -140,7 +143,8 @@ def test_copying_leaves_out_numbers_out_of_range(batch):
 
 
 def test_input_as_it_comes_works_like_clean_input(batch):
-    expected = batch.step()
+    clean = batch.plan(prompts=torch.zeros_like(batch.lengths, dtype=torch.bool))
+    expected = batch.step(clean)
     wide = torch.stack([batch.table, batch.table], 2)
     plan = batch.plan(
         table=wide[:, :, 0],
@@ -152,7 +156,7 @@ def test_input_as_it_comes_works_like_clean_input(batch):
     transposed = batch.v.mT.contiguous().mT
     assert torch.equal(batch.step(plan, q=q, k=k, v=transposed), expected)
     misaligned = torch.cat([batch.q.flatten()[:1], batch.q.flatten()])[1:].view_as(q)
-    assert torch.equal(batch.step(q=misaligned), expected)
+    assert torch.equal(batch.step(clean, q=misaligned), expected)
 
 
 def views(b, **changes):

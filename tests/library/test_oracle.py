@@ -35,10 +35,13 @@ from conformance.test_sampling import (  # noqa: F401
     test_a_run_across_the_budget_and_a_change_in_the_number_of_stripes,
     test_a_run_draws_from_the_group_that_it_completes,
     test_a_token_draws_as_if_it_were_stepped_alone,
+    test_decoding,
     test_each_head_of_a_group_gets_its_best_key,
     test_each_kind_of_draw,
+    test_keys_that_keep_getting_heavier,
     test_logits_that_are_all_equal_or_far_apart,
     test_long_stripes,
+    test_many_heads_that_share_long_keys,
     test_the_weights_are_sound,
 )
 from conformance.test_selection import (  # noqa: F401
@@ -137,7 +140,7 @@ def test_scoring_in_several_rounds(make_rig, representation):
 
     pages, (table, *rest) = rig.cache.pages, rig.cache.batch(sequences, counts)
     table = torch.nn.functional.pad(table, (0, 2**18 - table.shape[1]))
-    plan = paged.plan(pages, table, *rest, q_heads=3, selection=SPARSE)
+    plan = paged.plan(pages, table, *rest, q_heads=3, selection=rig.by_method(SPARSE))
     output, blocks = paged.attend(plan, pages, to_torch(q, pages.device), return_blocks=True)
     assert np.array_equal(host(blocks), expected.blocks)
     assert np.array_equal(host(output), expected.output)
@@ -156,6 +159,17 @@ def test_ranks_of_a_split_model_draw_what_the_whole_does(make_rig):
     width = expected.tokens.shape[2]
     assert np.array_equal(host(tokens)[0, 0, :width], expected.tokens[0, 1])
     assert np.array_equal(host(weights)[0, 0, :width], expected.weights[0, 1])
+
+
+def test_a_sequence_reads_what_a_batch_mate_appends_to_a_page_that_they_share(make_rig):
+    rig = make_rig(dtype="bfloat16", method="sample")
+    first = rig.sequence(1023)
+    second, (k, v), q = rig.fork(first), rig.kv(2), rig.q(2)
+    second.numbers, second.tokens = list(first.numbers), 1024
+    result = rig.cache.step([first, second], 0, q, k, v, [1, 1], selection=SAMPLED)
+    rig._note([first], k, v, [1])
+    rig._note([second], k, v, [2])
+    rig.check(result, [first, second], q, [1, 1], selection=SAMPLED)
 
 
 def test_more_sequences_than_the_planner_has_threads(make_rig):

@@ -192,3 +192,28 @@ def test_the_pool_follows_what_is_held(make_model, prompts):
             cache = model(piece, past_key_values=copy.deepcopy(cache)).past_key_values
         (shelf,) = cache.layers[0].history.shelves.values()
         assert len(shelf.store.layers[0]) <= 6
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_sparse_prefill_changes_only_the_tokens_past_4096(
+    maybe_client, make_model, prompts, architecture
+):
+    model = make_model(architecture, num_hidden_layers=2, max_position_embeddings=8192)
+    ids = prompts(4500)["input_ids"]
+
+    def logits(prefill, cut):
+        with attach(model, maybe_client, winnow.DENSE, prefill=prefill):
+            first = model(ids[:, :cut])
+            rest = model(ids[:, cut:], past_key_values=first.past_key_values)
+        return torch.cat([first.logits, rest.logits], 1)[0]
+
+    exact, sparse = logits(None, 4224), logits(winnow.Prefill(0.5), 4224)
+    torch.testing.assert_close(sparse[:4096], exact[:4096], atol=2e-3, rtol=1e-3)
+    assert (sparse[4096:] - exact[4096:]).abs().amax(1).min() > 2e-3
+    torch.testing.assert_close(logits(winnow.Prefill(0.999), 4000), exact, atol=2e-3, rtol=1e-3)
+
+
+def test_prefill_and_selection_are_not_mixed_up(model, prompts):
+    for options in ({"selection": winnow.Prefill()}, {"prefill": winnow.Selection()}):
+        with attach(model, **options), pytest.raises(winnow.InvalidArgumentError, match="prefill"):
+            model(**prompts(5))

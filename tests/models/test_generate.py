@@ -83,6 +83,16 @@ def test_assisted_decoding(maybe_client, make_model, prompts, architecture):
             assert_same(generate(model, inputs, 30, assistant_model=assistant), plain)
 
 
+def test_an_assistant_goes_on_after_a_generated_pad_token(make_model, prompts):
+    model, assistant, inputs = make_model("llama"), make_model("llama"), prompts(40)
+    assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
+    stock = generate(model, inputs)
+    pad = {"pad_token_id": int(stock.sequences[0, 42])}
+    assistant.generation_config.update(**pad)
+    with attach(assistant):
+        assert_same(generate(model, inputs, assistant_model=assistant, **pad), stock)
+
+
 @pytest.mark.parametrize("first_turn", ["attached", "stock"])
 def test_a_second_turn_on_a_kept_cache(maybe_client, model, prompts, first_turn):
     def turn(inputs, cache):

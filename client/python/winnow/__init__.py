@@ -42,7 +42,7 @@ from winnow.results import (
     Status,
     TopK,
 )
-from winnow.selection import DENSE, Selection
+from winnow.selection import DENSE, Prefill, Selection
 from winnow.sequence import Sequence
 
 __all__ = [
@@ -66,6 +66,7 @@ __all__ = [
     "Operators",
     "Pattern",
     "PermissionDeniedError",
+    "Prefill",
     "Representations",
     "ResourceExhaustedError",
     "Result",

@@ -20,22 +20,22 @@ from winnow._arrays import (
 )
 from winnow.errors import InvalidArgumentError
 from winnow.results import CacheSpec
-from winnow.selection import Selection
+from winnow.selection import Prefill, Selection
 from winnow.sequence import Sequence
 
 Sequences: TypeAlias = Sequence | Iterable[Sequence]
-Selections: TypeAlias = Selection | Iterable[Selection | None] | None
+Selections: TypeAlias = Selection | Prefill | Iterable[Selection | Prefill | None] | None
 Integers: TypeAlias = int | Iterable[int] | Array
 
 
-def listed(values: Any, kind: type, name: str, *, optional: bool = False) -> list[Any]:
-    """One value or several, as a list."""
+def listed(values: Any, kind: type, name: str, *, others: tuple[type, ...] = ()) -> list[Any]:
+    """One value or several, as a list. They are of that kind, or of the `others`."""
     several = type(values) is list or (isinstance(values, Iterable) and not isinstance(values, str))
     items = list(values) if several else [values]
     if set(map(type, items)) == {kind}:
         return items
     for index, item in enumerate(items):
-        if not isinstance(item, kind) and not (optional and item is None):
+        if not isinstance(item, (kind, *others)):
             raise InvalidArgumentError(
                 f"{name}[{index}] is of type {type(item).__name__}, "
                 f"and must be a winnow.{kind.__name__}",
@@ -61,10 +61,12 @@ class Batch:
         # The extension only views the options' arrays, so they are kept here.
         self._viewed: list[Array] = []
 
-        self._selection = selection._to_native() if isinstance(selection, Selection) else None
+        self._selection = (
+            selection._to_native() if isinstance(selection, Selection | Prefill) else None
+        )
         self._selections: list[_native.Selection | None] = []
         if selection is not None and self._selection is None:
-            each = listed(selection, Selection, "selection", optional=True)
+            each = listed(selection, Selection, "selection", others=(Prefill, type(None)))
             if len(each) != count:
                 raise InvalidArgumentError(
                     f"selection has {len(each)} entries, "

@@ -102,7 +102,10 @@ class Cache(Calls[None, Result]):
         positions: Integers | None = None,
         causal: bool = True,
     ) -> Scores:
-        """The scores by which `attend` would choose what to read, given the same arguments."""
+        """The scores by which `attend` would choose what to read, given the same arguments.
+
+        They are those of blocks, unless the selection names the method "sample".
+        """
         batch = Batch(sequences, layer, lengths, selection)
         options = batch.options(scale=scale, soft_cap=soft_cap, causal=causal, positions=positions)
         return from_native(

@@ -6,6 +6,7 @@ from typing import Any
 
 from winnow import _native
 from winnow._arrays import integer, member, real
+from winnow.errors import InvalidArgumentError
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,8 @@ class Selection:
         mass: Stop short of the budget once each query head has an estimated this share of its
             attention, such as 0.95. It needs the `sketch` representation.
         method: "sample" draws single tokens and weights them. It needs `sketch`, and goes with
-            neither `shared` nor `mass`. "blocks" takes the best blocks, and is the default but for
-            a server's call with `return_tokens`.
+            neither `shared` nor `mass`. "blocks" takes the best blocks. The default is "sample"
+            where that is possible, except in a server's `score`, or its call with `return_blocks`.
     """
 
     budget: int | None = None
@@ -51,6 +52,27 @@ class Selection:
             real(self.mass, "mass"),
             None if self.method is None else member(_native.Method, self.method, "method"),
         )
+
+
+@dataclass(frozen=True)
+class Prefill:
+    """Sparse attention for the tokens of a long prompt. A server takes it in place of a selection.
+
+    Attributes:
+        mass: Each 128 neighbouring tokens read the fewest keys that hold this share of their
+            attention, by an estimate. It is above 0 and below 1.
+    """
+
+    mass: float = 0.98
+
+    def _to_native(self) -> _native.Selection:
+        return _native.Selection.prefill(self._checked)
+
+    @property
+    def _checked(self) -> float:
+        if (mass := real(self.mass, "mass")) is None:
+            raise InvalidArgumentError("mass is None, and must be a number")
+        return mass
 
 
 DENSE = Selection(dense=True)

@@ -110,6 +110,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
 
 void Run(const BlockMatmulParams& params, const Target& on) {
   if (params.rows <= kFewRows) return MultiplyFewRows(params, on);
+  if (MultiplyResidentRows(params, on)) return;
   ForFloatType(params.dtype, [&]<typename T>(T) {
     using Stage = BlockStage<T, false>;
     const dim3 blocks(params.tiles.size() * CeilDiv(params.block_outputs, Stage::kOutputs));

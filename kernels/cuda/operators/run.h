@@ -34,9 +34,12 @@ void Run(const ClusterParams& params, const Target& on);
 // Softmax's quick ways, which return false for what they do not suit.
 bool RunInRegisters(const SoftmaxParams& params, const Target& on);
 bool RunInRegisters(const SoftmaxBackwardParams& params, const Target& on);
-// Attention's, likewise. A value that is not finite may spoil rows that do not name it.
+// Attention's, likewise. A value that is not finite may spoil rows that do not name it, or that
+// have masked it.
+bool RunInTiles(const SparseAttentionParams& params, const Target& on);
 bool RunInWindow(const SparseAttentionParams& params, const Target& on);
-// BlockMatmul's for a few rows.
+// BlockMatmul's for many short rows, likewise, and that for a few rows.
+bool MultiplyResidentRows(const BlockMatmulParams& params, const Target& on);
 void MultiplyFewRows(const BlockMatmulParams& params, const Target& on);
 
 }  // namespace winnow::cuda

@@ -70,9 +70,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void Run(const SparseAttentionParams& params, const Target& on) {
-  // The window's tensor cores multiply a neighbour's values by zero, and 0 * NaN is NaN. So the
-  // rows that come out of it spoilt are done again.
-  const bool mends = RunInWindow(params, on);
+  // Tensor cores multiply a neighbour's values or masked ones by zero, and 0 * NaN is NaN. So the
+  // rows that come out of them spoilt are done again.
+  const bool tiled = RunInTiles(params, on);
+  if (tiled && params.masks.padding == nullptr && params.masks.pairs == nullptr) return;
+  const bool mends = tiled || RunInWindow(params, on);
   const int passes = CeilDiv(params.value_dim * SizeOf(params.dtype), 16 * kTeam);
   const TeamGrid grid(params.rows, kThreads / kTeam, CeilDiv(passes, 2), on.limits);
   ForFloatType(params.dtype, [&]<typename T>(T) {

@@ -142,10 +142,17 @@ absl::StatusOr<Layout> ParsePattern(Caller& caller, const InputPattern& pattern,
   }
   WINNOW_ASSIGN_OR_RETURN(Layout layout,
                           (pattern.csr() ? ParseCsr : ParseFixed)(caller, pattern, queries, keys));
-  layout.sorted = std::ranges::all_of(layout.by_query.rows, [&](Row row) {
-    return std::ranges::is_sorted(
-        std::span(layout.by_query.slots).subspan(row.first_slot, row.count));
-  });
+  const std::span<const Row> rows = layout.by_query.rows;
+  const auto keys_of = [&](const Row& row) {
+    return std::span(layout.by_query.slots).subspan(row.first_slot, row.count);
+  };
+  layout.sorted = std::ranges::all_of(rows, std::ranges::is_sorted, keys_of);
+  layout.tiled = layout.queries >= SparseAttentionParams::kTileRows &&
+                 std::ranges::all_of(rows, [&](const Row& row) {
+                   const int64_t in_tile =
+                       (&row - rows.data()) % layout.queries % SparseAttentionParams::kTileRows;
+                   return std::ranges::equal(keys_of(row), keys_of(*(&row - in_tile)));
+                 });
   return layout;
 }
 

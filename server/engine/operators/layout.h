@@ -26,6 +26,7 @@ struct Layout final : About {
   Shape entries;
   int picks = 0;        // As in SddmmParams.
   bool sorted = false;  // Whether no query's keys ever fall.
+  bool tiled = false;   // As in SparseAttentionParams.
   Index by_query;
   Index by_key;  // Empty until IndexKeys().
 

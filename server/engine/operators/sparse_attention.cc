@@ -48,12 +48,19 @@ class Attention {
 
   void AddFused(Operand output) const {
     pairs->by_query().AddStep(program_, pair_bytes(), [=, this](Part rows) {
-      return SparseAttentionParams{rows,        pairs->by_query().pattern(),
-                                   masks(),     queries.dtype,
-                                   q,           k,
-                                   v,           output,
-                                   queries.dim, values.dim,
-                                   scale(),     sorted_density()};
+      return SparseAttentionParams{rows,
+                                   pairs->by_query().pattern(),
+                                   masks(),
+                                   queries.dtype,
+                                   q,
+                                   k,
+                                   v,
+                                   output,
+                                   queries.dim,
+                                   values.dim,
+                                   scale(),
+                                   sorted_density(),
+                                   pairs->layout().tiled};
     });
   }
 

@@ -39,6 +39,18 @@ def test_products_and_their_gradients(ops, dtype, block, transpose):
         assert torch.equal(w.matmul(x, transpose), y)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("block", "shape"), [((32, 32), (21, 37)), ((128, 64), (5, 3))], ids=str)
+def test_many_short_rows(ops, dtype, block, shape):
+    mask = choices(0, 4, *shape) == 0
+    mask[1], mask[2] = True, False
+    values = normal(dtype, int(mask.sum()), *block)
+    w = ops.block_sparse.from_mask(mask, values)
+    x = normal(dtype, 4096 + 70, w.shape[1])
+    dense = oracle.block_matrix(values.double(), mask.nonzero(), w.shape)
+    assert_close(w.matmul(x, True), x.double() @ dense.T, dtype)
+
+
 @each_dtype
 def test_sampled_product(ops, dtype):
     w, _, positions = make(ops, dtype)

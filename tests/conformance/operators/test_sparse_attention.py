@@ -132,6 +132,33 @@ def test_long_sorted_patterns(ops, dtype, dims, masked):
     assert_close(ops.sparse_attention(q, k, v, offsets, columns, *masks).output, expected, dtype)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dims", [(64, 64), (8, 40), (128, 96)], ids=str)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("exception", [False, True])
+def test_queries_that_share_their_keys(ops, dtype, dims, masked, exception):
+    """In runs of 64, of which the last is cut and one has no keys. One query may differ."""
+    queries, keys = 150, 500
+    kept = choices(0, 3, 2, 2, 3, keys) == 0
+    kept[0, 1, 1], kept[1, 0, 0] = False, torch.arange(keys) // 64 == 2
+    kept = kept.repeat_interleave(64, 2)[:, :, :queries].clone()
+    kept[1, 1, -1, 7] ^= exception
+    offsets = torch.nn.functional.pad(kept.sum(3).cumsum(2), (1, 0))
+    lists = [keys - 1 - x.flip(1).nonzero()[:, 1] for x in kept.flatten(0, 1)]
+    columns = torch.nn.utils.rnn.pad_sequence(lists, batch_first=True).view(2, 2, -1)
+    shapes = [(queries, dims[0]), (keys, dims[0]), (keys, dims[1])]
+    q, k, v = (normal(dtype, 2, 2, *shape, salt=i) for i, shape in enumerate(shapes))
+    k[0] *= torch.linspace(12, 0.1, keys)[:, None]
+    masks = [choices(0, 3, 2, keys) > 0, choices(0, 3, queries, keys) > 0] if masked else []
+    if masked:
+        kept = kept & masks[0][:, None, None] & masks[1]
+    logits = q.double() @ k.double().mT / math.sqrt(dims[0])
+    expected = oracle.softmax(logits, mask=kept.double().log()) @ v.double()
+    v[1].masked_fill_(~kept[1].any(1)[..., None], math.nan)
+    assert_close(ops.sparse_attention(q, k, v, offsets, columns, *masks).output, expected, dtype)
+
+
 @each_dtype
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 def test_a_value_reaches_only_the_rows_that_name_it(ops, dtype, poison):

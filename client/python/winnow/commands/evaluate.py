@@ -73,6 +73,10 @@ def evaluate(
     mass: Annotated[
         float, typer.Option(help="Also stop blocks at this share of the mass. 0 for no such runs.")
     ] = 0.95,
+    prefill: Annotated[
+        list[float] | None,
+        typer.Option(help="Also read the prompt sparsely, with this mass. May be repeated."),
+    ] = None,
     fp8: Annotated[
         bool, typer.Option(help="Store k and v as FP8, in all runs but the dense reference.")
     ] = False,
@@ -101,6 +105,10 @@ def evaluate(
             settings += [Setting(name, size, fp8=fp8, method=how) for size in budgets]
     if mass and "sketch" in selectors and "blocks" in methods:
         settings += [Setting("sketch", size, mass, fp8) for size in budgets]
+    for share in dict.fromkeys(prefill or []):
+        if not 0 < share < 1:
+            raise InvalidArgumentError(f"--prefill is {share}, and must be above 0 and below 1")
+        settings.append(Setting("prefill", mass=share, fp8=fp8))
     contents = {str(path): read_text(path) for path in text or []} or {
         "Python's manual": read_text(None)
     }

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from winnow.client import Client
-from winnow.selection import DENSE, Selection
+from winnow.selection import DENSE, Prefill, Selection
 from winnow.transformers import Attachment
 from winnow.transformers.interfaces import CACHE_ARGUMENT
 from winnow.transformers.layout import KeysAndValues
@@ -19,13 +19,18 @@ from winnow.transformers.server_store import ServerBatch
 from winnow.transformers.store import Batch
 
 _BLOCK = 16
+# For a whole prompt in float32 on a GPU, stock attention would keep every logit in memory.
+_PROMPT_CHUNK = 4096
 SELECTORS = ("sketch", "mean", "min_max", "recent")
 METHODS = ("sample", "blocks")
 
 
 @dataclass(frozen=True)
 class Setting:
-    """A way to choose keys: "dense", or one of SELECTORS with a budget. Only "sketch" samples."""
+    """A way to choose keys: "dense", or one of SELECTORS with a budget. Only "sketch" samples.
+
+    Or "prefill", which reads the prompt sparsely with this mass, and is dense after it.
+    """
 
     selector: str
     budget: int | None = None
@@ -50,7 +55,7 @@ class Probe(Attachment):
         self._setting = setting
         self._audited = audited and setting.selector == "sketch"
         sparse = Selection(budget=setting.budget, mass=setting.mass, method=setting.method)
-        self.selection = DENSE if setting.selector in ("dense", "recent") else sparse
+        self.selection = DENSE if setting.selector in ("dense", "recent", "prefill") else sparse
         self.bytes_read = self.dense_bytes = 0
         self.masses: list[Tensor] = []
 
@@ -87,7 +92,8 @@ class Bench:
     def each_setting(self, prompt: Tensor) -> Iterator[tuple[Setting, Probe, DynamicCache]]:
         """With the model attached to the probe, and the prompt in a cache that is to be forked."""
         model, stock = self._model, DynamicCache(config=self._model.config)
-        model(prompt[None].to(model.device), logits_to_keep=1, **{CACHE_ARGUMENT: stock})
+        for chunk in prompt.split(_PROMPT_CHUNK):
+            model(chunk[None].to(model.device), logits_to_keep=1, **{CACHE_ARGUMENT: stock})
         for key, settings in self._by_cache.items():
             options: dict[str, Any] = dict(zip(("representation", "fp8"), key, strict=True))
             with Probe(
@@ -95,7 +101,20 @@ class Bench:
             ) as probe:
                 probe.adopt(stored := copy.copy(stock))
                 self._scales[key] = probe.channel_scales
-                yield from ((setting, probe, stored) for setting in settings)
+                for setting in settings:
+                    sparse = setting.selector == "prefill"
+                    yield (
+                        setting,
+                        probe,
+                        self._prefilled(probe, prompt, setting) if sparse else stored,
+                    )
+
+    def _prefilled(self, probe: Probe, prompt: Tensor, setting: Setting) -> DynamicCache:
+        model, cache = self._model, DynamicCache(config=self._model.config)
+        probe.prefill = Prefill(setting.mass or 0)
+        model(prompt[None].to(model.device), logits_to_keep=1, **{CACHE_ARGUMENT: cache})
+        probe.prefill = None
+        return cache
 
 
 def _attend_to_recent(

@@ -11,11 +11,11 @@ from winnow._arrays import integer
 from winnow.errors import InvalidArgumentError
 from winnow.paged._tensors import check_type, indices
 from winnow.paged.pages import Pages, pages_schema
-from winnow.selection import Selection
+from winnow.selection import Prefill, Selection
 
 PLAN_SCHEMA = (
     "SymInt sequences, SymInt most_pages, int q_heads, int? window, SymInt? max_query_tokens, "
-    "bool has_prompts, int first_head, "
+    "bool has_prompts, int first_head, float? prefill, "
     "int? budget, float? ratio, int? sinks, int? recent, bool shared, bool dense, float? mass, "
     "str? method"
 )
@@ -32,6 +32,7 @@ class _Options(NamedTuple):
     max_query_tokens: int | None
     has_prompts: bool
     first_head: int
+    prefill: float | None  # Its mass.
     selection: Selection
 
 
@@ -56,6 +57,7 @@ class Plan:
                 integer(options.max_query_tokens, "max_query_tokens"),
                 options.has_prompts,
                 integer(options.first_head, "first_head"),
+                options.prefill,
                 options.selection._checked,
             )
         return self._made
@@ -91,6 +93,7 @@ def plan(
     window: int | None = None,
     max_query_tokens: int | None = None,
     prompts: Tensor | None = None,
+    prefill: Prefill | None = None,
     first_head: int = 0,
     out: Plan | None = None,
 ) -> Plan:
@@ -109,7 +112,9 @@ def plan(
         window: A query sees only this many tokens, its own included.
         max_query_tokens: No sequence has more new tokens. Knowing that saves a few microseconds
             in each call.
-        prompts: [sequences], true for those whose tokens get exact attention.
+        prompts: [sequences], true for those whose new tokens are a prompt's, and get exact
+            attention.
+        prefill: Sparse attention for those instead, where they are long enough to gain.
         first_head: The number of this rank's first KV head in the whole model, on which the
             draw depends.
         out: An earlier plan with the same shapes and options, which is refilled and returned. A
@@ -118,6 +123,8 @@ def plan(
     check_type(pages, "pages", Pages)
     if not isinstance(selection, Selection | None):
         raise InvalidArgumentError(f"selection is {selection!r}, and must be a winnow.Selection")
+    if not isinstance(prefill, Prefill | None):
+        raise InvalidArgumentError(f"prefill is {prefill!r}, and must be a winnow.Prefill")
     device = pages.device
     table = indices(table, "table", 2, device)
     if prompts is not None:
@@ -138,6 +145,7 @@ def plan(
         max_query_tokens,
         prompts is not None,
         first_head,
+        None if prefill is None else prefill._checked,
         Selection() if selection is None else selection,
     )
 

@@ -14,7 +14,7 @@ from transformers import Cache, DynamicCache
 from winnow._arrays import Array
 from winnow.client import Client
 from winnow.errors import InvalidArgumentError
-from winnow.selection import Selection
+from winnow.selection import Prefill, Selection
 from winnow.sequence import Sequence
 from winnow.transformers import caches, documents, interfaces
 from winnow.transformers.forward import Forward
@@ -32,6 +32,7 @@ def attach(
     model: torch.nn.Module,
     client: Client | None = None,
     selection: Selection | None = None,
+    prefill: Prefill | None = None,
     **cache_options: Any,
 ) -> "Attachment":
     """A context manager, inside which the model keeps its KV cache in Winnow.
@@ -43,11 +44,12 @@ def attach(
         model: A causal language model, or a wrapper around one.
         client: From `winnow.connect`. With none, all runs in this process, on the model's device.
         selection: The default is `Selection()`.
+        prefill: Sparse attention for long prompts too.
         **cache_options: `Client.cache`'s `representation`, `block_size`, `rollback`, `fp8`,
             `host` or `hot_tokens`, and `channel_scales` for all the model's layers. If those are
             not given, the first call finds them, with one more pass of the model.
     """
-    return Attachment(model, client, selection, **cache_options)
+    return Attachment(model, client, selection, prefill, **cache_options)
 
 
 class Attachment:
@@ -55,6 +57,7 @@ class Attachment:
 
     Attributes:
         selection: For generated tokens. It may be changed between calls of the model.
+        prefill: For prompts, or None. Likewise.
         bytes_read: What the attention of all generated tokens has read.
         dense_bytes: What dense attention would have read for them.
     """
@@ -64,9 +67,10 @@ class Attachment:
         model: torch.nn.Module,
         client: Client | None = None,
         selection: Selection | None = None,
+        prefill: Prefill | None = None,
         **cache_options: Any,
     ) -> None:
-        self.selection = selection
+        self.selection, self.prefill = selection, prefill
         self.bytes_read = 0
         self.dense_bytes = 0
         self._stores = Stores(client, cache_options)
@@ -152,6 +156,10 @@ class Attachment:
         """Its calls of the model do not tell a prompt's last chunk from generated tokens."""
         names = ("attention_mask", "inputs_embeds", "input_ids", "inputs")
         given = [x for x in (*map(options.get, names), *arguments[:1]) if isinstance(x, Tensor)]
+        drafts = getattr(options.get("generation_config"), "is_assistant", False)
+        if drafts and options.get("attention_mask") is None and "input_ids" in options:
+            # With no mask, it would take a generated pad token for padding, even in the cache.
+            options["attention_mask"] = torch.ones_like(options["input_ids"])
         with self._prompt_ending_at(given[0].shape[1] if given and given[0].dim() > 1 else 1):
             return generate(*arguments, **options)
 
@@ -182,7 +190,11 @@ class Attachment:
             prompt_columns = 0 if inputs.columns == 1 and history.columns > 0 else inputs.columns
         real = inputs.real_columns(history, prompt_columns)
 
-        call = Forward(history, real, prompt_columns, self.selection, self.step)
+        if not isinstance(self.prefill, Prefill | None):
+            raise InvalidArgumentError(f"prefill is {self.prefill!r}, and must be a winnow.Prefill")
+        if isinstance(self.selection, Prefill):
+            raise InvalidArgumentError("selection is a Prefill, which belongs in prefill=")
+        call = Forward(history, real, prompt_columns, self.selection, self.prefill, self.step)
         stack.callback(interfaces.running.reset, interfaces.running.set(call))
         return call, inputs.options
 

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from winnow.selection import DENSE, Selection
+from winnow import _kernels
+from winnow.selection import DENSE, Prefill, Selection
 from winnow.transformers.history import History
 from winnow.transformers.interfaces import Attention, ModelCall
 from winnow.transformers.latent import Expansion
-from winnow.transformers.layout import KeysAndValues, Kind, Layer, unsupported
+from winnow.transformers.layout import KeysAndValues, Kind, Layer, Reach, unsupported
 from winnow.transformers.prompt import attend_to_prompt
 from winnow.transformers.shelf import Filling
 from winnow.transformers.store import Batch
@@ -36,9 +37,10 @@ class _Tokens:
 
 
 class Forward(ModelCall):
-    """A call that adds the columns `real` to its history. The first `prompt_columns` are exact.
+    """A call that adds the columns `real` to its history.
 
-    `step` is `Batch.attend`, or what stands for it, for the others.
+    The first `prompt_columns` are a prompt's. `step` is `Batch.attend`, or what stands for it, for
+    the others.
     """
 
     def __init__(
@@ -47,9 +49,11 @@ class Forward(ModelCall):
         real: Tensor,
         prompt_columns: int,
         selection: Selection | None,
+        prefill: Prefill | None,
         step: Callable[..., Tensor],
     ) -> None:
         self.history, self._real, self._selection, self._step = history, real, selection, step
+        self._prefill = prefill
         history.begin(len(real))
         prompt = real & (torch.arange(real.shape[1], device="cpu") < prompt_columns)
         lengths = torch.tensor(history.lengths, device="cpu")
@@ -86,7 +90,11 @@ class Forward(ModelCall):
 
         outputs = []
         if (tokens := self._first_prompts).any:
-            outputs.append((tokens, self._attend_to_first_prompts(layer, asked, new)))
+            long = max(tokens.counts) > _kernels.EXACT_PROMPT_TOKENS
+            if self._prefill and long and layer.kind.reach == Reach():
+                outputs.append((tokens, self._attend_to_stored(tokens, layer, asked, new)))
+            else:
+                outputs.append((tokens, self._attend_to_first_prompts(layer, asked, new)))
         if (tokens := self._later_prompts).any:
             outputs.append((tokens, self._attend_to_stored(tokens, layer, asked, new)))
         if (tokens := self._generated).any:
@@ -131,7 +139,7 @@ class Forward(ModelCall):
     ) -> Tensor:
         kind, generated = layer.kind, tokens is self._generated
         if (batch := tokens.batches.get(kind)) is None:
-            selection = self._selection if generated else DENSE
+            selection = self._selection if generated else self._prefill or DENSE
             batch = self.history.shelves[kind].batch(tokens.starts, tokens.counts, selection)
             tokens.batches[kind] = batch
 

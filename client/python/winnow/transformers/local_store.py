@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from winnow import paged
-from winnow.selection import Selection
+from winnow.selection import DENSE, Prefill, Selection
 from winnow.transformers.layout import KeysAndValues, Kind
 from winnow.transformers.store import Batch, Store
 
@@ -87,7 +87,7 @@ class LocalStore(Store):
         sequences: list[_Sequence],
         starts: list[int],
         counts: list[int],
-        selection: Selection | None,
+        selection: Selection | Prefill | None,
     ) -> Batch:
         # A page that is to be written must be the sequence's alone.
         written = [start // self._page_tokens for start in starts]
@@ -172,7 +172,7 @@ class _Batch(Batch):
             plan
         )
         self.dense_bytes += dense_bytes
-        if self.selection is None or self.selection.mass is None:
+        if not isinstance(self.selection, Selection) or self.selection.mass is None:
             self.bytes_read += most_bytes
             output: Tensor = run(plan, pages, q, *new or (), layer=layer, **logits)
         else:
@@ -185,13 +185,17 @@ class _Batch(Batch):
     def _plan(self, pages: paged.Pages, q_heads: int) -> paged.Plan:
         key = q_heads, len(pages)  # The pool may have grown for a later batch.
         if key not in self._plans:
+            reads: dict[str, Any] = {"selection": self.selection}
+            if isinstance(self.selection, Prefill):
+                prompts = torch.ones_like(self._tensors[1])
+                reads = {"selection": DENSE, "prompts": prompts, "prefill": self.selection}
             self._plans[key] = paged.plan(
                 pages,
                 *self._tensors,
                 q_heads=q_heads,
-                selection=self.selection,
                 window=self.store.kind.reach.window,
                 max_query_tokens=max(self.counts),
+                **reads,
             )
         return self._plans[key]
 

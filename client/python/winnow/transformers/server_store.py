@@ -9,7 +9,7 @@ from torch import Tensor
 from winnow._arrays import dtype_name
 from winnow.client import Client
 from winnow.results import Result
-from winnow.selection import Selection
+from winnow.selection import Prefill, Selection
 from winnow.sequence import Sequence
 from winnow.transformers.layout import KeysAndValues, Kind
 from winnow.transformers.store import Batch, Store
@@ -66,7 +66,7 @@ class ServerStore(Store):
         sequences: list[Sequence],
         starts: list[int],
         counts: list[int],
-        selection: Selection | None,
+        selection: Selection | Prefill | None,
     ) -> Batch:
         return ServerBatch(self, sequences, starts, counts, selection)
 

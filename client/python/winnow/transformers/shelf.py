@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from winnow.errors import FailedPreconditionError, InvalidArgumentError
-from winnow.selection import DENSE, Selection
+from winnow.selection import DENSE, Prefill, Selection
 from winnow.transformers.layout import KeysAndValues
 from winnow.transformers.store import Batch, Held, Store
 
@@ -84,7 +84,9 @@ class Shelf:
             [run.sequence for row, runs in enumerate(old) if row not in chosen for run in runs]
         )
 
-    def batch(self, starts: list[int], counts: list[int], selection: Selection | None) -> Batch:
+    def batch(
+        self, starts: list[int], counts: list[int], selection: Selection | Prefill | None
+    ) -> Batch:
         """For `counts` new tokens in each row, from the positions `starts` on."""
         pieces = [
             (runs, begin, end)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from winnow.selection import Selection
+from winnow.selection import Prefill, Selection
 from winnow.transformers.layout import KeysAndValues, Kind
 
 Held = Any
@@ -30,7 +30,7 @@ class Batch(ABC):
         sequences: list[Held],
         starts: list[int],
         counts: list[int],
-        selection: Selection | None,
+        selection: Selection | Prefill | None,
     ) -> None:
         self.store, self.sequences, self.starts, self.counts = store, sequences, starts, counts
         self.selection = selection
@@ -82,5 +82,5 @@ class Store(ABC):
         sequences: list[Held],
         starts: list[int],
         counts: list[int],
-        selection: Selection | None,
+        selection: Selection | Prefill | None,
     ) -> Batch: ...
