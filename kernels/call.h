@@ -27,7 +27,7 @@ struct Bounds {
   bool weighed = false;
   bool listed = false;
   // Each stripe attends over what it draws, and the plan's tasks go unused. All tokens then sample,
-  // or are few and see no more than the stripes would draw. None is fetched or weighed.
+  // or are few and read all that they see. None is fetched or weighed.
   bool fused = false;
 
   constexpr int64_t PartialsBytes(const Geometry& g) const {

@@ -52,7 +52,8 @@ class Gpu final : public DeviceKernels {
       KernelList list(on.handle);
       // A list delays the first kernel by a few microseconds, and cannot be captured.
       if (haste == Haste::kThread && !IsCapturing(on.handle)) on.list = &list;
-      call.bounds.fused&& call.bounds.work.rows > 0 ? LaunchFused(call, on) : Launch(call, on);
+      const bool fused = call.bounds.fused && call.bounds.work.rows > 0;
+      fused ? LaunchFused(call, on) : Launch(call, on);
       list.Launch();
     });
   }

@@ -172,6 +172,14 @@ def test_a_sequence_reads_what_a_batch_mate_appends_to_a_page_that_they_share(ma
     rig.check(result, [first, second], q, [1, 1], selection=SAMPLED)
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize("count", [1, 9])
+def test_the_short_end_of_a_long_prompt_is_exact_beside_sampled_tokens(make_rig, count):
+    rig = make_rig(dtype="bfloat16", head_dim=128, group=4, method="sample")
+    sequences = [rig.sequence(5000), rig.sequence(6000)]
+    rig.step(sequences, [count, count], selection=[SAMPLED, DENSE])
+
+
 def test_more_sequences_than_the_planner_has_threads(make_rig):
     rig = make_rig(dtype="float16", head_dim=16, kv_heads=8, group=1)
     parent = rig.sequence(300)
