@@ -134,7 +134,7 @@ def _as_scales(scales: Array | None, device: torch.device) -> Tensor | None:
             raise InvalidArgumentError(
                 f"an entry of channel_scales is {bad[0]:g}, and must be finite and above 0"
             )
-        scales = torch.from_numpy(values)
+        scales = scales if isinstance(scales, Tensor) else torch.from_numpy(values)
     return scales.detach().to(device, torch.float32).contiguous()
 
 
