@@ -38,6 +38,7 @@ def test_a_short_evaluation(tmp_path):
     assert sketch["passkey_nll"] < dense["passkey_nll"] + 1.5
     assert recent["passkey_nll"] > dense["passkey_nll"] + 5
     assert sampled["kl"] < sketch["kl"] / 2
+    assert 0.5 < sampled["accepted"] <= 1
     for task in ("numbers_nll", "hex_nll"):
         assert sampled[task] < sketch[task] < recent[task]
     assert early["read"] < sketch["read"] < 0.16

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from large_channels import enlarge_key_channels
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import winnow
@@ -11,15 +12,6 @@ from winnow.transformers import attach
 pytestmark = pytest.mark.model
 TRANSPORTS = ["grpc"]
 CONTEXT, STEPS = 1536, 32
-
-
-def enlarge_key_channels(model, factor):
-    """Queries shrink as much, so the model stays the same. RoPE mixes channels 32 apart."""
-    factors = torch.ones(64)
-    factors[[9, 27, 41, 59]] = factor
-    for layer in model.model.layers:
-        layer.self_attn.k_proj.weight.view(-1, 64, 576).mul_(factors[:, None])
-        layer.self_attn.q_proj.weight.view(-1, 64, 576).div_(factors[:, None])
 
 
 @torch.no_grad()

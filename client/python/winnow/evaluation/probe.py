@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from winnow.client import Client
+from winnow.drafting import Pace
 from winnow.selection import DENSE, Prefill, Selection
 from winnow.transformers import Attachment
 from winnow.transformers.interfaces import CACHE_ARGUMENT
@@ -77,6 +78,16 @@ class Probe(Attachment):
         self.masses.append(torch.stack([result.mass, kept]).flatten(1))
         output: Tensor = result.output
         return output.to(q.device)
+
+    def _pace(self) -> Pace:
+        return _FullPace(self._model, [], None)
+
+
+class _FullPace(Pace):
+    """Drafts whether that pays or not, since it is their acceptance that is measured."""
+
+    def begin_round(self, most: int, rows: int, length: int) -> int:
+        return max(0, most)
 
 
 class Bench:

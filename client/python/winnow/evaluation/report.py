@@ -14,7 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from winnow.commands.shared import table
 from winnow.evaluation.probe import Setting
 from winnow.evaluation.tasks import RETRIEVALS
-from winnow.evaluation.trials import Samples
+from winnow.evaluation.trials import DRAFTS, Samples
 
 Row = dict[str, Any]
 
@@ -35,9 +35,8 @@ def summarize(setting: Setting, samples: Samples) -> Row:
 
 def write(folder: Path, about: dict[str, Any], rows: list[Row]) -> str:
     """Writes quality.md, quality.json and quality.png, and returns the tables."""
-    text = "\n\n".join(
-        filter(None, [_quality_table(rows), _mass_table(rows), _generation_table(rows)])
-    )
+    tables = _quality_table, _mass_table, _generation_table, _drafts_table
+    text = "\n\n".join(filter(None, (make(rows) for make in tables)))
     (folder / "quality.md").write_text(text + "\n", encoding="utf-8")
     (folder / "quality.json").write_text(json.dumps(about | {"results": rows}, indent=2) + "\n")
     _plot(rows, f"{about['model']}, {about['context']:,} tokens").savefig(folder / "quality.png")
@@ -83,6 +82,13 @@ def _generation_table(rows: list[Row]) -> str:
         [*lead_cells(row), f"{row['drift']:.4f}", f"{row['repeats']:.1%}"] for row in generated
     ]
     header = ["selection", "budget", "bytes read", "KL along its own text", "repeated 4-grams"]
+    return table([header, *lines]) if lines else ""
+
+
+def _drafts_table(rows: list[Row]) -> str:
+    verified = [row for row in rows if row["accepted"] is not None]
+    lines = [[*lead_cells(row), f"{row['accepted']:.1%}"] for row in verified]
+    header = ["selection", "budget", "bytes read", f"drafts accepted, {DRAFTS} a round"]
     return table([header, *lines]) if lines else ""
 
 

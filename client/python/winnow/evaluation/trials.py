@@ -12,6 +12,10 @@ from winnow.client import Client
 from winnow.evaluation.probe import Bench, Probe, Setting
 from winnow.evaluation.tasks import Task
 from winnow.transformers.interfaces import CACHE_ARGUMENT
+from winnow.transformers.verification import can_verify
+
+DRAFTS = 8
+_MOST_VERIFIED_TOKENS = 64
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Samples:
     # Of free generation: the KL from dense along it, and its share of 4-grams that came before.
     drift: dict[str, float] = field(default_factory=dict)
     repeats: dict[str, float] = field(default_factory=dict)
+    accepted: dict[str, float] = field(default_factory=dict)  # Of verified decoding's drafts.
 
 
 @torch.inference_mode()
@@ -57,6 +62,9 @@ def run_trials(
                     if generated > 0 and not task.retrieves:
                         probe.start(setting, audited=False)
                         _generate(model, task, stored, generated, probe, results[setting])
+                if setting.method == "sample" and not task.retrieves and can_verify(model.config):
+                    probe.start(setting, audited=False)
+                    _verify(model, task, stored, generated, probe, results[setting])
                 progress.update()
     return results
 
@@ -92,6 +100,22 @@ def _generate(
     samples.drift[task.name] = _kl(dense, torch.stack(predictions))
     grams = [tuple(tokens[i : i + 4]) for i in range(max(1, count - 2))]
     samples.repeats[task.name] = 1 - len(set(grams)) / len(grams)
+
+
+def _verify(
+    model: Any, task: Task, stored: DynamicCache, count: int, probe: Probe, samples: Samples
+) -> None:
+    """Greedy tokens by verified decoding: `count`, or else as many as the text has steps."""
+    count = count or min(task.continuations.shape[1] - 1, _MOST_VERIFIED_TOKENS)
+    ids = torch.cat([task.prompt, task.continuations[0, :1]])[None].to(model.device)
+    options = {"attention_mask": torch.ones_like(ids), CACHE_ARGUMENT: copy.deepcopy(stored)}
+    probe.verify, probe.drafted, probe.accepted = DRAFTS, 0, 0
+    model.generate(
+        ids, do_sample=False, num_beams=1, min_new_tokens=count, max_new_tokens=count, **options
+    )
+    probe.verify = None
+    if probe.drafted:
+        samples.accepted[task.name] = probe.accepted / probe.drafted
 
 
 def _grade(

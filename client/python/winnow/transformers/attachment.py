@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache
 
-from winnow._arrays import Array
+from winnow._arrays import Array, integer
 from winnow.client import Client
+from winnow.drafting import Pace
 from winnow.errors import InvalidArgumentError
 from winnow.selection import Prefill, Selection
 from winnow.sequence import Sequence
-from winnow.transformers import caches, documents, interfaces
+from winnow.transformers import caches, documents, interfaces, verification
 from winnow.transformers.forward import Forward
 from winnow.transformers.history import History
 from winnow.transformers.inputs import Inputs
@@ -33,6 +34,8 @@ def attach(
     client: Client | None = None,
     selection: Selection | None = None,
     prefill: Prefill | None = None,
+    *,
+    verify: int | None = None,
     **cache_options: Any,
 ) -> "Attachment":
     """A context manager, inside which the model keeps its KV cache in Winnow.
@@ -45,11 +48,13 @@ def attach(
         client: From `winnow.connect`. With none, all runs in this process, on the model's device.
         selection: The default is `Selection()`.
         prefill: Sparse attention for long prompts too.
+        verify: `generate` gives exactly the dense model's tokens. It drafts up to this many at a
+            time with `selection`, and checks them in one exact pass.
         **cache_options: `Client.cache`'s `representation`, `block_size`, `rollback`, `fp8`,
             `host` or `hot_tokens`, and `channel_scales` for all the model's layers. If those are
             not given, the first call finds them, with one more pass of the model.
     """
-    return Attachment(model, client, selection, prefill, **cache_options)
+    return Attachment(model, client, selection, prefill, verify=verify, **cache_options)
 
 
 class Attachment:
@@ -58,8 +63,10 @@ class Attachment:
     Attributes:
         selection: For generated tokens. It may be changed between calls of the model.
         prefill: For prompts, or None. Likewise.
-        bytes_read: What the attention of all generated tokens has read.
+        verify: The most drafts in a round, or None. Likewise.
+        bytes_read: What the attention of all generated tokens has read. With `verify`, of drafts.
         dense_bytes: What dense attention would have read for them.
+        drafted: With `verify`, the tokens that were drafted, and `accepted` those that were right.
     """
 
     def __init__(
@@ -68,12 +75,15 @@ class Attachment:
         client: Client | None = None,
         selection: Selection | None = None,
         prefill: Prefill | None = None,
+        *,
+        verify: int | None = None,
         **cache_options: Any,
     ) -> None:
-        self.selection, self.prefill = selection, prefill
-        self.bytes_read = 0
-        self.dense_bytes = 0
+        self.selection, self.prefill, self.verify = selection, prefill, verify
+        self.bytes_read = self.dense_bytes = 0
+        self.drafted = self.accepted = 0
         self._stores = Stores(client, cache_options)
+        self._most_drafts()
         self._model, self._decoder = find_decoder(model)
         self._layouts: dict[object, Layout] = {}
         self._histories: weakref.WeakSet[History] = weakref.WeakSet()
@@ -97,6 +107,7 @@ class Attachment:
             undo.enter_context(wrapping(decoder, "forward", self._forward))
             if hasattr(self._model, "generate"):
                 undo.enter_context(wrapping(self._model, "generate", self._generate))
+                undo.enter_context(verification.watching(self._model))
             self._undo = undo.pop_all()
         return self
 
@@ -160,8 +171,36 @@ class Attachment:
         if drafts and options.get("attention_mask") is None and "input_ids" in options:
             # With no mask, it would take a generated pad token for padding, even in the cache.
             options["attention_mask"] = torch.ones_like(options["input_ids"])
-        with self._prompt_ending_at(given[0].shape[1] if given and given[0].dim() > 1 else 1):
+        with contextlib.ExitStack() as stack:
+            prompt_end = given[0].shape[1] if given and given[0].dim() > 1 else 1
+            stack.enter_context(self._prompt_ending_at(prompt_end))
+            if most := self._most_drafts():
+                stack.enter_context(self._verifying(most, options))
             return generate(*arguments, **options)
+
+    def _most_drafts(self) -> int:
+        most = integer(self.verify, "verify") or 0
+        limit = min(verification.MOST_DRAFTS, self._stores.rollback)
+        if not 0 <= most <= limit:
+            raise InvalidArgumentError(
+                f"verify is {most}, and must be from 0 to {limit}, which rollback also limits"
+            )
+        return most
+
+    @contextlib.contextmanager
+    def _verifying(self, most: int, options: dict[str, Any]) -> Iterator[None]:
+        verification.check(self._decoder.config, options)
+        verifier = verification.Verifier(self._decoder.config, most, self._pace(), self.generating)
+        try:
+            with verifier.running():
+                yield
+        finally:
+            self.drafted += verifier.drafted
+            self.accepted += verifier.accepted
+
+    def _pace(self) -> Pace:
+        kinds = (layer.kind for layer in self._layout().layers)
+        return Pace(self._model, (kind.cached(self._stores.fp8) for kind in kinds), self.selection)
 
     def _forward(self, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         with contextlib.ExitStack() as stack:
@@ -189,6 +228,8 @@ class Attachment:
         else:
             prompt_columns = 0 if inputs.columns == 1 and history.columns > 0 else inputs.columns
         real = inputs.real_columns(history, prompt_columns)
+        if self.verify and end != 0:  # All but drafts are exact, as a prompt's tokens are.
+            prompt_columns = max(prompt_columns, inputs.columns)
 
         if not isinstance(self.prefill, Prefill | None):
             raise InvalidArgumentError(f"prefill is {self.prefill!r}, and must be a winnow.Prefill")

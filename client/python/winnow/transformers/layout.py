@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from winnow.drafting import CachedLayer
 from winnow.errors import InvalidArgumentError
 
 KeysAndValues = tuple[Tensor, Tensor | None]
@@ -37,6 +38,10 @@ class Kind(NamedTuple):
     value_in_key: bool
     dtype: torch.dtype
     device: torch.device
+
+    def cached(self, fp8: bool) -> CachedLayer:
+        dims = self.kv_heads, self.head_dim, self.value_dim, self.value_in_key
+        return CachedLayer(self.reach.window or self.reach.chunk, *dims, self.dtype, fp8)
 
     def fit_keys(self, x: Tensor) -> Tensor:
         """For queries too."""

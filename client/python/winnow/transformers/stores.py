@@ -38,9 +38,9 @@ class Stores:
             )
         self._client = client
         self._options = {name: value for name, value in options.items() if value is not None}
-        self._rollback = integer(self._options.get("rollback", _DEFAULT_ROLLBACK), "rollback")
-        if self._rollback < 0:
-            raise InvalidArgumentError(f"rollback is {self._rollback}, and must be at least 0")
+        self.rollback = integer(self._options.get("rollback", _DEFAULT_ROLLBACK), "rollback")
+        if self.rollback < 0:
+            raise InvalidArgumentError(f"rollback is {self.rollback}, and must be at least 0")
         self.channel_scales: Any = self._options.pop("channel_scales", None)
         self.fp8 = bool(options.get("fp8"))
 
@@ -58,7 +58,7 @@ class Stores:
                 f"and must have one for each of the {len(kinds)} layers"
             )
         return {
-            kind: Shelf(self._store(layout.model_type, kind, kinds), self._rollback)
+            kind: Shelf(self._store(layout.model_type, kind, kinds), self.rollback)
             for kind in dict.fromkeys(kinds)
         }
 
