@@ -1,0 +1,67 @@
+"""What cannot work is refused by name before any request, and the plug-in is idle until chosen."""
+
+import subprocess
+import sys
+
+import pytest
+from engines import generate, random_prompts
+
+import winnow
+
+VERIFIED = {"speculative_config": {"method": "winnow", "num_speculative_tokens": 2}}
+
+
+def connector(name, **options):
+    return {"kv_transfer_config": {"kv_connector": name, "kv_role": "kv_both", **options}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"bugdet": 512}, "winnow has no setting 'bugdet'. Its settings are budget, ratio"),
+        ({"budget": 3}, "budget is 3"),
+        ({"budget": "many"}, "budget"),
+        ({"dense": "false"}, "dense is 'false', and must be true or false"),
+        ({"prefill": {"mas": 0.9}}, "prefill has no setting 'mas'"),
+        ({"prefill": 2}, "mass is 2"),
+        (512, "winnow is 512, and must be a JSON object"),
+    ],
+)
+def test_bad_settings(llama, settings, message):
+    with pytest.raises(winnow.InvalidArgumentError, match=message), llama.engine(settings):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options", "cause"),
+    [
+        ("llama", {"block_size": 16}, "block_size not supported"),
+        ("llama", {"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype not supported"),
+        ("llama", connector("DecodeBenchConnector"), "DecodeBenchConnector, which may copy a part"),
+        ("deepseek_v3", connector("ExampleConnector"), "ExampleConnector with MLA"),
+        ("bloom", {}, "ALiBi"),
+        ("lfm2", VERIFIED, "a recurrent state"),
+        ("llama4_text", VERIFIED, "attention in chunks"),
+    ],
+)
+def test_refusals(model_of, model_type, options, cause):
+    errors = ValueError, winnow.InvalidArgumentError
+    with pytest.raises(errors, match=cause), model_of(model_type).engine(**options):
+        pass
+
+
+@pytest.mark.parametrize(
+    "settings", [{"dense": True}, {"method": "blocks", "mass": 0.9, "prefill": True}]
+)
+def test_other_settings(llama, settings):
+    with llama.engine(settings) as llm:
+        llama.check_greedy(generate(llm, random_prompts(200), tokens=3))
+
+
+def test_registering_loads_nothing_more():
+    code = (
+        "import sys, vllm.plugins; vllm.plugins.load_general_plugins();"
+        "print([name for name in sys.modules if name.startswith(('winnow.vllm', 'winnow.paged'))])"
+    )
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+    assert printed.splitlines()[-1] == "['winnow.vllm']"
