@@ -20,6 +20,8 @@ from workload import GQA, SPARE_TOKENS, Read, normal
 class Attention(ABC):
     """For a batch of sequences that begin with `context` tokens."""
 
+    tokens = 1  # Of each sequence, in one pass.
+
     def __init__(self, batch: int, context: int) -> None:
         self.batch, self.context = batch, context
         # They count the token that is being decoded, and end at different places in a page.
@@ -113,13 +115,17 @@ class FlashInfer(Attention):
 
 
 class Winnow(Attention):
-    def __init__(self, batch: int, context: int, selection: winnow.Selection) -> None:
+    def __init__(
+        self, batch: int, context: int, selection: winnow.Selection, tokens: int = 1
+    ) -> None:
         super().__init__(batch, context)
+        self.tokens = tokens
         capacity = math.ceil((context + SPARE_TOKENS) / PAGE) * PAGE
         self._selection, self._table = selection, shuffled_table([capacity] * batch)
-        self._starts = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
+        numbers = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
+        self._starts = numbers * tokens
         self._layers = [allocate(self._table, GQA) for _ in range(LAYERS)]
-        whole = torch.full_like(self.lengths, capacity), self._starts * capacity
+        whole = torch.full_like(self.lengths, capacity), numbers * capacity
         prompts = paged.plan(self._layers[0], self._table, *whole, q_heads=GQA.q)
         for pages in self._layers:
             paged.append(prompts, pages, *normal(2, batch * capacity, GQA.kv, GQA.dim))
@@ -133,7 +139,7 @@ class Winnow(Attention):
             self._starts,
             q_heads=GQA.q,
             selection=self._selection,
-            max_query_tokens=1,
+            max_query_tokens=self.tokens,
         )
 
     def __call__(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from callers import Transport, load
 from layer import Layers
 from report import Row
 from steps import Steps, sparse_bytes
-from workload import GQA, Heads, K, Workload, describe_shape
+from workload import DRAFTS, GQA, Heads, K, Workload, describe_shape
 
 
 def decode() -> Iterator[Row]:
@@ -63,6 +63,20 @@ def exact() -> Iterator[Row]:
     ours = Steps(Layers(work), dense=True).seconds()
     speed_up = peers.fastest(*dense.values()) / ours
     yield {"batch × context": "8 × 32K", **dense, "Winnow": ours, "speed-up": speed_up}
+
+
+def verifying() -> Iterator[Row]:
+    """Exact attention for a round of verified decoding, against one token's"""
+    for batch in (1, 4):
+        layers = Layers(Workload([128 * K] * batch))
+        one, run = (Steps(layers, tokens, dense=True).seconds() for tokens in (1, DRAFTS + 1))
+        shape = describe_shape(batch, 128 * K)
+        yield {
+            "batch × context": shape,
+            "1 token": one,
+            f"{DRAFTS + 1} tokens": run,
+            "ratio": run / one,
+        }
 
 
 def variants() -> Iterator[Row]:
@@ -176,5 +190,5 @@ def append() -> Iterator[Row]:
 # `eager` comes first: once the profiler has been used, every launch takes the host longer.
 CASES: dict[str, Callable[[], Iterator[Row]]] = {
     case.__name__: case
-    for case in (eager, decode, mla, exact, variants, short, server, append, top_k)
+    for case in (eager, decode, mla, exact, verifying, variants, short, server, append, top_k)
 }

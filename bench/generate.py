@@ -19,17 +19,22 @@ TOKENS = 32
 ROUNDS = 3
 
 
-def llama_8b() -> Any:
-    """Llama 3.1 8B's shape, with random weights."""
-    config = transformers.AutoConfig.for_model(
+def llama_8b_config() -> Any:
+    return transformers.AutoConfig.for_model(
         "llama",
+        architectures=["LlamaForCausalLM"],
+        dtype="bfloat16",
         vocab_size=128_256,
         intermediate_size=14_336,
         num_key_value_heads=8,
         max_position_embeddings=2**18,
     )
+
+
+def llama_8b() -> Any:
+    """Llama 3.1 8B's shape, with random weights."""
     with torch.device("cuda"):
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return transformers.AutoModelForCausalLM.from_config(llama_8b_config()).eval()
 
 
 def random_cache(model: Any, context: int) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from time import perf_counter
+from typing import Annotated
 
 import torch
 import typer
@@ -25,7 +26,7 @@ from attentions import (
 )
 from decoder import LAYERS, VOCABULARY, Attend, Decoder
 from report import Row
-from workload import BUDGET, GQA, K, attention_over, check, describe_shape, normal
+from workload import BUDGET, DRAFTS, GQA, K, attention_over, check, describe_shape, normal
 
 # As many as a page holds, so that every sequence enters a new page and completes a sketch.
 TOKENS_PER_ROUND = 64
@@ -34,7 +35,8 @@ ROUNDS = 3
 
 def token_seconds(decoder: Decoder, attention: Attention) -> float:
     """The mean over a round, in the median round. The whole token is one CUDA graph."""
-    tokens = torch.randint(VOCABULARY, (attention.batch,), device="cuda")
+    tokens = torch.randint(VOCABULARY, (attention.batch * attention.tokens,), device="cuda")
+    behind = torch.arange(attention.tokens, 0, -1, dtype=torch.int32, device="cuda")
     last_layer: list[Tensor] = []
 
     def attend(layer: int, q: Tensor, kv: Tensor) -> Tensor:
@@ -43,7 +45,8 @@ def token_seconds(decoder: Decoder, attention: Attention) -> float:
 
     def token() -> None:
         attention.begin_token()
-        tokens.copy_(decoder.next_tokens(tokens, attention.lengths - 1, attend))
+        positions = (attention.lengths[:, None] - behind).flatten()
+        tokens.copy_(decoder.next_tokens(tokens, positions, attend))
 
     def replay() -> float:
         attention.before_replay()
@@ -75,15 +78,20 @@ def _decoder() -> Decoder:
     return Decoder()
 
 
+def _dense_seconds(batch: int, context: int) -> dict[str, float | None]:
+    time = partial(measure, _decoder())
+    return {
+        "FlashInfer": peers.flashinfer and time(partial(FlashInfer, batch, context)),
+        "cuDNN": min(time(partial(Cudnn, batch, context, grouped)) for grouped in (False, True)),
+    }
+
+
 def model() -> Iterator[Row]:
     """A whole model's token"""
     time = partial(measure, _decoder())
     for batch, context in [(1, 2), (1, 32), (1, 128), (4, 128), (6, 128), (16, 32)]:
         shape = batch, context * K
-        dense = {
-            "FlashInfer": peers.flashinfer and time(partial(FlashInfer, *shape)),
-            "cuDNN": min(time(partial(Cudnn, *shape, grouped)) for grouped in (False, True)),
-        }
+        dense = _dense_seconds(*shape)
         ours = time(partial(Winnow, *shape, winnow.Selection(budget=BUDGET)))
         yield {
             "batch × context": describe_shape(*shape),
@@ -93,6 +101,25 @@ def model() -> Iterator[Row]:
             "Winnow": ours,
             "speed-up": peers.fastest(*dense.values()) / ours,
             "budget 1,024": time(partial(Winnow, *shape, winnow.Selection(budget=K))),
+        }
+
+
+def verified(accepted: float) -> Iterator[Row]:
+    """Verified decoding: a round's measured time, over the tokens that `--accepted` would give"""
+    time = partial(measure, _decoder())
+    for shape in [(4, 128 * K), (16, 32 * K)]:
+        dense = peers.fastest(*_dense_seconds(*shape).values())
+        draft = time(partial(Winnow, *shape, winnow.Selection(budget=BUDGET)))
+        exact = time(partial(Winnow, *shape, winnow.DENSE, DRAFTS + 1))
+        per_token = (DRAFTS * draft + exact) / (1 + DRAFTS * accepted)
+        yield {
+            "batch × context": describe_shape(*shape),
+            "dense": dense,
+            "a draft": draft,
+            "the exact pass": exact,
+            "accepted, as given": f"{accepted:.1%}",
+            "per token": per_token,
+            "speed-up": dense / per_token,
         }
 
 
@@ -122,9 +149,18 @@ def first_token() -> Iterator[Row]:
         yield row | {"speed-up": row["cuDNN"] / row["Winnow"]}
 
 
-def main(only: report.Only = None, output: report.Output = Path("benchmarks")) -> None:
+def main(
+    only: report.Only = None,
+    accepted: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="The share of drafts that `winnow evaluate` reports."),
+    ] = None,
+    output: report.Output = Path("benchmarks"),
+) -> None:
     """Time a decoder of Llama 3.1 8B's shape. It needs 130 GB on the GPU."""
-    cases = {"model": model, "first_token": first_token}
+    cases: dict[str, Callable[[], Iterator[Row]]] = {"model": model, "first_token": first_token}
+    if accepted is not None:
+        cases["verified"] = partial(verified, accepted)
     report.run(
         {name: cases[name] for name in report.choose(only, list(cases))},
         output / "model",

@@ -68,7 +68,8 @@ def run(
     sections, results = [about], {}
     for name, case in cases.items():
         results[name] = list(case())
-        sections.append(f"## {case.__doc__}\n\n{tables(results[name], unit)}")
+        title = getattr(case, "func", case).__doc__
+        sections.append(f"## {title}\n\n{tables(results[name], unit)}")
         print(f"\n{sections[-1]}", flush=True)
     stem.with_suffix(".md").write_text("\n\n".join(sections) + "\n", encoding="utf-8")
     stem.with_suffix(".json").write_text(json.dumps({"about": about} | results, indent=2) + "\n")

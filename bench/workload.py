@@ -8,9 +8,10 @@ import torch
 K = 1024
 BLOCK = 16
 BUDGET = 2048  # Of the default selection.
+DRAFTS = 8  # In a round of verified decoding.
 TOLERANCE = 1e-2
 # Each sequence has this many tokens beyond its context, for steps to append.
-SPARE_TOKENS = 512
+SPARE_TOKENS = 768
 MOST_LAYERS = 32
 
 # The tokens that a query read and their weights, both [kv_heads, n]. A negative token is padding.
@@ -73,7 +74,7 @@ def attention_over(
         weights = k.new_zeros(k.shape[:2]).scatter_add_(1, (tokens * seen).long(), own * seen)
         chosen = weights[:, None] > 0
         share = chosen.float().mean()
-        if share < 0.9 and (logits.softmax(-1) * chosen).sum(-1).mean() <= share:
+        if not chosen.all() and (logits.softmax(-1) * chosen).sum(-1).mean() <= share:
             raise SystemExit("The selection is wrong: it keeps no more mass than chance would")
         logits += weights[:, None].log()
     return torch.matmul(logits.softmax(-1), v).flatten(0, 1)
