@@ -9,6 +9,7 @@ from transformers import DynamicCache, StoppingCriteria
 from transformers.generation.streamers import BaseStreamer
 
 import winnow
+from winnow.drafting import Pace
 from winnow.transformers import attach
 
 TRANSPORTS = ["lane"]
@@ -23,6 +24,12 @@ def llama(make_model):
     return make_model("llama")
 
 
+@pytest.fixture
+def always_drafting(monkeypatch):
+    monkeypatch.setattr(Pace, "begin_round", lambda pace, most, rows, length: max(0, most))
+
+
+@pytest.mark.usefixtures("always_drafting")
 @pytest.mark.parametrize("architecture", WITHOUT_RECURRENCE)
 def test_greedy_tokens_are_dense_though_many_drafts_are_wrong(
     maybe_client, make_model, prompts, architecture
@@ -34,6 +41,7 @@ def test_greedy_tokens_are_dense_though_many_drafts_are_wrong(
     assert attached.drafted - attached.accepted >= 8
 
 
+@pytest.mark.usefixtures("always_drafting")
 @pytest.mark.parametrize(
     "options",
     [
@@ -78,6 +86,7 @@ def test_sampled_tokens_have_the_dense_distribution_only_if_they_are_verified(ll
     assert chi_square(verify=4) < limit < chi_square()
 
 
+@pytest.mark.usefixtures("always_drafting")
 def test_processors_criteria_and_streamers_see_what_they_would_without_drafts(llama, prompts):
     class Watcher(StoppingCriteria, BaseStreamer):
         def __init__(self):
@@ -110,6 +119,7 @@ def test_processors_criteria_and_streamers_see_what_they_would_without_drafts(ll
     assert attached.accepted > 0
 
 
+@pytest.mark.usefixtures("always_drafting")
 def test_rows_that_end_early_and_a_second_turn(llama, prompts):
     inputs, more = prompts(2000, 1990), prompts(5, 5)
     end = int(generate(llama, inputs, 5).sequences[0, -1])

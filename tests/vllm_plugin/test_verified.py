@@ -39,6 +39,14 @@ def test_nothing_is_drafted_within_the_budget(llama, drafted):
     assert not any(drafted)
 
 
+def test_drafting_stops_when_few_drafts_are_accepted(llama, drafted):
+    with llama.engine(POOR, **speculation()) as llm:
+        # The drafts know nothing of the bias.
+        generate(llm, random_prompts(900), tokens=30, logit_bias={5: 100})
+    assert all(drafted[:4])
+    assert not any(drafted[-10:])
+
+
 def test_sampled_tokens_have_the_dense_distribution_only_if_they_are_verified(llama):
     (prompt,), draws = random_prompts(641), 96
 

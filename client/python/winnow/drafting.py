@@ -11,6 +11,8 @@ from winnow.selection import Selection
 
 # What each further token adds to the cost of the exact pass, as a share of a dense step.
 _VERIFYING_COST = 0.02
+# On a CPU attention is bound by arithmetic, so it also adds this share of a dense step's attention.
+_CPU_VERIFYING_COST = 0.25
 # Before any evidence, drafts are taken to have been accepted and rejected this often.
 _PRIOR_ACCEPTED, _PRIOR_REJECTED = 3.8, 0.2
 # Evidence fades by this much in each round, so that drafting that has stopped is tried again.
@@ -36,6 +38,7 @@ class Pace:
         self, model: torch.nn.Module, layers: Iterable[CachedLayer], selection: Selection | None
     ) -> None:
         self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
+        self._extra_attention = _CPU_VERIFYING_COST if next(model.parameters()).is_cpu else 0
         self._plans = [(_plan(layer, selection), n) for layer, n in Counter(layers).items()]
         self._accepted = self._rejected = 0.0
 
@@ -50,7 +53,7 @@ class Pace:
         self._rejected *= _MEMORY
         accepted = self._accepted + _PRIOR_ACCEPTED
         chance = accepted / (accepted + self._rejected + _PRIOR_REJECTED)
-        cost = self._draft_cost(rows, length) + _VERIFYING_COST
+        cost = self._draft_cost(rows, length)
 
         def speed(drafts: int) -> float:
             return sum(chance**nth for nth in range(drafts + 1)) / (1 + drafts * cost)
@@ -58,13 +61,13 @@ class Pace:
         return max(range(max(0, most) + 1), key=speed)
 
     def _draft_cost(self, rows: int, length: int) -> float:
-        """As a share of a dense step."""
-        sparse = dense = self._weight_bytes
+        """With that of verifying it, as a share of a dense step."""
+        draft = dense = float(self._weight_bytes)
         for plan, layers in self._plans:
             bytes_read, dense_bytes, *_ = plan._native().traffic_at(length)
-            sparse += rows * layers * bytes_read
+            draft += rows * layers * (bytes_read + self._extra_attention * dense_bytes)
             dense += rows * layers * dense_bytes
-        return sparse / dense
+        return draft / dense + _VERIFYING_COST
 
 
 def _plan(layer: CachedLayer, selection: Selection | None) -> paged.Plan:
