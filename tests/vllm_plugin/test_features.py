@@ -15,6 +15,12 @@ def test_prompts_in_chunks_beside_generated_tokens(model_of, model_type):
         model.check_greedy(generate(llm, random_prompts(1, 60, 300, 129)))
 
 
+def test_layers_that_share_keys_may_skip_a_prompt(model_of):
+    model = model_of("gemma3n_text")
+    with model.engine(kv_sharing_fast_prefill=True) as llm:
+        model.check_greedy(generate(llm, random_prompts(60, 300)))
+
+
 def test_a_last_chunk_of_one_token_is_exact(llama):
     with llama.engine(SMALL_BUDGET, max_num_batched_tokens=256) as llm:
         errors = llama.errors(generate(llm, random_prompts(513), tokens=2))

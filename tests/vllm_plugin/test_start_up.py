@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import pytest
+import vllm
 from engines import generate, random_prompts
 
 import winnow
+from winnow.vllm.refusals import check_engine
 
 VERIFIED = {"speculative_config": {"method": "winnow", "num_speculative_tokens": 2}}
 
@@ -48,6 +50,15 @@ def test_refusals(model_of, model_type, options, cause):
     errors = ValueError, winnow.InvalidArgumentError
     with pytest.raises(errors, match=cause), model_of(model_type).engine(**options):
         pass
+
+
+def test_pipeline_parallelism_is_refused(llama):
+    """The check is called directly, since such an engine would raise in other processes."""
+    config = vllm.EngineArgs(llama.path, skip_tokenizer_init=True).create_engine_config()
+    check_engine(config)
+    config.parallel_config.pipeline_parallel_size = 2
+    with pytest.raises(winnow.InvalidArgumentError, match="pipeline parallelism"):
+        check_engine(config)
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,15 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import AttentionImpl, AttentionType, MLAAttentionImpl
 
-from winnow.vllm import scales
 from winnow.vllm.batches import Batch
+from winnow.vllm.model import watch_construction
 from winnow.vllm.refusals import check_engine, refuse
 from winnow.vllm.settings import read_settings
 
 
 class LayerAttention(AttentionImpl):
-    """
+    """One layer's settings. The batch does the work.
+
     Attributes:
         logits: What `paged.attend` is told of them.
         channel_scales: None until they are found, and always in a draft model.
@@ -51,7 +52,7 @@ class LayerAttention(AttentionImpl):
                 **{f"attention with {name}": value is not None for name, value in others.items()},
             }
         )
-        scales.watch_construction()
+        watch_construction()
 
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads
         self.head_size, self.scale, self.kv_cache_dtype = head_size, scale, kv_cache_dtype
@@ -99,14 +100,15 @@ class LatentAttention(LayerAttention, MLAAttentionImpl):
         config = get_current_vllm_config()
         # That fusion writes to the cache by itself, in vLLM's layout.
         config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False
-        self._most_tokens = config.scheduler_config.max_num_batched_tokens
-        if speculation := config.speculative_config:
-            drafting_slots = speculation.max_num_new_slots_for_drafting
-            self._most_tokens += drafting_slots * config.scheduler_config.max_num_seqs
+        scheduler, speculation = config.scheduler_config, config.speculative_config
+        drafting_slots = speculation.max_num_new_slots_for_drafting if speculation else 0
+        tokens = scheduler.max_num_batched_tokens + drafting_slots * scheduler.max_num_seqs
+        kind = config.model_config.dtype, config.device_config.device
+        self._new_keys = _key_buffer(tokens, self.head_size, *kind)
 
     def do_kv_cache_update(self, kv_c_normed: Tensor, k_pe: Tensor, *others: Any) -> None:
         """This call has no tables, so it only leaves the keys where `forward_mqa` finds them."""
-        keys = self._new_keys(kv_c_normed)[:, 0]
+        keys = self._new_keys[: len(k_pe), 0]
         torch.cat([kv_c_normed, k_pe.flatten(1)], dim=1, out=keys)
 
     def forward_mqa(
@@ -114,12 +116,8 @@ class LatentAttention(LayerAttention, MLAAttentionImpl):
     ) -> tuple[Tensor, None]:
         q = torch.cat(q, dim=2) if isinstance(q, tuple) else q
         output = q.new_empty(*q.shape[:2], layer.kv_lora_rank)
-        attn_metadata.attend(layer, q, [self._new_keys(q)], output)
+        attn_metadata.attend(layer, q, [self._new_keys], output)
         return output, None
-
-    def _new_keys(self, tokens: Tensor) -> Tensor:
-        buffer = _key_buffer(self._most_tokens, self.head_size, tokens.dtype, tokens.device)
-        return buffer[: len(tokens)]
 
 
 @functools.cache

@@ -23,6 +23,7 @@ from winnow import paged
 from winnow.selection import DENSE
 from winnow.vllm import scales
 from winnow.vllm.layout import PAGE_TOKENS, view_pages
+from winnow.vllm.model import layers_like
 from winnow.vllm.refusals import check_layer, refuse
 from winnow.vllm.settings import read_settings
 from winnow.vllm.speculation import is_verified
@@ -35,6 +36,30 @@ class _Part:
     tokens: slice
     tensors: tuple[Tensor, Tensor, Tensor]
     options: dict[str, Any]
+
+    @staticmethod
+    def of(
+        common: CommonAttentionMetadata,
+        begin: int,
+        end: int,
+        prompts: Tensor | None,
+        **options: Any,
+    ) -> "_Part":
+        starts, own = common.query_start_loc_cpu[begin : end + 1].numpy(), slice(begin, end)
+        query_starts = common.query_start_loc[begin : end + 1]
+        tensors = (
+            common.block_table_tensor[own, : cdiv(common.max_seq_len, PAGE_TOKENS)],
+            common.seq_lens[own],
+            query_starts - int(starts[0]) if begin > 0 else query_starts,
+        )
+        # The last part has the padding, and the bound that holds for every replay of a graph.
+        is_last = end == common.num_reqs
+        tokens = slice(int(starts[0]), common.num_actual_tokens if is_last else int(starts[-1]))
+        options["max_query_tokens"] = int(
+            common.max_query_len if is_last else np.diff(starts).max()
+        )
+        options["prompts"] = None if prompts is None else prompts[own]
+        return _Part(tokens, tensors, options)
 
     def plan(self, layer: Any, pages: paged.Pages) -> paged.Plan:
         """The first layer of a forward pass makes it, so a CUDA graph holds the planning too."""
@@ -100,8 +125,8 @@ class BatchBuilder(AttentionMetadataBuilder):
         if is_verified(vllm_config):
             self._selection = DENSE  # Only the drafts select.
         self._all_layers = vllm_config.compilation_config.static_forward_context
-        for name in layer_names:
-            check_layer(self._all_layers[name])
+        for layer in layers_like(self._all_layers[layer_names[0]], self._all_layers.values()):
+            check_layer(layer)
         self._layer_numbers = {name: number for number, name in enumerate(self._all_layers)}
         self._views: dict[str, tuple[Tensor, paged.Pages]] = {}
         # A CUDA graph reads this, since it also serves a prompt's last chunk of one token.
@@ -115,33 +140,36 @@ class BatchBuilder(AttentionMetadataBuilder):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> Batch:
-        common, count = common_attn_metadata, common_attn_metadata.num_reqs
+        common = common_attn_metadata
         refuse({"attention that is not causal": common.causal is not True})
         self._update_scales()
-
-        # vLLM puts long runs last. Prompts there get a plan of their own, which selects nothing.
-        if common.is_prefilling is None:
-            generating, prompts = 0, torch.ones_like(common.seq_lens, dtype=torch.bool)
-        else:
-            flags = np.zeros(count, dtype=np.bool_)
-            flags[: len(common.is_prefilling)] = common.is_prefilling[:count]
-            generating = len(np.trim_zeros(~flags, "b"))
-            prompts = async_tensor_h2d(flags, out=self._prompts[:count])
-        first = _part(common, 0, generating, prompts, selection=self._selection)
-        last = _part(common, generating, count, prompts, selection=DENSE, prefill=self._prefill)
-
-        tokens = common.num_actual_tokens
         return Batch(
-            parts=[*first, *last],
+            parts=self._parts(common),
             pages_of=self._pages_of,
             layer_numbers=self._layer_numbers,
-            num_actual_tokens=tokens,
-            num_decode_tokens=tokens,
-            num_decodes=count,
+            num_actual_tokens=common.num_actual_tokens,
+            num_decode_tokens=common.num_actual_tokens,
+            num_decodes=common.num_reqs,
         )
 
     def update_draft_decode_metadata(self, metadata: Batch) -> None:
         """Each forward pass plans anew from vLLM's tensors, so there is nothing to update."""
+
+    def _parts(self, common: CommonAttentionMetadata) -> list[_Part]:
+        """vLLM puts long runs last. Prompts there get their own plan, which selects nothing."""
+        count = common.num_reqs
+        if common.is_prefilling is None:  # Any token may be a prompt's.
+            return [_Part.of(common, 0, count, None, selection=DENSE)]
+        flags = np.zeros(count, dtype=np.bool_)
+        flags[: len(common.is_prefilling)] = common.is_prefilling[:count]
+        prompts = async_tensor_h2d(flags, out=self._prompts[:count])
+        cut, parts = len(np.trim_zeros(~flags, "b")), []
+        if cut > 0:
+            parts.append(_Part.of(common, 0, cut, prompts, selection=self._selection))
+        if cut < count:
+            reads = {"selection": DENSE, "prefill": self._prefill}
+            parts.append(_Part.of(common, cut, count, prompts, **reads))
+        return parts
 
     def _update_scales(self) -> None:
         layer = self._all_layers[self.layer_names[0]]
@@ -157,23 +185,3 @@ class BatchBuilder(AttentionMetadataBuilder):
             pages = view_pages(layer.kv_cache, spec, value_dim, layer.act_dtype, own_scales)
             self._views[layer.layer_name] = layer.kv_cache, pages
         return pages
-
-
-def _part(
-    common: CommonAttentionMetadata, begin: int, end: int, prompts: Tensor, **options: Any
-) -> list[_Part]:
-    """Of the sequences from `begin` up to `end`, if there are any."""
-    if begin == end:
-        return []
-    starts, own = common.query_start_loc_cpu[begin : end + 1].numpy(), slice(begin, end)
-    query_starts = common.query_start_loc[begin : end + 1]
-    tensors = (
-        common.block_table_tensor[own, : cdiv(common.max_seq_len, PAGE_TOKENS)],
-        common.seq_lens[own],
-        query_starts - int(starts[0]) if begin > 0 else query_starts,
-    )
-    is_last = end == common.num_reqs
-    tokens = slice(int(starts[0]), common.num_actual_tokens if is_last else int(starts[-1]))
-    most_tokens = common.max_query_len if is_last else np.diff(starts).max()
-    options |= {"prompts": prompts[own], "max_query_tokens": max(1, int(most_tokens))}
-    return [_Part(tokens, tensors, options)]

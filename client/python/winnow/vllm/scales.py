@@ -3,66 +3,31 @@
 import contextlib
 import functools
 import inspect
-import weakref
 from collections.abc import Callable
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from torch.overrides import TorchFunctionMode
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import MLAAttention
-from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.utils.math_utils import cdiv
 
 from winnow import paged
 from winnow.selection import DENSE
 from winnow.vllm.layout import PAGE_TOKENS
+from winnow.vllm.model import layers_like, model_around, run_model
 from winnow.vllm.refusals import refuse
 
 _TOKENS = 1024
-
-_models: weakref.WeakSet[Module] = weakref.WeakSet()
-
-
-@functools.cache
-def watch_construction() -> None:
-    """vLLM shows a back end its layers, but never the model. This notes those being built."""
-
-    def note(parent: Module, name: str, child: Module | None) -> None:
-        if hasattr(type(parent), "compute_logits"):
-            _models.add(parent)
-
-    torch.nn.modules.module.register_module_module_registration_hook(note)
-
-
-def _model_around(layer: Module) -> Module:
-    """The outermost, since a multimodal model holds a language model."""
-    holders = [model for model in _models if layer in model.modules()]
-    refuse({"a model that generates no text": not holders})
-    return max(holders, key=lambda model: len(list(model.modules())))
-
-
-def run_model(model: Any, config: VllmConfig, ids: Tensor, positions: Tensor) -> Tensor:
-    """The hidden states of text, from arguments of the kinds that vLLM compiled the model for."""
-    kind = config.model_config
-    embedded = kind.supports_multimodal_inputs or kind.enable_prompt_embeds
-    hidden: Tensor = model(
-        input_ids=ids if not embedded or requires_raw_input_tokens(model) else None,
-        positions=positions,
-        inputs_embeds=model.embed_input_ids(ids) if embedded else None,
-        intermediate_tensors=None,
-    )
-    return hidden
 
 
 @torch.inference_mode()
 def find(layer: Any, config: VllmConfig, device: torch.device) -> None:
     """For all of Winnow's layers in this one's model. All ranks must call it together."""
-    model, kind = _model_around(layer), config.model_config
+    model, kind = model_around(layer), config.model_config
     count = min(_TOKENS, kind.max_model_len, config.scheduler_config.max_num_batched_tokens)
     seeded = torch.Generator().manual_seed(0)
     ids = torch.randint(kind.get_vocab_size(), (count,), generator=seeded, device="cpu").to(device)
@@ -70,10 +35,7 @@ def find(layer: Any, config: VllmConfig, device: torch.device) -> None:
     if kind.uses_mrope:
         positions = positions.repeat(kind.mrope_num_dims, 1)
 
-    survey = _Survey()
-    layers: list[Any] = [
-        one for one in model.modules() if type(getattr(one, "impl", None)) is type(layer.impl)
-    ]
+    survey, layers = _Survey(), layers_like(layer, model.modules())
     with contextlib.ExitStack() as stack:
         for one in layers:
             stack.enter_context(patch.object(one, "forward", functools.partial(survey.run, one)))

@@ -20,8 +20,8 @@ from vllm.v1.worker.gpu.spec_decode.speculator import DraftModelSpeculator
 
 from winnow.drafting import CachedLayer, Pace
 from winnow.vllm.attention import LayerAttention
+from winnow.vllm.model import run_model
 from winnow.vllm.refusals import refuse
-from winnow.vllm.scales import run_model
 from winnow.vllm.settings import read_settings
 
 _SUBJECT = 'The speculative method "winnow"'
