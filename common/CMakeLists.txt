@@ -1,6 +1,7 @@
 add_library(common INTERFACE)
 target_sources(common INTERFACE FILE_SET HEADERS
-  FILES winnow/admin.h winnow/dtype.h winnow/representation.h winnow/results.h winnow/selection.h
+  FILES winnow/admin.h winnow/dtype.h winnow/page_spec.h
+        winnow/representation.h winnow/results.h winnow/selection.h
         winnow/status.h winnow/status_macros.h winnow/tensor.h)
 target_compile_features(common INTERFACE cxx_std_20)
 target_link_libraries(common INTERFACE absl::statusor absl::str_format absl::strings)

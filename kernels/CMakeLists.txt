@@ -5,6 +5,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(kernels STATIC
   channel_spreads.cc settings.cc
   paged/arrays.cc paged/bounds.cc paged/pages.cc paged/plan.cc paged/scales.cc paged/step.cc
+  paged/remote/calls.cc paged/remote/relay.cc
   cpu/append.cc cpu/attend.cc cpu/choose_bands.cc cpu/estimate.cc cpu/fetch.cc cpu/kernels.cc cpu/represent.cc
   cpu/sample.cc cpu/score.cc cpu/select.cc cpu/simd.cc cpu/weigh.cc)
 add_library(winnow::kernels ALIAS kernels)
@@ -14,7 +15,7 @@ set_source_files_properties(cpu/estimate.cc cpu/simd.cc PROPERTIES SKIP_UNITY_BU
 target_sources(kernels PUBLIC FILE_SET HEADERS FILES winnow/paged.h)
 target_include_directories(kernels PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(kernels
-  PUBLIC common absl::inlined_vector PRIVATE hwy::hwy OpenMP::OpenMP_CXX)
+  PUBLIC common absl::inlined_vector PRIVATE absl::synchronization hwy::hwy OpenMP::OpenMP_CXX)
 install(TARGETS kernels EXPORT winnow-kernels FILE_SET HEADERS)
 
 # The sparse operators, which only the server runs.
@@ -32,13 +33,14 @@ if(NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
-target_sources(kernels PRIVATE cuda/kernel_list.cc cuda/kernels.cc cuda/stream.cc cuda/tuning.cc)
-target_link_libraries(kernels PRIVATE absl::flat_hash_map absl::node_hash_map absl::synchronization)
+target_sources(kernels PRIVATE cuda/kernel_list.cc cuda/kernels.cc cuda/relay_device.cc
+  cuda/stream.cc cuda/tuning.cc)
+target_link_libraries(kernels PRIVATE absl::flat_hash_map absl::node_hash_map)
 winnow_cuda_sources(kernels
   cuda/attend_narrow.cu cuda/attend_prefill.cu cuda/attend_wide.cu cuda/begin.cu cuda/choose_bands.cu cuda/copy_pages.cu cuda/draw.cu
   cuda/fetch.cu cuda/finish.cu cuda/measure_fixed.cu cuda/plan.cu cuda/sampled_step.cu
   cuda/score_sketches.cu cuda/score_summaries.cu cuda/select_blocks.cu cuda/set_weights.cu
-  cuda/sketch.cu cuda/summarize.cu cuda/weigh.cu)
+  cuda/relay.cu cuda/sketch.cu cuda/summarize.cu cuda/weigh.cu)
 winnow_cuda_sources(operator_kernels
   cuda/operators/block_matmul.cu cuda/operators/block_matvec.cu cuda/operators/block_means.cu
   cuda/operators/cluster.cu cuda/operators/products.cu cuda/operators/sampled_product.cu

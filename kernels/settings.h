@@ -9,6 +9,8 @@
 
 namespace winnow {
 
+inline constexpr int kMaxFirstHead = 1 << 30;
+
 absl::StatusOr<Geometry> MakeGeometry(const paged::PageSpec& spec);
 
 // What a call reports beside its output, which one method or the other cannot.

@@ -1,5 +1,5 @@
 # `messages` needs only Protobuf; `services` adds gRPC's stubs.
-set(services admin attention cache lane operators session)
+set(services admin attention cache lane operators pages session)
 foreach(name IN LISTS services ITEMS error export matrix stored tensor)
   list(APPEND protos ${CMAKE_CURRENT_SOURCE_DIR}/winnow/v1/${name}.proto)
   list(APPEND message_sources ${CMAKE_CURRENT_BINARY_DIR}/winnow/v1/${name}.pb.cc)

@@ -16,12 +16,15 @@ endif()
 
 add_library(engine STATIC
   cache/account.cc cache/arena.cc cache/layer.cc cache/page_table.cc cache/spares.cc
-  engine/admin.cc engine/attention.cc engine/auditor.cc engine/audits.cc engine/batch.cc engine/caches.cc
+  engine/admin.cc engine/attention.cc engine/auditor.cc engine/audits.cc engine/caches.cc
   engine/check.cc engine/draft.cc engine/engine.cc engine/handles.cc engine/launch.cc
   engine/host_memory.cc engine/layer_scales.cc engine/quota.cc engine/scale_learner.cc
   engine/line.cc engine/named_reads.cc engine/options.cc engine/pipeline.cc engine/querier.cc
   engine/querier_reply.cc engine/querier_stage.cc engine/query_plan.cc engine/reads.cc
   engine/region.cc engine/scheduler.cc engine/sequences.cc engine/state.cc engine/writer.cc
+  engine/geometry_request.cc engine/row_writer.cc engine/sequence_batch.cc
+  engine/pages/allocate.cc engine/pages/allocated_pages.cc engine/pages/copy.cc
+  engine/pages/pending_copies.cc engine/pages/plan.cc engine/pages/step.cc
   engine/operators/caller.cc engine/operators/clusters.cc engine/operators/index.cc
   engine/operators/layout.cc engine/operators/matrix.cc engine/operators/matrix_contents.cc
   engine/operators/matrix_moves.cc engine/operators/matrix_products.cc engine/operators/pairs.cc
@@ -34,7 +37,7 @@ target_link_libraries(engine PUBLIC
 
 add_library(methods STATIC
   messages/admin.cc messages/attention.cc messages/caches.cc messages/execute.cc messages/limits.cc
-  messages/matrices.cc messages/operators.cc messages/sequences.cc)
+  messages/matrices.cc messages/operators.cc messages/pages.cc messages/sequences.cc)
 target_compile_definitions(methods PUBLIC WINNOW_VERSION="${PROJECT_VERSION}")
 target_link_libraries(methods PUBLIC engine messages)
 

@@ -52,7 +52,7 @@ void ExitIfFailed(const Engine& engine) {
 
 void ExpireLeases(Engine& engine) {
   if (const int64_t expired = engine.ExpireLeases(); expired > 0) {
-    spdlog::info("released {} sequences and stored objects whose leases ended", expired);
+    spdlog::info("released {} sequences, pages and stored objects whose leases ended", expired);
   }
 }
 
@@ -97,7 +97,9 @@ void DrainFor(Engine& engine, const ProcessOptions& options) {
   spdlog::info("draining {} sequences, for at most {} seconds", engine.usage().sequences,
                options.drain_timeout.count());
   AwaitSignal(options, [&, start = Clock::now()] {
-    return engine.usage().sequences == 0 || Clock::now() - start >= options.drain_timeout;
+    const Usage left = engine.usage();
+    return left.sequences + left.allocated_bytes == 0 ||
+           Clock::now() - start >= options.drain_timeout;
   });
 }
 

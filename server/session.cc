@@ -92,8 +92,9 @@ class Session {
       return Invalid("parts is %d, and must be 0 except for an Append without chunks",
                      request.parts());
     }
-    if (request.has_output_offset() && !request.has_step() && !request.has_attend()) {
-      return Invalid("output_offset is only for Attend and Step");
+    if (request.has_output_offset() && !request.has_step() && !request.has_attend() &&
+        !request.has_step_pages()) {
+      return Invalid("output_offset is only for Attend, Step and StepPages");
     }
     return absl::OkStatus();
   }

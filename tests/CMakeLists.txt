@@ -20,8 +20,8 @@ target_link_libraries(winnow-tests PRIVATE flags process GTest::gmock_main)
 gtest_discover_tests(winnow-tests PROPERTIES TIMEOUT 120)
 
 # With every object of both sides, so that anything that both define fails to link.
-add_executable(winnow-one-program-test cpp/one_program_test.cc)
-target_link_libraries(winnow-one-program-test PRIVATE process winnow::client GTest::gtest_main)
+add_executable(winnow-one-program-test cpp/one_program_test.cc cpp/relay_test.cc)
+target_link_libraries(winnow-one-program-test PRIVATE process winnow::client GTest::gmock_main)
 target_link_options(winnow-one-program-test PRIVATE LINKER:--whole-archive
   $<TARGET_FILE:client> $<TARGET_FILE:kernels> $<TARGET_FILE:engine> $<TARGET_FILE:methods>
   $<TARGET_FILE:transports> $<TARGET_FILE:process> LINKER:--no-whole-archive)

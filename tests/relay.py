@@ -12,6 +12,7 @@ class Relay:
     Attributes:
         lose_a_reply: Hang up in place of passing on the next reply.
         delay: Hold the next request or reply back for this many seconds.
+        bytes_sent: All that has gone to the server.
     """
 
     def __init__(self, address):
@@ -20,7 +21,7 @@ class Relay:
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         self.lose_a_reply = False
-        self.delay = 0
+        self.delay = self.bytes_sent = 0
         threading.Thread(target=self.accept, daemon=True).start()
 
     def accept(self):
@@ -40,6 +41,7 @@ class Relay:
                 if len(data) > 500 and self.delay:
                     delay, self.delay = self.delay, 0
                     time.sleep(delay)
+                self.bytes_sent += 0 if is_reply else len(data)
                 sink.sendall(data)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -45,6 +45,13 @@ def test_the_librarys_page_runs():
     assert names["out"].isfinite().all()
 
 
+def test_the_page_on_remote_pages_runs(server):
+    text = (ROOT / "docs/remote-pages.md").read_text().replace("127.0.0.1:50051", server.address)
+    names = {}
+    exec(*re.findall(r"```python\n(.*?)```", text, re.DOTALL), names)
+    assert names["out"].isfinite().all()
+
+
 def test_the_demo_needs_no_pytorch():
     program = "import sys; sys.modules['torch'] = None; from winnow.cli import main; main()"
     output = output_of(sys.executable, "-c", program, "demo", "--tokens=20000")

@@ -3,7 +3,8 @@ add_library(client STATIC
   connection.cc convert.cc exporter.cc files.cc fleet.cc grpc_call.cc grpc_session.cc importer.cc
   lane_session.cc leases.cc matrix.cc matrix_file.cc merge.cc move.cc operator_call.cc operators.cc
   placement.cc remote_sequence.cc safetensors.cc sequence.cc sequence_file.cc server.cc
-  size_check.cc split.cc waiter.cc)
+  size_check.cc split.cc waiter.cc
+  pages/allocate.cc pages/front_end.cc pages/page_session.cc pages/plan_slots.cc)
 add_library(winnow::client ALIAS client)
 target_sources(client PUBLIC FILE_SET HEADERS
   FILES winnow/client.h winnow/matrix.h winnow/operators.h winnow/types.h)

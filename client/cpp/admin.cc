@@ -32,6 +32,7 @@ ServerStatus SumOf(std::span<const client::Answer> answers) {
     sum.sequences += one.sequences();
     sum.host_total_bytes += one.host_total_bytes();
     sum.host_free_bytes += one.host_free_bytes();
+    sum.allocated_bytes += one.allocated_bytes();
     sum.draining &= one.draining();
   }
   return sum;

@@ -55,6 +55,13 @@ void GatherPart(const Bulk& bulk, int64_t first, int64_t count, char* to) {
 }  // namespace
 
 size_t Bulk::Place(std::span<std::byte> region, v1::SessionRequest& request) const {
+  if (parcel != nullptr && parcel == region.data()) {
+    for (const auto& [view, tensor, bytes, rows] : entries()) {
+      if (bytes > 0) tensor->set_offset(static_cast<const std::byte*>(view->data) - parcel);
+    }
+    if (output_bytes > 0) request.set_output_offset(output_offset);
+    return 0;
+  }
   int64_t total = output_bytes;
   for (const Entry& entry : entries()) total += Padded(entry.bytes);
   const bool fits = total <= std::ssize(region);
@@ -81,9 +88,9 @@ void Bulk::Reclaim(std::span<std::byte> region, v1::SessionRequest& request) con
 
 // Tensors of the wrong shapes go whole, for the server to say what is wrong with them.
 bool Bulk::in_parts() const {
-  return q.view == nullptr && std::cmp_greater(k.bytes + v.bytes, wire::kLargestWholeMessage) &&
-         k.rows > 0 && (v.view == nullptr || v.rows == k.rows) &&
-         TokenBytes(*this) <= kSmallPartBytes;
+  return parcel == nullptr && q.view == nullptr &&
+         std::cmp_greater(k.bytes + v.bytes, wire::kLargestWholeMessage) && k.rows > 0 &&
+         (v.view == nullptr || v.rows == k.rows) && TokenBytes(*this) <= kSmallPartBytes;
 }
 
 int64_t Bulk::PartsOn(const Session& session) const {
@@ -105,12 +112,17 @@ absl::Status Bulk::SendParts(Session& session, const Patience& patience) const {
   return absl::OkStatus();
 }
 
-absl::Status TakeOutput(std::span<std::byte> region, v1::SessionResponse& response) {
+absl::Status Bulk::TakeOutput(std::span<std::byte> region, v1::SessionResponse& response) const {
   v1::Tensor* output = wire::OutputOf(response);
   if (output == nullptr) return absl::OkStatus();
-  if (response.payload().empty()) return MoveIn(region, *output);
-  output->set_data(std::move(*response.mutable_payload()));
-  return absl::OkStatus();
+  if (parcel != nullptr && parcel == region.data()) return absl::OkStatus();
+  if (response.payload().empty()) {
+    WINNOW_RETURN_IF_ERROR(MoveIn(region, *output));
+  } else {
+    output->set_data(std::move(*response.mutable_payload()));
+  }
+  if (parcel == nullptr) return absl::OkStatus();
+  return Unpack(*output, "output", {parcel + output_offset, static_cast<size_t>(output_bytes)});
 }
 
 }  // namespace winnow::client

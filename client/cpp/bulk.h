@@ -23,6 +23,10 @@ struct Bulk {
   Entry v;
   Entry q;
   int64_t output_bytes = 0;
+  // If set, the views lie in this memory, and the output goes there too, at `output_offset`.
+  // Nothing is copied if it is a session's region.
+  std::byte* parcel = nullptr;
+  int64_t output_offset = 0;
 
   std::array<Entry, 3> entries() const { return {k, v, q}; }
 
@@ -36,10 +40,9 @@ struct Bulk {
   bool in_parts() const;
   int64_t PartsOn(const Session& session) const;
   absl::Status SendParts(Session& session, const Patience& patience) const;
-};
 
-// Moves the data of a reply's output from the region, or the payload, into the message, if it is
-// there.
-absl::Status TakeOutput(std::span<std::byte> region, v1::SessionResponse& response);
+  // Moves the data of a reply's output to the parcel, or else into the message.
+  absl::Status TakeOutput(std::span<std::byte> region, v1::SessionResponse& response) const;
+};
 
 }  // namespace winnow::client

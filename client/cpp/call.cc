@@ -23,7 +23,8 @@ void Call::Start() {
   const double micros = waiter_.emplace(*connection_, effort_).timeout().count() * 1e6;
   request.set_id(connection_->NextId());
   request.set_timeout_micros(static_cast<uint64_t>(std::min(micros, 1e18)));
-  sent_ = Open(Clock::time_point::max());
+  if (own_session != nullptr) session_ = std::move(*own_session);
+  sent_ = session_ != nullptr ? waiter_->Check() : Open(Clock::time_point::max());
   if (!bulk.in_parts()) {
     used_ = bulk.Place(sent_.ok() ? session_->region() : std::span<std::byte>(), request);
   }
@@ -78,7 +79,11 @@ absl::StatusOr<v1::SessionResponse> Call::ReceiveOrRetry() {
     v1::SessionResponse response;
     absl::Status status = sent_.ok() ? Receive(response) : sent_;
     if (status.ok()) {
-      connection_->Return(effort_, std::move(session_));
+      if (own_session != nullptr && !first_failure) {
+        *own_session = std::move(session_);
+      } else {
+        connection_->Return(effort_, std::move(session_));
+      }
       connection_->lost = false;
       connection_->draining = response.draining();
       if (response.has_error()) return wire::FromError(response.error());
@@ -143,7 +148,7 @@ absl::Status Call::Receive(v1::SessionResponse& response) {
     WINNOW_RETURN_IF_ERROR(
         wire::AttachChunk(next.chunk(), response, [](int64_t) { return absl::OkStatus(); }));
   }
-  return TakeOutput(session_->region(), response);
+  return bulk.TakeOutput(session_->region(), response);
 }
 
 }  // namespace winnow::client

@@ -39,6 +39,8 @@ class Call {
   v1::SessionRequest request;  // It is emptied when the call ends.
   Bulk bulk;
   std::function<void(const v1::SessionRequest&)> on_success;  // May be null.
+  // If set, the first try takes this session, and puts it back if it answers.
+  std::unique_ptr<Session>* own_session = nullptr;
 
  private:
   using Clock = Waiter::Clock;

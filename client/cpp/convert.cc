@@ -159,6 +159,15 @@ AttentionResult Take(v1::AttentionResult& result) {
           .weights = TakeIfSet(*result.mutable_weights())};
 }
 
+absl::Status Unpack(const v1::Tensor& tensor, absl::string_view field, std::span<std::byte> to) {
+  if (tensor.data().size() != to.size()) {
+    return absl::DataLossError(absl::StrFormat("the server's %s has %d bytes, and must have %d",
+                                               field, tensor.data().size(), to.size()));
+  }
+  std::ranges::copy(std::as_bytes(std::span(tensor.data())), to.begin());
+  return absl::OkStatus();
+}
+
 CacheInfo Decode(const v1::Cache& cache) {
   const v1::CacheSpec& in = cache.spec();
   CacheSpec spec = {.layers = in.layers(),

@@ -35,6 +35,9 @@ Tensor Take(v1::Tensor& tensor);
 std::optional<Tensor> TakeIfSet(v1::Tensor& tensor);
 AttentionResult Take(v1::AttentionResult& result);
 
+// Copies the data of a reply's tensor, which must fill `to`.
+absl::Status Unpack(const v1::Tensor& tensor, absl::string_view field, std::span<std::byte> to);
+
 CacheInfo Decode(const v1::Cache& cache);
 
 }  // namespace winnow::client

@@ -176,12 +176,24 @@ absl::StatusOr<std::vector<Answer>> Fleet::AskEach(const v1::SessionRequest& req
   return answers;
 }
 
+std::vector<std::shared_ptr<Server>> Fleet::known() {
+  absl::MutexLock lock(&mutex_);
+  std::vector<std::shared_ptr<Server>> servers;
+  for (const auto& [address, known] : known_) {
+    if (std::shared_ptr<Server> server = known.lock()) servers.push_back(std::move(server));
+  }
+  return servers;
+}
+
 void Fleet::Close() {
   if (!CheckNotForked().ok()) return;
-  absl::MutexLock lock(&mutex_);
-  closed_ = true;
-  for (const auto& [address, known] : known_) {
-    if (const std::shared_ptr<Server> server = known.lock()) server->leases.Stop();
+  {
+    absl::MutexLock lock(&mutex_);
+    closed_ = true;
+  }
+  for (const std::shared_ptr<Server>& server : known()) {
+    server->front_end.ReleaseAll();
+    server->leases.Stop();
   }
 }
 

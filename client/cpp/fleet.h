@@ -27,6 +27,8 @@ class Fleet {
   // Whether it is one node for good.
   bool fixed() const { return fixed_; }
   std::vector<std::shared_ptr<Server>> nodes() ABSL_LOCKS_EXCLUDED(mutex_);
+  // Those too that have left their names, and still hold something of this client's.
+  std::vector<std::shared_ptr<Server>> known() ABSL_LOCKS_EXCLUDED(mutex_);
   // The node for what has no sequence. Another takes its place once it is lost.
   std::shared_ptr<Server> home() ABSL_LOCKS_EXCLUDED(mutex_);
   // This fleet's own client of that node, if it has one.

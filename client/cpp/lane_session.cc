@@ -36,6 +36,7 @@ class LaneSession final : public Session {
   bool Readable() override { return end_->readable() || end_->abandoned(); }
 
   std::span<std::byte> region() override { return end_->region(); }
+  std::shared_ptr<std::byte> ShareRegion() override { return {end_, end_->region().data()}; }
   // Two must fit.
   int64_t part_bytes() const override {
     return std::min<int64_t>(std::bit_floor(end_->region().size()) / 2, 4 * kSmallPartBytes);
@@ -68,7 +69,7 @@ class LaneSession final : public Session {
 
   const Endpoint endpoint_;
   wire::Descriptor socket_;
-  std::unique_ptr<wire::LaneEnd> end_;
+  std::shared_ptr<wire::LaneEnd> end_;
   size_t part_offset_ = 0;
   Clock::time_point heard_;
 };

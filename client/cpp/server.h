@@ -5,6 +5,7 @@
 
 #include "call.h"
 #include "leases.h"
+#include "pages/front_end.h"
 
 namespace winnow::client {
 
@@ -22,6 +23,7 @@ class Server {
 
   const std::shared_ptr<Connection> connection;
   Leases leases{*connection};
+  FrontEnd front_end{connection, leases};
 
  private:
   explicit Server(std::shared_ptr<Connection> own) : connection(std::move(own)) {}

@@ -32,6 +32,8 @@ class Session {
 
   // Where the protocol's offsets point.
   virtual std::span<std::byte> region() = 0;
+  // For a lane, the region's first byte, which keeps it mapped also once the session has ended.
+  virtual std::shared_ptr<std::byte> ShareRegion() { return nullptr; }
   virtual int64_t part_bytes() const = 0;
   // Returns an offset in the region, where a part can be written while the one before it is on its
   // way.

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "exchange.h"
+#include "remote.h"
 
 namespace winnow::python {
 namespace {
@@ -72,6 +73,8 @@ paged::Pages ViewPages(Tensor keys, Tensor values, Tensor sketches, Tensor fp8_s
        static_cast<Representation>(representation)},
       ArrayOrNone(channel_scales, "channel_scales")));
 }
+
+paged::Pages ViewRemotePages(nb::handle remote) { return nb::cast<Remote>(remote).pages; }
 
 paged::Plan CreatePlan(const paged::Pages& pages, Tensor memory, int64_t sequences,
                        int64_t most_pages, int64_t q_heads, Maybe<int64_t> window,
@@ -158,6 +161,7 @@ NB_MODULE(_kernels, m) {
   Define(m, "sketch_bytes", SketchBytes);
   Define(m, "find_channel_scales", FindChannelScales);
   Define(m, "view_pages", ViewPages);
+  Define(m, "view_remote_pages", ViewRemotePages);
   Define(m, "create_plan", CreatePlan);
   Define(m, "fill_plan", FillPlan);
   Define(m, "append", Append);

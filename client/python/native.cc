@@ -2,6 +2,7 @@
 #include "absl/synchronization/mutex.h"
 #include "casters.h"
 #include "files.h"
+#include "remote.h"
 #include "winnow/client.h"
 
 namespace winnow::python {
@@ -95,6 +96,9 @@ void BindOptions(nb::module_& m) {
       .def_ro("fp8", &CacheSpec::fp8)
       .def_ro("host", &CacheSpec::host)
       .def_ro("hot_tokens", &CacheSpec::hot_tokens);
+  nb::class_<paged::PageSpec>(m, "PageSpec")
+      .def(nb::init<int64_t, int64_t, DType, int64_t, bool, bool, int64_t, int64_t,
+                    Representation>());
   nb::enum_<Selection::Method>(m, "Method", nb::is_arithmetic())
       .value("sample", Selection::Method::kSample)
       .value("blocks", Selection::Method::kBlocks);
@@ -159,7 +163,8 @@ void BindResults(nb::module_& m) {
       .def_ro("sequences", &ServerStatus::sequences)
       .def_ro("host_total_bytes", &ServerStatus::host_total_bytes)
       .def_ro("host_free_bytes", &ServerStatus::host_free_bytes)
-      .def_ro("draining", &ServerStatus::draining);
+      .def_ro("draining", &ServerStatus::draining)
+      .def_ro("allocated_bytes", &ServerStatus::allocated_bytes);
   nb::class_<Node>(m, "Node")
       .def_ro("address", &Node::address)
       .def_ro("status", &Node::status)
@@ -222,7 +227,14 @@ void BindClient(nb::module_& m) {
       .def("step_async", OnBatch(&Cache::StepAsync));
   BindFuture<AppendFuture>(m, "AppendFuture");
   BindFuture<AttentionFuture>(m, "AttentionFuture");
+  nb::class_<Remote>(m, "RemotePages").doc() = "One layer's pages on a server.";
   nb::class_<Client>(m, "Client")
+      .def("allocate_pages",
+           [](const Client& self, const paged::PageSpec& spec, int64_t count,
+              const Maybe<TensorView>& scales) {
+             return Remote{Wait([&] { return self.AllocatePages(spec, count, scales); })};
+           })
+      .def("check", Blocking(&Client::Check))
       .def("declare_cache", Blocking(&Client::DeclareCache))
       .def("open_cache", Blocking(&Client::OpenCache))
       .def("list_caches", Blocking(&Client::ListCaches))

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/element.h"

@@ -4,6 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/on_device.h"
 #include "kernels/device_kernels.h"
 #include "winnow/status_macros.h"
 
@@ -15,25 +16,6 @@ namespace {
 // tokens, no query of the same call needs the units that they complete.
 constexpr int MostWrittenUnscored(const Geometry& g, const Bounds& bounds) {
   return g.sketched() && bounds.most_stripes == 0 ? 16 : 1;
-}
-
-// The current device belongs to the caller's thread, and is left as it was found.
-template <typename Body>
-absl::Status OnDevice(int ordinal, const Body& body) {
-  int current = ordinal;
-  cudaGetDevice(&current);
-  if (current == ordinal || cudaSetDevice(ordinal) == cudaSuccess) body();
-  if (current != ordinal) cudaSetDevice(current);
-  const cudaError_t error = cudaGetLastError();
-  if (error == cudaSuccess || error == cudaErrorNotReady) return absl::OkStatus();
-  return absl::InternalError(
-      absl::StrCat("cuda:", ordinal, " failed: ", cudaGetErrorString(error)));
-}
-
-bool IsCapturing(cudaStream_t stream) {
-  cudaStreamCaptureStatus status{};
-  cudaStreamIsCapturing(stream, &status);
-  return status != cudaStreamCaptureStatusNone;
 }
 
 class Gpu final : public DeviceKernels {

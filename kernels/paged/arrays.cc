@@ -21,7 +21,7 @@ bool IsEmpty(const Array& array) { return std::ranges::count(array.shape, 0) > 0
 
 absl::Status CheckKind(const Array& array, const Wanted& wanted) {
   if (array.device != wanted.device) {
-    return Invalid("%s is on %s, and must be on %s, where the pages are", wanted.field,
+    return Invalid("%s is on %s, and must be on %s, like the rest of the call", wanted.field,
                    DeviceName(array.device), DeviceName(wanted.device));
   }
   if (array.dtype != wanted.dtype) {

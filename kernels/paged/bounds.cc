@@ -32,7 +32,7 @@ Bounds Plan::Impl::BoundsFor(int rows) const {
   if (selects() && batch.selector.samples) {
     bounds.most_stripes = batch.selector.StripesFor(g, {0, longest_view()}).count;
     work.scored = rows;
-    const bool few = (has_prompts ? run_tokens : average) <= kMostSpeculativeTokens;
+    const bool few = (options.has_prompts ? run_tokens : average) <= kMostSpeculativeTokens;
     bounds.fused = few && bounds.CanFuse(g, tiling, kScoringBytes);
   } else if (selects()) {
     const int reach = longest_view() + (batch.window > 0 ? run_tokens : 0);

@@ -12,21 +12,23 @@ struct Pages::Impl {
   int device;
   const DeviceKernels* kernels;
   ChannelScales channel_scales;
+  // If they are on a server, only their geometry and their count are here. In a plan, their device
+  // is that of its calls.
+  std::shared_ptr<RemotePages> remote;
 };
 
 struct Plan::Impl {
   Pages::Impl pages;  // Those that it was made with. Only their shape and device matter.
   EngineBatch batch;  // Without the tensors.
-  bool has_prompts;
-  bool dense;
-  int first_head;
+  PlanOptions options;
+  Address memory;
 
   // The most tokens that one query can see, and whether that is more than it may read.
   int longest_view() const;
   bool selects() const { return longest_view() > batch.selector.exact_tokens(); }
   // The most tokens that a selection reads, and the most that any query does.
   int most_selected() const { return batch.selector.BudgetFor(longest_view()); }
-  int most_read() const { return has_prompts ? longest_view() : most_selected(); }
+  int most_read() const { return options.has_prompts ? longest_view() : most_selected(); }
   // The most blocks that so many tokens of one view lie in.
   int BlocksFor(int tokens) const;
 

@@ -1,5 +1,6 @@
 #include "kernels/paged/arrays.h"
 #include "kernels/paged/impl.h"
+#include "kernels/paged/remote/calls.h"
 #include "kernels/settings.h"
 #include "winnow/status_macros.h"
 
@@ -64,6 +65,13 @@ absl::StatusOr<PageArray> TokenArray(const Array& array, const Wanted& wanted, i
 }  // namespace
 
 Pages::Pages(const Impl& impl) : impl_(std::make_shared<Impl>(impl)) {}
+
+Pages::Pages(std::shared_ptr<RemotePages> remote)
+    : Pages(Impl{.pool = {*MakeGeometry(remote->spec)},
+                 .count = static_cast<int>(remote->count),
+                 .device = kCpu,
+                 .kernels = &CpuKernels(),
+                 .remote = remote}) {}
 
 absl::StatusOr<int64_t> Pages::Bytes(const PageSpec& spec, int64_t count) {
   WINNOW_ASSIGN_OR_RETURN(const Geometry g, MakeGeometry(spec));
@@ -132,15 +140,17 @@ absl::StatusOr<Pages> Pages::View(const PageArrays& arrays,
 
 absl::Status Copy(const Pages& pages, const Array& source, const Array& target, void* stream) {
   const Pages::Impl& own = pages.impl();
+  const int device = own.remote != nullptr ? source.device : own.device;
   WINNOW_RETURN_IF_ERROR(
-      CheckRowMajor(source, {"source", own.device, DType::kInt32, {kAny}, "[pages]"}));
+      CheckRowMajor(source, {"source", device, DType::kInt32, {kAny}, "[pages]"}));
   WINNOW_RETURN_IF_ERROR(
-      CheckRowMajor(target, {"target", own.device, DType::kInt32, source.shape, "source's"}));
+      CheckRowMajor(target, {"target", device, DType::kInt32, source.shape, "source's"}));
   WINNOW_RETURN_IF_ERROR(CheckRange("the length of source", source.shape[0], 0, own.count));
-  return own.kernels->Copy(
-      {own.pool, own.count, static_cast<const int*>(source.data),
-       static_cast<const int*>(target.data), static_cast<int>(source.shape[0])},
-      stream);
+  const PageCopies copies = {own.pool, own.count, static_cast<const int*>(source.data),
+                             static_cast<const int*>(target.data),
+                             static_cast<int>(source.shape[0])};
+  if (own.remote != nullptr) return remote::Copy(*own.remote, copies, device, stream);
+  return own.kernels->Copy(copies, stream);
 }
 
 }  // namespace winnow::paged

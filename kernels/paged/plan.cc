@@ -1,5 +1,6 @@
 #include "kernels/paged/arrays.h"
 #include "kernels/paged/impl.h"
+#include "kernels/paged/remote/calls.h"
 #include "kernels/settings.h"
 #include "kernels/traffic.h"
 #include "winnow/status_macros.h"
@@ -24,7 +25,7 @@ absl::Status CheckOptions(const PlanOptions& options, const Geometry& g) {
     return Invalid("selection is a Prefill, which belongs in prefill");
   if (options.prefill && !options.has_prompts)
     return Invalid("prefill is given, and needs prompts");
-  return CheckRange("first_head", options.first_head, 0, std::numeric_limits<int>::max());
+  return CheckRange("first_head", options.first_head, 0, kMaxFirstHead);
 }
 
 }  // namespace
@@ -40,7 +41,8 @@ int64_t Plan::Bytes(const PlanOptions& options) {
 
 absl::StatusOr<Plan> Plan::Create(const Pages& pages, const PlanOptions& options,
                                   const Array& memory) {
-  const Pages::Impl& own = pages.impl();
+  Pages::Impl own = pages.impl();
+  if (own.remote != nullptr) own.device = memory.device;
   const Geometry& g = own.pool.geometry;
   WINNOW_RETURN_IF_ERROR(CheckOptions(options, g));
   WINNOW_ASSIGN_OR_RETURN(const Selector selector, MakeSelector(options.selection, g));
@@ -61,9 +63,8 @@ absl::StatusOr<Plan> Plan::Create(const Pages& pages, const PlanOptions& options
                 .for_prompts = for_prompts,
                 .planner = {g, own.kernels->ChooseTiling(g, q_heads / g.kv_heads, most_tokens)},
                 .plan = PlanMemory(base, options.sequences)},
-      .has_prompts = options.has_prompts,
-      .dense = options.selection.dense,
-      .first_head = static_cast<int>(options.first_head)});
+      .options = options,
+      .memory = base});
 }
 
 absl::Status Plan::Fill(const Batch& batch, void* stream) const {
@@ -80,7 +81,7 @@ absl::Status Plan::Fill(const Batch& batch, void* stream) const {
       CheckRowMajor(batch.lengths, {"lengths", device, kInt, {count}, "[sequences]"}));
   WINNOW_RETURN_IF_ERROR(CheckRowMajor(
       batch.query_starts, {"query_starts", device, kInt, {count + 1}, "[sequences + 1]"}));
-  if (batch.prompts.has_value() != impl_->has_prompts) {
+  if (batch.prompts.has_value() != impl_->options.has_prompts) {
     return Invalid("prompts must be given if the plan has_prompts, and only then");
   }
   if (batch.prompts) {
@@ -92,6 +93,7 @@ absl::Status Plan::Fill(const Batch& batch, void* stream) const {
   filled.table_stride = strides[0] / int{sizeof(int)};
   filled.lengths = static_cast<const int*>(batch.lengths.data);
   filled.query_starts = static_cast<const int*>(batch.query_starts.data);
+  if (impl_->pages.remote != nullptr) return remote::Fill(*impl_, filled, stream);
   return impl_->pages.kernels->Plan(filled, stream);
 }
 
@@ -113,6 +115,7 @@ Plan::Traffic Plan::TrafficAt(int64_t length) const {
 }
 
 int64_t Plan::WorkspaceBytes(int64_t tokens, Listing listing) const {
+  if (impl_->pages.remote != nullptr) return 0;
   const auto rows = static_cast<int>(std::clamp<int64_t>(tokens, 0, impl_->batch.most_rows));
   return WorkspaceLayout(*this, impl_->BoundsFor(rows), listing).end;
 }

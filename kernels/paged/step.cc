@@ -1,24 +1,31 @@
 #include "kernels/paged/arrays.h"
 #include "kernels/paged/impl.h"
+#include "kernels/paged/remote/calls.h"
 #include "kernels/settings.h"
 #include "winnow/status_macros.h"
 
 namespace winnow::paged {
 namespace {
 
+std::string PlaceOf(const Pages::Impl& pages) {
+  return pages.remote != nullptr ? "a server" : DeviceName(pages.device);
+}
+
 std::string Describe(const Pages::Impl& pages) {
   constexpr std::array kRepresentations = {"sketch", "mean", "min_max"};
   const Geometry& g = pages.pool.geometry;
   return absl::StrFormat(
       "%d pages on %s of %d tokens, %d heads, dims %d and %d, %s%s%s, and %s in blocks of %d",
-      pages.count, DeviceName(pages.device), g.page_tokens, g.kv_heads, g.head_dim, g.value_dim,
+      pages.count, PlaceOf(pages), g.page_tokens, g.kv_heads, g.head_dim, g.value_dim,
       NameOf(g.dtype), g.fp8 ? " as fp8" : "", g.value_in_key ? ", value_in_key" : "",
       kRepresentations[static_cast<int>(g.representation) - 1], g.block_size);
 }
 
 absl::Status CheckMatch(const Pages::Impl& planned, const Pages::Impl& given) {
-  if (planned.pool.geometry == given.pool.geometry && planned.count == given.count &&
-      planned.device == given.device) {
+  const bool same_place = planned.remote != nullptr
+                              ? given.remote != nullptr
+                              : given.remote == nullptr && planned.device == given.device;
+  if (planned.pool.geometry == given.pool.geometry && planned.count == given.count && same_place) {
     return absl::OkStatus();
   }
   return Invalid("pages has %s, and the plan is for %s", Describe(given), Describe(planned));
@@ -60,7 +67,7 @@ absl::Status AddListing(const Plan::Impl& plan, const Queries& queries, PagedBat
     return Invalid("weights must be given with tokens, and only then");
   }
   if (queries.listing() == Listing::kNone) return absl::OkStatus();
-  if (!plan.dense) {
+  if (!plan.options.selection.dense) {
     WINNOW_RETURN_IF_ERROR(
         CheckReport(plan.batch.selector, queries.tokens ? Report::kTokens : Report::kBlocks));
   }
@@ -75,6 +82,26 @@ absl::Status AddListing(const Plan::Impl& plan, const Queries& queries, PagedBat
   WINNOW_RETURN_IF_ERROR(Override(queries.blocks, wanted("blocks", DType::kInt32), indices));
   WINNOW_RETURN_IF_ERROR(Override(queries.tokens, wanted("tokens", DType::kInt32), indices));
   return Override(queries.weights, wanted("weights", DType::kFloat32), operands.draws.weights);
+}
+
+absl::Status AddWorkspace(const Plan& plan, const Queries& queries, PagedCall& call) {
+  Operands& operands = call.batch.operands;
+  const WorkspaceLayout layout(plan, call.bounds, queries.listing());
+  WINNOW_ASSIGN_OR_RETURN(Address memory, MemoryOf(queries.workspace, "workspace",
+                                                   plan.impl().pages.device, layout.end));
+  call.batch.partials = reinterpret_cast<float*>(memory + layout.partials);
+  call.scratch = {memory + layout.scoring, memory + layout.end};
+  operands.lse = reinterpret_cast<float*>(memory + layout.lse);
+  operands.lists = {reinterpret_cast<int*>(memory + layout.list_indices),
+                    reinterpret_cast<int*>(memory + layout.list_pages), layout.list_width};
+  operands.bands = {reinterpret_cast<int*>(memory + layout.band_groups),
+                    reinterpret_cast<int*>(memory + layout.band_pages),
+                    reinterpret_cast<int*>(memory + layout.band_skipped), layout.band_width};
+  if (call.bounds.most_stripes > 0) {
+    operands.draws = {reinterpret_cast<float*>(memory + layout.weights),
+                      reinterpret_cast<HeadBar*>(memory + layout.bars), call.bounds.most_stripes};
+  }
+  return absl::OkStatus();
 }
 
 absl::Status AddQueries(const Plan& plan, const Queries& queries, PagedCall& call) {
@@ -95,24 +122,11 @@ absl::Status AddQueries(const Plan& plan, const Queries& queries, PagedCall& cal
   WINNOW_RETURN_IF_ERROR(SetLogits(queries.scale, queries.soft_cap, g, operands));
 
   operands.layer = static_cast<int>(queries.layer);
-  operands.first_head = plan.impl().first_head;
+  operands.first_head = static_cast<int>(plan.impl().options.first_head);
 
-  const WorkspaceLayout layout(plan, call.bounds, queries.listing());
-  WINNOW_ASSIGN_OR_RETURN(Address memory,
-                          MemoryOf(queries.workspace, "workspace", device, layout.end));
-  call.batch.partials = reinterpret_cast<float*>(memory + layout.partials);
-  call.scratch = {memory + layout.scoring, memory + layout.end};
-  operands.lse = reinterpret_cast<float*>(memory + layout.lse);
-  operands.lists = {reinterpret_cast<int*>(memory + layout.list_indices),
-                    reinterpret_cast<int*>(memory + layout.list_pages), layout.list_width};
-  operands.bands = {reinterpret_cast<int*>(memory + layout.band_groups),
-                    reinterpret_cast<int*>(memory + layout.band_pages),
-                    reinterpret_cast<int*>(memory + layout.band_skipped), layout.band_width};
-  if (call.bounds.most_stripes > 0) {
-    operands.draws = {reinterpret_cast<float*>(memory + layout.weights),
-                      reinterpret_cast<HeadBar*>(memory + layout.bars), call.bounds.most_stripes};
-  }
-
+  operands.lists.width = static_cast<int>(plan.ListWidth(queries.listing()));
+  if (plan.impl().pages.remote == nullptr)
+    WINNOW_RETURN_IF_ERROR(AddWorkspace(plan, queries, call));
   WINNOW_RETURN_IF_ERROR(Override(queries.sink_logits,
                                   {"sink_logits", device, DType::kFloat32, {heads}, "[q_heads]"},
                                   operands.sink_logits));
@@ -149,9 +163,12 @@ absl::Status Run(const Plan& plan, const Pages& pages, const NewTokens* tokens,
     call.bounds.work.rows = 0;
   }
   if (tokens != nullptr) {
-    WINNOW_RETURN_IF_ERROR(AddTokens(*tokens, own.device, call.batch));
+    WINNOW_RETURN_IF_ERROR(AddTokens(*tokens, plan.impl().pages.device, call.batch));
   } else {
     call.bounds.work.pieces = call.bounds.work.units = call.bounds.most_written = 0;
+  }
+  if (own.remote != nullptr) {
+    return remote::Step(*own.remote, plan.impl(), call.batch, tokens != nullptr, queries, stream);
   }
   return own.kernels->Run(call, stream, Haste::kThread);
 }

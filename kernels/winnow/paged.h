@@ -13,9 +13,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
-#include "winnow/dtype.h"
-#include "winnow/representation.h"
-#include "winnow/selection.h"
+#include "winnow/page_spec.h"
 
 namespace winnow::paged {
 
@@ -32,21 +30,6 @@ struct Array {
   int device = kCpu;
   Sizes shape;
   Sizes strides;  // In elements. Empty means row-major.
-};
-
-// What a page holds.
-struct PageSpec {
-  int64_t kv_heads = 0;
-  int64_t head_dim = 0;
-  DType dtype = DType::kBFloat16;
-  std::optional<int64_t> value_dim;  // The default is head_dim.
-  // MLA: the value is the key's first value_dim channels, so there is no v.
-  bool value_in_key = false;
-  // Store keys and values as 8-bit floats. They still arrive in `dtype`.
-  bool fp8 = false;
-  std::optional<int64_t> page_tokens;  // A multiple of 64 and of block_size. The least by default.
-  std::optional<int64_t> block_size;   // Tokens that are selected together. The default is 16.
-  Representation representation = Representation::kSketch;
 };
 
 // Pages in an engine's own layout.
@@ -72,6 +55,11 @@ absl::StatusOr<std::vector<float>> FindChannelScales(const Array& q, const Array
 // must be finite and above 0, and not change while the pages hold keys. See docs/selection.md.
 class Pages {
  public:
+  // Pages on a server, which last until no copy of this is left. Their calls may be on any device,
+  // and need no workspace. See docs/remote-pages.md.
+  // NOLINTNEXTLINE(google-explicit-constructor): it is what the client's result is for.
+  Pages(std::shared_ptr<RemotePages> remote);
+
   // The memory that Allocate() needs.
   static absl::StatusOr<int64_t> Bytes(const PageSpec& spec, int64_t count);
   // Lays pages out in `memory`, which is uint8.
@@ -92,21 +80,7 @@ class Pages {
   std::shared_ptr<const Impl> impl_;
 };
 
-// All that the host knows of a batch.
-struct PlanOptions {
-  int64_t sequences = 0;
-  int64_t most_pages = 0;  // The table's width.
-  int64_t q_heads = 0;
-  Selection selection;
-  std::optional<int64_t> window;  // A query sees only this many tokens, its own included.
-  // No sequence has more new tokens. Knowing that saves launching kernels for long runs.
-  std::optional<int64_t> max_query_tokens;
-  bool has_prompts = false;
-  int64_t first_head = 0;          // The number of this rank's first KV head in the whole model.
-  std::optional<Prefill> prefill;  // For the prompts, in place of exact attention.
-};
-
-// And what only the device needs to know.
+// What only the device needs to know of a batch.
 struct Batch {
   Array table;         // int32 [sequences, most_pages]: each sequence's page numbers.
   Array lengths;       // int32 [sequences], counting the new tokens. 0 is padding.
@@ -114,9 +88,6 @@ struct Batch {
   // If `has_prompts`, uint8 [sequences]: not 0 for those whose tokens are a prompt's.
   std::optional<Array> prompts;
 };
-
-// What a call reports of the tokens that it read.
-enum class Listing : uint8_t { kNone, kBlocks, kTokens };
 
 // One forward pass's work, for any pages of the shape and the device that it was made for.
 class Plan {

@@ -73,6 +73,9 @@ std::string Difference(const Message& before, const Message& after) {
 v1::Tensor* OutputOf(v1::SessionResponse& response) {
   if (response.has_step()) return response.mutable_step()->mutable_result()->mutable_output();
   if (response.has_attend()) return response.mutable_attend()->mutable_result()->mutable_output();
+  if (response.step_pages().has_result()) {
+    return response.mutable_step_pages()->mutable_result()->mutable_output();
+  }
   return nullptr;
 }
 

@@ -41,7 +41,7 @@ const google::protobuf::FieldDescriptor* BodyField(const Message& envelope);
 // Such as "modified: kv_heads: 8 -> 4". Empty if they are equal.
 std::string Difference(const Message& before, const Message& after);
 
-// The output in the reply to an Attend or a Step, or null.
+// The output in the reply to an Attend, a Step or a StepPages, or null.
 v1::Tensor* OutputOf(v1::SessionResponse& response);
 
 // The size that a tensor's dtype and shape call for. `field` names it in errors.

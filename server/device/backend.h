@@ -33,6 +33,8 @@ class Backend {
   virtual std::string device() const = 0;
   // Such as "NVIDIA H200".
   virtual std::string device_name() const = 0;
+  // The bytes that tell its GPU from all others, or none.
+  virtual std::string gpu_uuid() const { return ""; }
 
   // Attending with this many query heads takes it about twice as long as reading the keys does.
   virtual int heads_per_pass() const = 0;

@@ -14,7 +14,8 @@ constexpr int kBlocksPerCopy = 16;
 template <typename Word>
 __device__ void CopyWords(const Copy& copy, int64_t first, int64_t step) {
   for (int64_t i = first; i < copy.bytes / int{sizeof(Word)}; i += step) {
-    reinterpret_cast<Word*>(copy.to)[i] = reinterpret_cast<const Word*>(copy.from)[i];
+    reinterpret_cast<Word*>(copy.to)[i] =
+        copy.from == nullptr ? Word{} : reinterpret_cast<const Word*>(copy.from)[i];
   }
 }
 

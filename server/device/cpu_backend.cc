@@ -56,7 +56,8 @@ class TeamLeader {
 
 void Transfer(std::span<const Copy> copies) {
   for (const auto& [from, to, bytes] : copies) {
-    if (from != to && bytes > 0) std::memcpy(to, from, bytes);
+    if (from == to || bytes == 0) continue;
+    from == nullptr ? std::memset(to, 0, bytes) : std::memcpy(to, from, bytes);
   }
 }
 

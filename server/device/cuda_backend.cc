@@ -32,6 +32,7 @@ class CudaBackend final : public Backend {
 
   std::string device() const override { return absl::StrCat("cuda:", ordinal_); }
   std::string device_name() const override { return properties_.name; }
+  std::string gpu_uuid() const override { return {properties_.uuid.bytes, sizeof(cudaUUID_t)}; }
   int heads_per_pass() const override { return 128; }
 
   absl::StatusOr<Buffer> Allocate(size_t bytes) override {

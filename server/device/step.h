@@ -11,7 +11,7 @@
 namespace winnow {
 
 struct Copy {
-  const std::byte* from;
+  const std::byte* from;  // Among a step's `copies`, null stands for zeros.
   Address to;
   int64_t bytes;  // All three are multiples of 4.
 };

@@ -9,33 +9,22 @@
 namespace winnow {
 namespace {
 
-// Decoding, also speculative, has no more tokens per sequence than this.
-constexpr int kMostDecodeTokens = 16;
-
 // Writes, runs queries, or does one and then the other.
 class BatchJob final : public Job {
  public:
-  BatchJob(Batch::Use use, const BatchRequest& request, const CallOptions& call,
+  BatchJob(SequenceBatch::Use use, const BatchRequest& request, const CallOptions& call,
            Querier::Reply reply = {}, bool unseen = false)
       : use_(use), request_(request), call_(call), reply_(reply), unseen_(unseen) {}
 
-  bool lengthy() const override {
-    return costly_ || std::ranges::any_of(request_.items, [](const BatchRequest::Item& item) {
-             return item.tokens > kMostDecodeTokens;
-           });
-  }
+  bool lengthy() const override { return costly_ || request_.has_long_runs(); }
 
   absl::Status Start(State& state, Tenant& tenant, const Launch& launch) override {
-    WINNOW_ASSIGN_OR_RETURN(batch_, Batch::Resolve(state, tenant, use_, request_));
-    if (use_ != Batch::Use::kRead) {
+    WINNOW_ASSIGN_OR_RETURN(batch_, SequenceBatch::Resolve(state, tenant, use_, request_));
+    if (use_ != SequenceBatch::Use::kRead) {
       WINNOW_ASSIGN_OR_RETURN(writer_, Writer::Create(batch_, request_.k, request_.v));
-      rows_.end = batch_.tokens;
-      WINNOW_ASSIGN_OR_RETURN(rows_.k, Locate(request_.k, "k", call_.region));
-      if (request_.v) {
-        WINNOW_ASSIGN_OR_RETURN(rows_.v, Locate(*request_.v, "v", call_.region));
-      }
+      WINNOW_ASSIGN_OR_RETURN(rows_, RowWriter::AllRows(request_.k, request_.v, call_.region));
     }
-    if (use_ != Batch::Use::kAppend) {
+    if (use_ != SequenceBatch::Use::kAppend) {
       const bool for_scores = std::holds_alternative<Scores*>(reply_);
       WINNOW_ASSIGN_OR_RETURN(QueryPlan plan,
                               QueryPlan::Create(batch_, request_, call_.region, for_scores));
@@ -83,14 +72,14 @@ class BatchJob final : public Job {
     }
   }
 
-  Batch::Use use_;
+  SequenceBatch::Use use_;
   const BatchRequest& request_;
   const CallOptions& call_;
   Querier::Reply reply_;
   bool unseen_;
   bool costly_ = false;
-  Batch batch_;
-  Writer::NewRows rows_;
+  SequenceBatch batch_;
+  RowWriter::NewRows rows_;
   std::optional<Writer> writer_;
   std::optional<Querier> querier_;
 };
@@ -98,26 +87,27 @@ class BatchJob final : public Job {
 }  // namespace
 
 std::unique_ptr<Job> Append(const BatchRequest& request, const CallOptions& call) {
-  return std::make_unique<BatchJob>(Batch::Use::kAppend, request, call);
+  return std::make_unique<BatchJob>(SequenceBatch::Use::kAppend, request, call);
 }
 
 std::unique_ptr<Job> Attend(const BatchRequest& request, AttentionResult& result,
                             const CallOptions& call) {
-  return std::make_unique<BatchJob>(Batch::Use::kRead, request, call, &result);
+  return std::make_unique<BatchJob>(SequenceBatch::Use::kRead, request, call, &result);
 }
 
 std::unique_ptr<Job> AttendUnseen(const BatchRequest& request, AttentionResult& result,
                                   const CallOptions& call) {
-  return std::make_unique<BatchJob>(Batch::Use::kRead, request, call, &result, /*unseen=*/true);
+  return std::make_unique<BatchJob>(SequenceBatch::Use::kRead, request, call, &result,
+                                    /*unseen=*/true);
 }
 
 std::unique_ptr<Job> Step(const BatchRequest& request, AttentionResult& result,
                           const CallOptions& call) {
-  return std::make_unique<BatchJob>(Batch::Use::kStep, request, call, &result);
+  return std::make_unique<BatchJob>(SequenceBatch::Use::kStep, request, call, &result);
 }
 
 std::unique_ptr<Job> Score(const BatchRequest& request, Scores& scores, const CallOptions& call) {
-  return std::make_unique<BatchJob>(Batch::Use::kRead, request, call, &scores);
+  return std::make_unique<BatchJob>(SequenceBatch::Use::kRead, request, call, &scores);
 }
 
 }  // namespace winnow

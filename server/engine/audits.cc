@@ -35,7 +35,8 @@ void Audits::Sample(const Identity& identity, const QueryPlan& plan, const std::
   const Geometry& g = plan.batch->geometry();
   for (int i = 0; i < plan.batch->size(); ++i) {
     const Batch::Item& item = plan.batch->items[i];
-    if (item.tokens == 0 || !chosen_(random_)) continue;
+    // Allocated pages may be written over before their audit.
+    if (item.sequence == nullptr || item.tokens == 0 || !chosen_(random_)) continue;
     const Range view = plan.View(item, item.tokens - 1);
     if (plan.selectors[i].PickFor(g, view).exact()) continue;
 
@@ -50,7 +51,7 @@ void Audits::Sample(const Identity& identity, const QueryPlan& plan, const std::
     }
     waiting_.push_back(
         {.identity = identity,
-         .cache = plan.batch->cache->name,
+         .cache = item.sequence->cache->name,
          .sequence = item.sequence->handle,
          .truncation_serial = item.sequence->truncation_serial,
          .layer = item.request->layer,

@@ -1,48 +1,48 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "server/engine/batch_request.h"
-#include "server/engine/sequences.h"
+#include "server/engine/launch.h"
+#include "server/engine/state.h"
 
 namespace winnow {
 
-// A request's items, matched with their sequences.
+// A request's items, matched with the pages that hold their tokens. Those are the pages of
+// sequences, or pages that a front-end has allocated.
 struct Batch {
   struct Item {
     const BatchRequest::Item* request;
+    // These two are null in allocated pages.
     std::shared_ptr<SequenceState> sequence;
     Layer* layer;
     // Its tokens' place in the request's tensors.
     int64_t first_row;
     int tokens;
-    // The layer's length once the request has written to it.
+    // Its length once the request has written to it.
     int length;
   };
-
-  enum class Use : uint8_t { kRead, kAppend, kStep };
-
-  static absl::StatusOr<Batch> Resolve(const State& state, const Tenant& tenant, Use use,
-                                       const BatchRequest& request);
 
   Batch() = default;
   Batch(Batch&&) = default;
   Batch& operator=(Batch&&) = default;
-  // Restocks the layers' spares, whatever came of the request. So it must outlive its Writer.
-  ~Batch();
+  virtual ~Batch() = default;
 
-  // Renews the leases, and frees what a window has left behind.
-  void Finish(Clock::time_point now) const;
+  virtual const Layout& layout() const = 0;
+  // The item's tables and its window.
+  virtual Descriptor Describe(const Item& item) const = 0;
+  // The channel scales for a write that completes a sketch, from this position on, and for a query
+  // that scores. None means that the item must wait for another launch.
+  virtual std::optional<ChannelScales> ScalesForWrite(const Item& item, int position,
+                                                      Launch& launch) const = 0;
+  virtual std::optional<ChannelScales> ScalesForQuery(const Item& item, Launch& launch) const = 0;
 
   int size() const { return static_cast<int>(items.size()); }
-  LayerScales& ScalesOf(const Item& item) const { return cache->scales[item.request->layer]; }
-  const Layout& layout() const { return cache->layout; }
-  const Geometry& geometry() const { return cache->layout.geometry; }
+  const Geometry& geometry() const { return layout().geometry; }
 
-  Use use = Use::kRead;
-  std::shared_ptr<CacheState> cache;
-  std::vector<Item> items;
-  int64_t tokens = 0;
+  std::vector<Item> items;  // In the order of their rows.
+  int64_t tokens = 0;       // The tensors' rows. With allocated pages, some may be no item's.
 };
 
 }  // namespace winnow

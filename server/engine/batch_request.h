@@ -1,9 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <span>
 #include <vector>
 
+#include "kernels/call.h"
 #include "server/engine/input_tensor.h"
 #include "winnow/selection.h"
 
@@ -39,6 +41,12 @@ struct BatchRequest {
     bool return_mass = false;
     bool return_tokens = false;
   };
+
+  // Whether an item has more tokens than decoding does, also if it speculates.
+  bool has_long_runs() const {
+    return std::ranges::any_of(
+        items, [](const Item& item) { return item.tokens > kMostSpeculativeTokens; });
+  }
 
   absl::string_view cache;
   std::vector<Item> items;

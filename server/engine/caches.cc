@@ -1,6 +1,5 @@
 #include "server/engine/caches.h"
 
-#include "kernels/settings.h"
 #include "kernels/traffic.h"
 #include "server/engine/check.h"
 
@@ -12,24 +11,6 @@ constexpr int kMaxNameBytes = 256;
 constexpr int kDefaultRollback = 256;
 constexpr int kDefaultHotTokens = 4096;
 constexpr int kMaxHotBlocks = 2048;
-
-absl::StatusOr<Geometry> ParseGeometry(const LayoutRequest& spec) {
-  const bool known = spec.dtype >= 0 && spec.dtype <= kLastDType;
-  WINNOW_ASSIGN_OR_RETURN(Geometry geometry,
-                          MakeGeometry({.kv_heads = spec.kv_heads,
-                                        .head_dim = spec.head_dim,
-                                        .dtype = static_cast<DType>(known ? spec.dtype : 0),
-                                        .value_dim = spec.value_dim,
-                                        .value_in_key = spec.value_in_key,
-                                        .fp8 = spec.fp8,
-                                        .block_size = spec.block_size}));
-  WINNOW_RETURN_IF_ERROR(CheckRange("representation", spec.representation, 0,
-                                    static_cast<int>(Representation::kMinMax)));
-  if (spec.representation > 0) {
-    geometry.representation = static_cast<Representation>(spec.representation);
-  }
-  return geometry;
-}
 
 absl::StatusOr<int> ParseHotTokens(const LayoutRequest& spec, int block_size) {
   if (!spec.host) {
@@ -45,7 +26,7 @@ absl::StatusOr<int> ParseHotTokens(const LayoutRequest& spec, int block_size) {
 absl::StatusOr<Layout> ParseLayout(const LayoutRequest& spec) {
   WINNOW_RETURN_IF_ERROR(CheckRange("layers", spec.layers, 1, kMaxLayers));
   Layout layout = {.layers = static_cast<int>(spec.layers)};
-  WINNOW_ASSIGN_OR_RETURN(layout.geometry, ParseGeometry(spec));
+  WINNOW_ASSIGN_OR_RETURN(layout.geometry, ParseGeometry(spec.page));
   WINNOW_ASSIGN_OR_RETURN(layout.hot_tokens, ParseHotTokens(spec, layout.geometry.block_size));
   if (!spec.window) {
     if (spec.rollback) return Invalid("rollback is %d, but needs a window", *spec.rollback);
@@ -65,16 +46,8 @@ Shape ScalesShape(const Layout& layout) {
 
 absl::StatusOr<std::optional<Tensor>> ParseScales(const LayoutRequest& spec, const Layout& layout) {
   if (!spec.channel_scales) return std::nullopt;
-  const InputTensor& given = *spec.channel_scales;
-  WINNOW_RETURN_IF_ERROR(CheckTakesChannelScales(layout.geometry));
-  WINNOW_RETURN_IF_ERROR(CheckTensor(given, "channel_scales", DType::kFloat32));
-  WINNOW_RETURN_IF_ERROR(
-      CheckShape(given, "channel_scales", ScalesShape(layout), "[layers, kv_heads, head_dim]"));
-  Tensor scales = {DType::kFloat32, ShapeOf(given), std::string(given.data)};
-  for (const float scale : scales.as<float>()) {
-    WINNOW_RETURN_IF_ERROR(CheckPositive("an entry of channel_scales", scale));
-  }
-  return scales;
+  return ParseChannelScales(*spec.channel_scales, layout.geometry, ScalesShape(layout),
+                            "[layers, kv_heads, head_dim]");
 }
 
 std::shared_ptr<CacheState> NewCache(const std::string& name, const Layout& layout,

@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "server/engine/input_tensor.h"
+#include "server/engine/geometry_request.h"
 #include "server/engine/state.h"
 
 namespace winnow {
@@ -12,16 +12,9 @@ namespace winnow {
 // has the limits and defaults.
 struct LayoutRequest {
   int64_t layers = 0;
-  int64_t kv_heads = 0;
-  int64_t head_dim = 0;
-  std::optional<int64_t> value_dim;
-  int dtype = 0;  // A DType's number.
-  std::optional<int64_t> block_size;
-  int representation = 0;  // A Representation's number, or 0 for the default.
-  bool value_in_key = false;
+  GeometryRequest page;
   std::optional<int64_t> window;
   std::optional<int64_t> rollback;
-  bool fp8 = false;
   bool host = false;
   std::optional<int64_t> hot_tokens;
   std::optional<InputTensor> channel_scales;

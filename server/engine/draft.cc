@@ -12,7 +12,8 @@ class Draft {
   Draft(const BatchRequest& request, const Region& region) : request_(request), region_(region) {}
 
   absl::Status Begin(State& state, Tenant& tenant) {
-    WINNOW_ASSIGN_OR_RETURN(batch_, Batch::Resolve(state, tenant, Batch::Use::kAppend, request_));
+    WINNOW_ASSIGN_OR_RETURN(
+        batch_, SequenceBatch::Resolve(state, tenant, SequenceBatch::Use::kAppend, request_));
     WINNOW_ASSIGN_OR_RETURN(writer_, Writer::Create(batch_, request_.k, request_.v));
     for (const InputTensor& tensor : {request_.k, request_.v.value_or(InputTensor())}) {
       if (tensor.offset || !tensor.data.empty()) {
@@ -82,10 +83,10 @@ class Draft {
 
   const BatchRequest& request_;
   const Region& region_;
-  Batch batch_;
+  SequenceBatch batch_;
   std::vector<Fork> forks_;
   std::optional<Writer> writer_;
-  Writer::NewRows rows_;  // Those of the latest part.
+  RowWriter::NewRows rows_;  // Those of the latest part.
 };
 
 class PartJob final : public Job {

@@ -43,12 +43,16 @@ class HandleTable {
   template <typename T>
   std::shared_ptr<T> AddOnce(absl::string_view key, int index, Clock::time_point now,
                              const auto& make) {
-    const std::string origin = Origin(key, index);
-    const auto known = origins_.find(origin);
-    std::shared_ptr<T> object = known == origins_.end() ? nullptr : Find<T>(known->second);
-    if (object == nullptr) Add(object = make(), origin);
+    std::shared_ptr<T> object = FindMade<T>(key, index);
+    if (object == nullptr) Add(object = make(), Origin(key, index));
     object->last_use = now;
     return object;
+  }
+  // Only the first of those, or null.
+  template <typename T>
+  std::shared_ptr<T> FindMade(absl::string_view key, int index) const {
+    const auto known = origins_.find(Origin(key, index));
+    return known == origins_.end() ? nullptr : Find<T>(known->second);
   }
   // Whether there was such a try, and the first thing that it made still lives.
   bool IsRetry(absl::string_view key) const { return origins_.contains(Origin(key, 0)); }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "server/engine/batch.h"
-#include "server/engine/launch.h"
+#include "server/engine/check.h"
 
 namespace winnow {
 

@@ -32,6 +32,7 @@ struct Usage {
   int64_t caches = 0;
   int64_t sequences = 0;
   int64_t stored = 0;
+  int64_t allocated_bytes = 0;  // Of the device's tier, in pages that front-ends number themselves.
 };
 
 // Hears what the engine does. Calls come from any thread, and must be quick.

@@ -123,12 +123,12 @@ const Batch::Item* Querier::Seek(Cursor& cursor) const {
   return nullptr;
 }
 
-int64_t Querier::Admit(Launch& launch) {
+int64_t Querier::Admit(int64_t first, Launch& launch) {
   const int tokens_per_pass = TokensPerPass(launch);
   Launch::Need need = {.entries = 0};
   const Batch& batch = *plan_.batch;
   int scaled = -1;  // The last item whose scales are staged.
-  for (Cursor at = next_; Seek(at) != nullptr;) {
+  for (Cursor at = next_; Seek(at) != nullptr && RowOf(at) == first + need.entries;) {
     const Range band = BandFrom(at);
     const int count = std::max(1, band.size());
     const Pick pick = PickAt(at);
@@ -140,9 +140,8 @@ int64_t Querier::Admit(Launch& launch) {
     if (IsScored(pick) && std::exchange(scaled, at.item) != at.item) {
       // Sketching a layer again takes an entry of its own.
       if (!launch.Fits(more + Launch::Need{})) break;
-      const Batch::Item& item = batch.items[at.item];
-      const std::optional<ChannelScales> scales = batch.ScalesOf(item).StageForQuery(
-          *item.layer, batch.layout(), batch.cache->memory, launch);
+      const std::optional<ChannelScales> scales =
+          batch.ScalesForQuery(batch.items[at.item], launch);
       if (!scales) break;
       scales_[at.item] = *scales;
     }

@@ -29,6 +29,8 @@ class Querier {
   // After its last launch. The second tells the metrics and the audits.
   void CompleteReply(Seconds compute);
   void Account(State& state);
+  // For rows that are no item's: zero if they are padding, and otherwise NaN.
+  void FillUnread(Range rows, bool padding);
 
  private:
   static constexpr int64_t kWord = 4;  // A float or an int.
@@ -72,14 +74,16 @@ class Querier {
 
   // Moves on to the first token from there, and returns its item, or null after the last.
   const Batch::Item* Seek(Cursor& cursor) const;
-  // How many of the next tokens the launch takes. It spends the allowance for what they read, and
-  // stages their channel scales.
-  int64_t Admit(Launch& launch);
+  int64_t RowOf(Cursor at) const { return plan_.batch->items[at.item].first_row + at.token; }
+  // How many of the next tokens the launch takes, in consecutive rows from `first`. It spends the
+  // allowance for what they read, and stages their channel scales.
+  int64_t Admit(int64_t first, Launch& launch);
+  void StageRows(int64_t first, int64_t count, Launch& launch);
   // Takes up to `most` of the next tokens: as many as one descriptor can stand for.
   Descriptor TakeTokens(int64_t most);
   // These add to tokens that begin at `row` of the request.
   void StageScores(int64_t row, StagedTokens& tokens, Launch& launch);
-  void StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& tokens, Launch& launch);
+  void StageReads(const Batch::Item& item, int64_t row, StagedTokens& tokens, Launch& launch);
   void StageFetch(Layer& layer, const Pick& pick, int64_t row, StagedTokens& tokens,
                   Launch& launch);
   void StageBars(const Pick& pick, int64_t row, StagedTokens& tokens, Launch& launch);

@@ -128,6 +128,16 @@ void Querier::CompleteReply(Seconds compute) {
   result_->compute_seconds = compute.count();
 }
 
+void Querier::FillUnread(Range rows, bool padding) {
+  if (rows.size() == 0) return;
+  // With all bits set, a number is NaN in every dtype.
+  std::memset(output_ + rows.begin * plan_.output_bytes(), padding ? 0 : -1,
+              rows.size() * plan_.output_bytes());
+  std::fill_n(&Elements<float>(result_->lse)[int64_t{rows.begin} * plan_.q_heads],
+              int64_t{rows.size()} * plan_.q_heads,
+              padding ? -kInfinity : std::numeric_limits<float>::quiet_NaN());
+}
+
 void Querier::Account(State& state) {
   if (result_ == nullptr) return;
   Observer& observer = *state.options.observer;

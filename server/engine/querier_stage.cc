@@ -6,11 +6,20 @@
 namespace winnow {
 
 bool Querier::Stage(Launch& launch) {
-  const int64_t count = Admit(launch);
-  if (count == 0) return Seek(next_) == nullptr;
+  // Unless it has come to rows that are no item's, it stops because the launch is full.
+  for (int64_t end = -1; Seek(next_) != nullptr;) {
+    const int64_t first = RowOf(next_);
+    const int64_t count = first == end ? 0 : Admit(first, launch);
+    if (count == 0) return false;
+    StageRows(first, count, launch);
+    end = first + count;
+  }
+  return true;
+}
+
+void Querier::StageRows(int64_t first, int64_t count, Launch& launch) {
   const Geometry& g = geometry();
   const int heads = plan_.q_heads;
-  const int64_t first = Seek(next_)->first_row + next_.token;
 
   // The tensors cross in one piece each.
   Operands all = plan_.logits;
@@ -41,18 +50,17 @@ bool Querier::Stage(Launch& launch) {
     } else {
       tokens.operands.output.data = all.output.at(done, 0);
       tokens.operands.lse += int64_t{done} * heads;
-      StageReads(*item.layer, item.tokens == 1, first + done, tokens, launch);
+      StageReads(item, first + done, tokens, launch);
     }
     launch.AddQueries(tokens);
     done += taken;
   }
-  return Seek(next_) == nullptr;
 }
 
 Descriptor Querier::TakeTokens(int64_t most) {
   const Batch& batch = *plan_.batch;
   const Batch::Item& item = batch.items[next_.item];
-  Descriptor descriptor = item.layer->Describe(batch.layout(), batch.cache->memory);
+  Descriptor descriptor = batch.Describe(item);
   descriptor.position = plan_.Position(item, next_.token);
   descriptor.causal = plan_.options->causal;
   descriptor.selector = plan_.selectors[next_.item];
@@ -109,7 +117,7 @@ void Querier::ReportAll(const Pick& pick, int64_t row) const {
   }
 }
 
-void Querier::StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& tokens,
+void Querier::StageReads(const Batch::Item& item, int64_t row, StagedTokens& tokens,
                          Launch& launch) {
   const Geometry& g = geometry();
   const Descriptor& descriptor = tokens.descriptor;
@@ -117,15 +125,15 @@ void Querier::StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& to
     dense_bytes_ += KvBytes(g, descriptor.View(nth).size());
   }
   if (plan_.named) {
-    bytes_read_ += plan_.named->Stage(layer, row, tokens, launch);
+    bytes_read_ += plan_.named->Stage(*item.layer, row, tokens, launch);
     if (on_host()) bytes_in_place_ = bytes_read_;
     return;
   }
 
   // Several tokens of one item would compete for the hot ones, and a long dense query flush them.
   const Pick first = descriptor.selector.PickFor(g, descriptor.View(0));
-  const int room = layer.hot().tokens();
-  const bool hot = room > 0 && alone && first.count > 0 &&
+  const int room = on_host() ? item.layer->hot().tokens() : 0;
+  const bool hot = room > 0 && item.tokens == 1 && first.count > 0 &&
                    (!first.exact() || first.count << first.shift <= room);
   for (int nth = 0; nth < descriptor.tokens; ++nth) {
     const Pick pick = descriptor.selector.PickFor(g, descriptor.View(nth));
@@ -149,7 +157,7 @@ void Querier::StageReads(Layer& layer, bool alone, int64_t row, StagedTokens& to
   };
   tokens.operands.lists = {words(0, lists_), words(0, nullptr), first.count};
   tokens.operands.reports_lists = lists_ != nullptr && !first.exact();
-  if (hot) StageFetch(layer, first, row, tokens, launch);
+  if (hot) StageFetch(*item.layer, first, row, tokens, launch);
   if (first.stripes > 0) {
     tokens.operands.draws.weights = words(0.0F, result_->weights ? &*result_->weights : nullptr);
     StageBars(first, row, tokens, launch);

@@ -40,6 +40,7 @@ Report ReportFor(const BatchRequest::Options& options, bool for_scores) {
 }
 
 absl::Status CheckViews(const QueryPlan& plan, const Batch::Item& item) {
+  if (item.layer == nullptr) return absl::OkStatus();
   for (int token = 0; token < item.tokens; ++token) {
     if (!plan.positions.empty()) {
       const int64_t row = item.first_row + token;

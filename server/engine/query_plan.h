@@ -33,7 +33,7 @@ struct QueryPlan {
   const BatchRequest::Options* options;
   std::span<const int64_t> positions;
   int q_heads;
-  Operands logits;                  // Only its scale and its soft cap.
+  Operands logits;                  // Only its scale, its soft cap and its first head.
   std::vector<Selector> selectors;  // Per item.
   std::optional<NamedReads> named;
 };

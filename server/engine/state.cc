@@ -98,7 +98,8 @@ Usage Tenant::usage() const {
   Usage usage = {.device = TierOf(memory.device),
                  .host = TierOf(memory.host),
                  .caches = std::ssize(caches),
-                 .stored = stored};
+                 .stored = stored,
+                 .allocated_bytes = allocated_bytes};
   for (const auto& [name, cache] : caches) usage.sequences += cache->sequences;
   return usage;
 }
@@ -144,6 +145,7 @@ Usage State::usage() const {
     all.caches += own.caches;
     all.sequences += own.sequences;
     all.stored += own.stored;
+    all.allocated_bytes += own.allocated_bytes;
   }
   return all;
 }

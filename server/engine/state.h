@@ -96,6 +96,8 @@ struct Stored : Leased {
   int64_t version = 0;  // How often those two have been replaced.
 };
 
+struct FrontEndState;
+
 // All that the callers with one name can see.
 struct Tenant {
   absl::StatusOr<std::shared_ptr<CacheState>> FindCache(absl::string_view name) const;
@@ -114,6 +116,9 @@ struct Tenant {
   Memory memory;
   std::map<std::string, std::shared_ptr<CacheState>, std::less<>> caches;
   int64_t stored = 0;
+  int64_t allocated_bytes = 0;
+  // Each lasts as long as any of its pages do.
+  std::map<std::string, std::weak_ptr<FrontEndState>, std::less<>> front_ends;
   HandleTable handles;
 };
 

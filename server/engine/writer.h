@@ -2,25 +2,17 @@
 
 #include <vector>
 
-#include "server/engine/batch.h"
-#include "server/engine/launch.h"
+#include "server/engine/row_writer.h"
+#include "server/engine/sequence_batch.h"
 
 namespace winnow {
 
-// The half of a request that stores keys and values.
+// The half of a request that adds keys and values to sequences.
 class Writer {
  public:
-  // Some consecutive rows of the request's k and v.
-  struct NewRows {
-    int64_t begin = 0;
-    int64_t end = 0;
-    const std::byte* k = nullptr;
-    const std::byte* v = nullptr;
-  };
-
   // Validates all but the tensors' data, and sets each item's length to what it will be. Changes no
   // sequence.
-  static absl::StatusOr<Writer> Create(Batch& batch, const InputTensor& k,
+  static absl::StatusOr<Writer> Create(SequenceBatch& batch, const InputTensor& k,
                                        const std::optional<InputTensor>& v);
 
   // Lengthens the items' layers: all of them, or none.
@@ -34,31 +26,23 @@ class Writer {
   }
   void Undo() const;
 
-  // As Job::Stage, for these rows. All the earlier ones must have been staged.
-  bool Stage(Launch& launch, const NewRows& rows, const Region& region);
-
-  int64_t k_bytes() const { return int64_t{g().kv_heads} * g().key_bytes(); }  // Of a row.
-  int64_t v_bytes() const { return int64_t{g().kv_heads} * g().separate_value_bytes(); }
+  // These are as in RowWriter.
+  bool Stage(Launch& launch, const RowWriter::NewRows& rows, const Region& region) {
+    return StageChanges(launch) && rows_.Stage(launch, rows, region);
+  }
+  int64_t k_bytes() const { return rows_.k_bytes(); }
+  int64_t v_bytes() const { return rows_.v_bytes(); }
 
  private:
-  // What is left to stage of an item that is not a repeat.
-  struct Write {
-    int item;
-    Range tokens;
-  };
+  Writer(const SequenceBatch& batch, RowWriter rows) : batch_(&batch), rows_(std::move(rows)) {}
 
-  explicit Writer(const Batch& batch) : batch_(&batch) {}
-
-  const Geometry& g() const { return batch_->geometry(); }
   // Returns whether they are all staged.
   bool StageChanges(Launch& launch);
-  // Returns where the device will find as many of the rows from `first` on as there is room for.
-  NewRows Upload(Launch& launch, const NewRows& rows, int64_t first, const Region& region) const;
 
-  const Batch* batch_;
-  std::vector<Write> writes_;
+  const SequenceBatch* batch_;
+  RowWriter rows_;
+  std::vector<int> writes_;  // The items that are no repeats.
   PendingChanges changes_;
-  size_t staged_writes_ = 0;
   size_t staged_copies_ = 0;
   size_t staged_entries_ = 0;
 };

@@ -37,6 +37,7 @@ absl::Status GetStatus(const Scope& scope, const v1::GetStatusRequest& /*request
   response.set_host_free_bytes(usage.host.free_bytes);
   response.set_caches(usage.caches);
   response.set_sequences(usage.sequences);
+  response.set_allocated_bytes(usage.allocated_bytes);
   response.set_draining(state.draining());
   response.set_max_tensor_bytes(state.options.max_tensor_bytes);
   response.set_max_request_bytes(state.options.max_request_bytes);

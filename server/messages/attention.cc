@@ -12,32 +12,6 @@ namespace {
 static_assert(static_cast<int>(Selection::Method::kSample) == v1::METHOD_SAMPLE &&
               static_cast<int>(Selection::Method::kBlocks) == v1::Method_MAX);
 
-Selection Decode(const v1::Selection& in) {
-  return {.budget = If(in.has_budget(), in.budget()),
-          .ratio = If(in.has_ratio(), in.ratio()),
-          .sinks = If(in.has_sinks(), in.sinks()),
-          .recent = If(in.has_recent(), in.recent()),
-          .shared = in.shared(),
-          .dense = in.dense(),
-          .mass = If(in.has_mass(), in.mass()),
-          .method = If(in.method() != v1::METHOD_UNSPECIFIED,
-                       static_cast<Selection::Method>(in.method())),
-          .prefill_mass = If(in.has_prefill_mass(), in.prefill_mass())};
-}
-
-BatchRequest::Options Decode(const v1::AttentionOptions& in) {
-  return {.selection = If(in.has_selection(), Decode(in.selection())),
-          .scale = If(in.has_scale(), in.scale()),
-          .soft_cap = If(in.has_soft_cap(), in.soft_cap()),
-          .sink_logits = If(in.has_sink_logits(), View(in.sink_logits())),
-          .causal = !in.non_causal(),
-          .blocks = If(in.has_blocks(), View(in.blocks())),
-          .tokens = If(in.has_tokens(), View(in.tokens())),
-          .return_blocks = in.return_blocks(),
-          .return_mass = in.return_mass(),
-          .return_tokens = in.return_tokens()};
-}
-
 // For any of the four requests.
 BatchRequest ViewBatch(const auto& request) {
   BatchRequest batch = {.cache = request.cache()};
@@ -45,7 +19,7 @@ BatchRequest ViewBatch(const auto& request) {
   for (const v1::Item& item : request.items()) {
     batch.items.push_back(
         {item.sequence(), item.layer(), item.tokens(), item.position(), item.serial()});
-    if (item.has_selection()) batch.items.back().selection = Decode(item.selection());
+    if (item.has_selection()) batch.items.back().selection = DecodeSelection(item.selection());
   }
   if constexpr (requires { request.k(); }) {
     batch.k = View(request.k());
@@ -53,7 +27,7 @@ BatchRequest ViewBatch(const auto& request) {
   }
   if constexpr (requires { request.q(); }) {
     batch.q = View(request.q());
-    batch.options = Decode(request.options());
+    batch.options = DecodeOptions(request.options());
   }
   if constexpr (requires { request.positions(); }) batch.positions = View(request.positions());
   return batch;
@@ -65,17 +39,7 @@ absl::Status RunAttention(auto make_job, Scheduler& scheduler, const auto& reque
   const BatchRequest batch = ViewBatch(request);
   AttentionResult result;
   WINNOW_RETURN_IF_ERROR(scheduler.Run(make_job(batch, result, call), SequencesOf(request), call));
-  Move(result.output, *out.mutable_output());
-  if (call.output_offset) out.mutable_output()->set_offset(*call.output_offset);
-  Move(result.lse, *out.mutable_lse());
-  if (result.blocks) Move(*result.blocks, *out.mutable_blocks());
-  if (result.tokens) Move(*result.tokens, *out.mutable_tokens());
-  if (result.weights) Move(*result.weights, *out.mutable_weights());
-  if (result.mass) Move(*result.mass, *out.mutable_mass());
-  out.set_bytes_read(result.bytes_read);
-  out.set_dense_bytes(result.dense_bytes);
-  out.set_compute_seconds(result.compute_seconds);
-  out.set_bytes_fetched(result.bytes_fetched);
+  Move(result, call, out);
   return absl::OkStatus();
 }
 
@@ -107,6 +71,46 @@ absl::Status Score(Scheduler& scheduler, const v1::ScoreRequest& request,
 }
 
 }  // namespace
+
+Selection DecodeSelection(const v1::Selection& in) {
+  return {.budget = If(in.has_budget(), in.budget()),
+          .ratio = If(in.has_ratio(), in.ratio()),
+          .sinks = If(in.has_sinks(), in.sinks()),
+          .recent = If(in.has_recent(), in.recent()),
+          .shared = in.shared(),
+          .dense = in.dense(),
+          .mass = If(in.has_mass(), in.mass()),
+          .method = If(in.method() != v1::METHOD_UNSPECIFIED,
+                       static_cast<Selection::Method>(in.method())),
+          .prefill_mass = If(in.has_prefill_mass(), in.prefill_mass())};
+}
+
+BatchRequest::Options DecodeOptions(const v1::AttentionOptions& in) {
+  return {.selection = If(in.has_selection(), DecodeSelection(in.selection())),
+          .scale = If(in.has_scale(), in.scale()),
+          .soft_cap = If(in.has_soft_cap(), in.soft_cap()),
+          .sink_logits = If(in.has_sink_logits(), View(in.sink_logits())),
+          .causal = !in.non_causal(),
+          .blocks = If(in.has_blocks(), View(in.blocks())),
+          .tokens = If(in.has_tokens(), View(in.tokens())),
+          .return_blocks = in.return_blocks(),
+          .return_mass = in.return_mass(),
+          .return_tokens = in.return_tokens()};
+}
+
+void Move(AttentionResult& result, const CallOptions& call, v1::AttentionResult& out) {
+  Move(result.output, *out.mutable_output());
+  if (call.output_offset) out.mutable_output()->set_offset(*call.output_offset);
+  Move(result.lse, *out.mutable_lse());
+  if (result.blocks) Move(*result.blocks, *out.mutable_blocks());
+  if (result.tokens) Move(*result.tokens, *out.mutable_tokens());
+  if (result.weights) Move(*result.weights, *out.mutable_weights());
+  if (result.mass) Move(*result.mass, *out.mutable_mass());
+  out.set_bytes_read(result.bytes_read);
+  out.set_dense_bytes(result.dense_bytes);
+  out.set_compute_seconds(result.compute_seconds);
+  out.set_bytes_fetched(result.bytes_fetched);
+}
 
 BatchRequest ViewAppend(const v1::AppendRequest& request) { return ViewBatch(request); }
 

@@ -15,33 +15,18 @@ static_assert(static_cast<int>(Representation::kSketch) == v1::REPRESENTATION_SK
 
 LayoutRequest Decode(const v1::CacheSpec& in) {
   return {.layers = in.layers(),
-          .kv_heads = in.kv_heads(),
-          .head_dim = in.head_dim(),
-          .value_dim = If(in.has_value_dim(), in.value_dim()),
-          .dtype = in.dtype(),
-          .block_size = If(in.has_block_size(), in.block_size()),
-          .representation = in.representation(),
-          .value_in_key = in.value_in_key(),
+          .page = DecodeGeometry(in),
           .window = If(in.has_window(), in.window()),
           .rollback = If(in.has_rollback(), in.rollback()),
-          .fp8 = in.fp8(),
           .host = in.host(),
           .hot_tokens = If(in.has_hot_tokens(), in.hot_tokens()),
           .channel_scales = If(in.has_channel_scales(), View(in.channel_scales()))};
 }
 
 v1::CacheSpec ToSpec(const Layout& layout) {
-  const Geometry& g = layout.geometry;
   v1::CacheSpec spec;
+  EncodeGeometry(layout.geometry, spec);
   spec.set_layers(layout.layers);
-  spec.set_kv_heads(g.kv_heads);
-  spec.set_head_dim(g.head_dim);
-  spec.set_value_dim(g.value_dim);
-  spec.set_dtype(static_cast<v1::DType>(g.dtype));
-  spec.set_block_size(g.block_size);
-  spec.set_representation(static_cast<v1::Representation>(g.representation));
-  spec.set_value_in_key(g.value_in_key);
-  spec.set_fp8(g.fp8);
   spec.set_host(layout.hot_tokens > 0);
   if (spec.host()) spec.set_hot_tokens(layout.hot_tokens);
   if (layout.window > 0) {

@@ -17,7 +17,7 @@ const Method* FindMethod(const Descriptor* request) {
   static const auto* const kMethods = [] {
     auto* methods = new absl::flat_hash_map<const Descriptor*, Method>;
     for (const auto& some : {AdminMethods(), AttentionMethods(), CacheMethods(), MatrixMethods(),
-                             OperatorMethods(), SequenceMethods()}) {
+                             OperatorMethods(), PageMethods(), SequenceMethods()}) {
       for (const Method& method : some) methods->emplace(method.request, method);
     }
     return methods;

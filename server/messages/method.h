@@ -28,6 +28,7 @@ std::vector<Method> AttentionMethods();
 std::vector<Method> CacheMethods();
 std::vector<Method> MatrixMethods();
 std::vector<Method> OperatorMethods();
+std::vector<Method> PageMethods();
 std::vector<Method> SequenceMethods();
 
 // The sequences that a request must have to itself.

@@ -57,6 +57,7 @@ std::string Metrics::Scrape(Engine& engine) {
   caches_.Set(static_cast<double>(usage.caches));
   sequences_.Set(static_cast<double>(usage.sequences));
   stored_.Set(static_cast<double>(usage.stored));
+  allocated_bytes_.Set(static_cast<double>(usage.allocated_bytes));
   Quota& overhead = engine.host_memory().overhead;
   overhead_bytes_.Set(static_cast<double>(overhead.limit()));
   overhead_free_bytes_.Set(static_cast<double>(overhead.limit() - overhead.used()));

@@ -94,6 +94,8 @@ class Metrics final : public Observer {
   Gauge& caches_ = Level("caches", "Caches declared.");
   Gauge& sequences_ = Level("sequences", "Live sequences.");
   Gauge& stored_ = Level("stored", "Stored tensors, patterns and matrices.");
+  Gauge& allocated_bytes_ =
+      Level("allocated_bytes", "What front-ends' own pages take of the pool.");
   Gauge& streams_ = Level("streams", "Open gRPC sessions.");
   Gauge& lanes_ = Level("lanes", "Open shared-memory lanes.");
   Gauge& draining_ = Level("draining", "1 while the server refuses new sequences.");

@@ -7,6 +7,7 @@
 #include "winnow/v1/cache.grpc.pb.h"
 #include "winnow/v1/lane.grpc.pb.h"
 #include "winnow/v1/operators.grpc.pb.h"
+#include "winnow/v1/pages.grpc.pb.h"
 #include "winnow/wire.h"
 
 namespace winnow {
@@ -96,6 +97,13 @@ struct Caches final : Forwarder<v1::CacheService> {
   WINNOW_FORWARD(ReadRepresentations)
 };
 
+struct PageCalls final : Forwarder<v1::PagesService> {
+  using Forwarder::Forwarder;
+  WINNOW_FORWARD(AllocatePages)
+  WINNOW_FORWARD(StepPages)
+  WINNOW_FORWARD(CopyPages)
+};
+
 struct Operators final : Forwarder<v1::OperatorsService> {
   using Forwarder::Forwarder;
   WINNOW_FORWARD(StoreTensor)
@@ -163,6 +171,7 @@ Services CreateUnaryServices(Engine& engine, Gate& gate, LaneServer* lanes) {
   Services services;
   services.push_back(std::make_unique<Attention>(engine, gate));
   services.push_back(std::make_unique<Caches>(engine, gate));
+  services.push_back(std::make_unique<PageCalls>(engine, gate));
   services.push_back(std::make_unique<Operators>(engine, gate));
   services.push_back(std::make_unique<Admin>(engine, gate));
   services.push_back(std::make_unique<Lanes>(engine, gate, lanes));

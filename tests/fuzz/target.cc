@@ -15,7 +15,7 @@ namespace winnow::fuzz {
 namespace {
 
 // The first calls make what the others refer to.
-constexpr size_t kOpeningCalls = 6;
+constexpr size_t kOpeningCalls = 8;
 constexpr size_t kMostCalls = kOpeningCalls + 12;
 constexpr int64_t kMiB = 1 << 20;
 
@@ -81,7 +81,9 @@ void FuzzSession(Bytes bytes) {
   now = now.load() + std::chrono::days(2);
   engine->ExpireLeases();
   const Usage usage = engine->usage();
-  Require(usage.device.pages + usage.host.pages + usage.sequences + usage.stored == 0,
+  Require(usage.device.pages + usage.host.pages + usage.sequences + usage.stored +
+                  usage.allocated_bytes ==
+              0,
           "something outlived its lease");
 }
 

@@ -3,6 +3,7 @@
 It prints a word for each thing that happens, and ends with an error at a wrong answer.
 """
 
+import importlib
 import os
 import random
 import signal
@@ -45,6 +46,9 @@ class FrontEnd:
         self.rigs = [Rig(self.client, name=f"soak-{i}", **spec) for i, spec in enumerate(SPECS)]
         for rig in self.rigs:
             rig.random = np.random.default_rng(seed)
+        # Importing PyTorch takes seconds, so only some have pages of their own.
+        self.twins = importlib.import_module("remote.twins") if seed % 4 < 2 else None
+        self.pages, self.paged_tokens = None, 0
 
     def act(self):
         rig = self.random.choice(self.rigs)
@@ -64,6 +68,7 @@ class FrontEnd:
             self.move: 1,
             self.fail_a_write: 1,
             self.take_an_odd_page: 1,
+            self.step_on_pages: 6 if self.twins else 0,
             self.fork_the_process: 0.3,
             self.release: len(rig.held),
             self.forget: 0.3,
@@ -160,6 +165,18 @@ class FrontEnd:
         sequence, x = cache.create_sequence(), np.full((1, 1, dim), dim, "float32")
         assert (cache.step([sequence], 0, x, x, x).output == dim).all()
         return "checked"
+
+    def step_on_pages(self, *_):
+        pages, self.pages = self.pages, None  # Until it is known again what they hold.
+        if pages is None or self.paged_tokens > 900:
+            pages, self.paged_tokens = self.twins.Twins(self.client, "cpu", layers=2), 0
+            self.table = self.random.sample(range(16), 16)
+        tokens = self.random.choice([1, 1, 3, 100])
+        self.paged_tokens += tokens
+        self.relay.lose_a_reply = not self.on_lane and self.random.random() < 0.1
+        pages.step([self.table], [self.paged_tokens], [0, tokens], selection=SELECTIONS[0])
+        self.pages = pages
+        return "paged"
 
     def fork_the_process(self, rig, sequence):
         if (child := os.fork()) == 0:

@@ -18,7 +18,17 @@ from harness import ADS, BOOKS, Rig, eventually, read_metrics
 
 HERE = Path(__file__).parent
 AT_ONCE = 3
-EVENTS = {"checked", "cancelled", "retried", "saved", "moved", "failed", "forgotten", "full"}
+EVENTS = {
+    "checked",
+    "cancelled",
+    "retried",
+    "saved",
+    "moved",
+    "failed",
+    "forgotten",
+    "full",
+    "paged",
+}
 
 
 class Soak:
@@ -85,7 +95,7 @@ class Soak:
 
 
 def is_empty(metrics):
-    in_use = ["pages", "sequences", "stored", "streams", "lanes"]
+    in_use = ["pages", "sequences", "stored", "allocated_bytes", "streams", "lanes"]
     return not any(map(metrics.get, in_use)) and all(
         metrics[f"{name}_free_bytes"] == metrics[f"{name}_bytes"] for name in ("pool", "host_pool")
     )

@@ -16,6 +16,7 @@
 
 #include "absl/status/statusor.h"
 #include "winnow/operators.h"
+#include "winnow/page_spec.h"
 #include "winnow/status.h"
 #include "winnow/types.h"
 
@@ -207,6 +208,15 @@ class Client {
   absl::Status Reserve(std::span<const Cut> cuts) const;
   absl::Status Release(std::span<const Sequence> sequences) const;
 
+  // One layer's pages, all zero, for the calls of winnow/paged.h. They are on the node that ops()
+  // uses. `channel_scales` is float32 [kv_heads, head_dim], or none for all ones.
+  absl::StatusOr<std::shared_ptr<paged::RemotePages>> AllocatePages(
+      const paged::PageSpec& spec, int64_t count,
+      const std::optional<TensorView>& channel_scales) const;
+  // The first error in a call that a GPU has made on such pages, among those that have run. Until
+  // it has been returned here, that GPU's later calls give NaN and write nothing.
+  absl::Status Check() const;
+
   // The sum of the nodes that answer. It is draining if they all are.
   absl::StatusOr<ServerStatus> Status() const;
   absl::StatusOr<std::vector<Node>> Nodes() const;
@@ -220,7 +230,8 @@ class Client {
   absl::StatusOr<int64_t> Evict(const SequenceFilter& filter) const;
   absl::Status Drain(bool undo = false) const;
 
-  // Ends all calls and stops renewing leases, as happens anyway once nothing refers to the client.
+  // Ends all calls, releases allocated pages and stops renewing leases, as happens anyway once
+  // nothing refers to the client.
   void Close() const;
 
  private:

@@ -97,6 +97,7 @@ struct ServerStatus {
   int64_t host_total_bytes = 0;
   int64_t host_free_bytes = 0;
   bool draining = false;
+  int64_t allocated_bytes = 0;  // In pages from AllocatePages.
 };
 
 struct Node {

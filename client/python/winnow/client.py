@@ -3,13 +3,16 @@
 import os
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 from winnow import _native
 from winnow._arrays import Array, dtype_name, integer, member, real, reals
 from winnow.cache import Cache
 from winnow.operators import Operators
 from winnow.results import CacheInfo, Node, SequenceSummary, Status, from_native
+
+if TYPE_CHECKING:
+    from winnow.paged import RemotePages
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _CACHE_DTYPES = (_native.DType.float16, _native.DType.bfloat16, _native.DType.float32)
@@ -53,7 +56,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Ends all calls. Sequences that were not released live on until their leases end."""
+        """Ends all calls, and frees allocated pages. Sequences live on until their leases end."""
         self._native.close()
 
     def status(self) -> Status:
@@ -122,6 +125,23 @@ class Client:
             scales = _stacked(channel_scales, "channel_scales")
             spec.set_channel_scales(scales.shape, scales.tobytes())
         return Cache(self._native, self._native.declare_cache(name, spec))
+
+    def allocate_pages(self, count: int, **layer: Any) -> "RemotePages":
+        """One layer's pages on the server, all zero, for the calls of `winnow.paged`.
+
+        The arguments are those of `paged.allocate`, without `device`. It needs PyTorch.
+        """
+        from winnow.paged import RemotePages
+
+        return RemotePages(self._native, count, **layer)
+
+    def check(self) -> None:
+        """Raises the first error in a call that a GPU has made on allocated pages, once.
+
+        It sees the calls that have run, so call it once you have read their results. From an error
+        until this has raised it, that GPU's calls give NaN and write nothing.
+        """
+        self._native.check()
 
     def open_cache(self, name: str) -> Cache:
         """A cache that has already been declared."""

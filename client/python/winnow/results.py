@@ -166,6 +166,7 @@ class Status:
     host_total_bytes: int = 0
     host_free_bytes: int = 0
     draining: bool = False
+    allocated_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,12 @@ in a CUDA graph, and traced by `torch.compile`. docs/library.md is the manual.
 from winnow.paged.calls import append, attend, step
 from winnow.paged.pages import Pages, allocate, channel_scales, copy, sketch_bytes
 from winnow.paged.planning import Plan, plan
+from winnow.paged.remote import RemotePages
 
 __all__ = [
     "Pages",
     "Plan",
+    "RemotePages",
     "allocate",
     "append",
     "attend",

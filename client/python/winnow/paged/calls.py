@@ -108,12 +108,12 @@ def _attend(
 def _run_for_lists(
     plan: Plan, pages: Pages, tokens: int, arguments: Any, of_tokens: bool
 ) -> tuple[Tensor, ...]:
-    shape = tokens, pages.keys.shape[1], plan._native().list_width(of_tokens)
-    entries = torch.empty(shape, dtype=torch.int32, device=pages.device)
+    shape = tokens, pages.kv_heads, plan._native().list_width(of_tokens)
+    entries = torch.empty(shape, dtype=torch.int32, device=plan._memory.device)
     if not of_tokens:
         _run(plan._native(), pages._native, *arguments, entries, None, None)
         return (entries,)
-    weights = torch.empty(shape, dtype=torch.float32, device=pages.device)
+    weights = torch.empty(shape, dtype=torch.float32, device=plan._memory.device)
     _run(plan._native(), pages._native, *arguments, None, entries, weights)
     order = entries.masked_fill(entries < 0, torch.iinfo(torch.int32).max).argsort(2)
     return entries.gather(2, order), weights.gather(2, order)

@@ -1,5 +1,6 @@
 """One layer's keys, values and sketches."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,9 @@ from winnow.errors import InvalidArgumentError
 from winnow.paged._tensors import indices, tensor
 
 _FP8 = torch.float8_e4m3fn
+
+# An operator's arguments name such pages by a number.
+ON_SERVERS: "weakref.WeakValueDictionary[int, Pages]" = weakref.WeakValueDictionary()
 
 
 class Pages:
@@ -54,6 +58,7 @@ class Pages:
         self.block_size, self.representation = integer(block_size, "block_size"), representation
         self.device = keys.device
         self.channel_scales = _as_scales(channel_scales, keys.device)
+        self.count, self.kv_heads, self.page_tokens, head_dim = keys.shape
         self.value_dim = values.shape[3]
         self.value_in_key = values.data_ptr() == keys.data_ptr()
         self._native = _kernels.view_pages(
@@ -67,19 +72,23 @@ class Pages:
             _representation_number(representation),
         )
         self._operands = self._separate()
-        # Pages that agree on this can share a plan.
-        self._shape = (
-            f"keys of {list(keys.shape)} on {self.device}, value_dim {self.value_dim}, "
-            f"value_in_key {self.value_in_key}, {self.dtype}, fp8 {fp8_scales is not None}, "
-            f"and {representation} in blocks of {self.block_size}"
-        )
+        self._describe(self.device, head_dim, fp8_scales is not None)
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return self.count
 
-    @property
-    def page_tokens(self) -> int:
-        return self.keys.shape[2]
+    def _describe(self, place: object, head_dim: int, fp8: bool) -> None:
+        """Pages that agree on this can share a plan."""
+        keys = [self.count, self.kv_heads, self.page_tokens, head_dim]
+        self._shape = (
+            f"keys of {keys} on {place}, value_dim {self.value_dim}, "
+            f"value_in_key {self.value_in_key}, {self.dtype}, fp8 {fp8}, "
+            f"and {self.representation} in blocks of {self.block_size}"
+        )
+
+    def _device_for(self, given: object) -> torch.device:
+        """Where a call with this table, or these page numbers, has its tensors."""
+        return self.device
 
     def _separate(self) -> list[Tensor | None]:
         """The tensors for an operator. `torch.compile` refuses to change views of one buffer that
@@ -94,15 +103,16 @@ class Pages:
     def _flatten(self) -> tuple[Any, ...]:
         """As an operator's arguments."""
         layout = self.value_dim, self.dtype, self.block_size, self.representation
-        return *self._operands, self.channel_scales, *layout
+        return *self._operands, self.channel_scales, *layout, None
 
     @staticmethod
     def _take(arguments: list[Any]) -> "Pages":
         """Removes what `_flatten` gave from the start of an operator's arguments."""
-        keys, values, sketches, fp8_scales, scales, value_dim, dtype, block_size, kind = arguments[
-            :9
-        ]
-        del arguments[:9]
+        keys, values, sketches, fp8_scales, scales = arguments[:5]
+        value_dim, dtype, block_size, kind, remote = arguments[5:10]
+        del arguments[:10]
+        if remote is not None:
+            return ON_SERVERS[remote]
         values = keys[..., :value_dim] if values is None else values
         options = {"fp8_scales": fp8_scales, "dtype": dtype, "block_size": block_size}
         return Pages(keys, values, sketches, channel_scales=scales, **options, representation=kind)
@@ -113,7 +123,7 @@ def pages_schema(mutable: bool) -> str:
     a, b, c, d = (f"Tensor({name}!)" if mutable else "Tensor" for name in "abcd")
     return (
         f"{a} keys, {b}? values, {c} sketches, {d}? fp8_scales, Tensor? channel_scales, "
-        "int value_dim, ScalarType dtype, int block_size, str representation"
+        "int value_dim, ScalarType dtype, int block_size, str representation, SymInt? remote"
     )
 
 
@@ -240,7 +250,8 @@ def copy(pages: Pages, source: Tensor, target: Tensor) -> None:
     No target may be named twice, or be another pair's source. A pair with a number that is out of
     range is left out.
     """
-    pairs = indices(source, "source", 1, pages.device), indices(target, "target", 1, pages.device)
+    device = pages._device_for(source)
+    pairs = indices(source, "source", 1, device), indices(target, "target", 1, device)
     if torch.compiler.is_compiling():
         torch.ops.winnow.paged_copy(*pages._flatten(), *pairs)
     else:

@@ -125,7 +125,7 @@ def plan(
         raise InvalidArgumentError(f"selection is {selection!r}, and must be a winnow.Selection")
     if not isinstance(prefill, Prefill | None):
         raise InvalidArgumentError(f"prefill is {prefill!r}, and must be a winnow.Prefill")
-    device = pages.device
+    device = pages._device_for(table)
     table = indices(table, "table", 2, device)
     if prompts is not None:
         flags = prompts if isinstance(prompts, Tensor) else torch.as_tensor(prompts, device=device)

@@ -1,14 +1,14 @@
-#include "server/engine/batch.h"
+#include "server/engine/sequence_batch.h"
 
 namespace winnow {
 
-absl::StatusOr<Batch> Batch::Resolve(const State& state, const Tenant& tenant, Use use,
-                                     const BatchRequest& request) {
+absl::StatusOr<SequenceBatch> SequenceBatch::Resolve(const State& state, const Tenant& tenant,
+                                                     Use use, const BatchRequest& request) {
   const auto& items = request.items;
   // Sequences come first: after a restart, their loss is the error that a client needs to hear.
   WINNOW_ASSIGN_OR_RETURN(Sequences sequences, UseSequences(state, tenant, items));
   WINNOW_RETURN_IF_ERROR(CheckDistinct(sequences));
-  Batch batch;
+  SequenceBatch batch;
   batch.use = use;
   WINNOW_ASSIGN_OR_RETURN(batch.cache, tenant.FindCache(request.cache));
   batch.items.reserve(items.size());
@@ -37,11 +37,18 @@ absl::StatusOr<Batch> Batch::Resolve(const State& state, const Tenant& tenant, U
   return batch;
 }
 
-Batch::~Batch() {
+SequenceBatch::~SequenceBatch() {
   for (const Item& item : items) item.sequence->Restock(static_cast<int>(item.request->layer));
 }
 
-void Batch::Finish(Clock::time_point now) const {
+std::optional<ChannelScales> SequenceBatch::ScalesForWrite(const Item& item, int position,
+                                                           Launch& launch) const {
+  LayerScales& scales = ScalesOf(item);
+  if (!launch.Fits({.inputs = scales.input_bytes()})) return std::nullopt;
+  return scales.StageForWrite(*item.layer, position, launch);
+}
+
+void SequenceBatch::Finish(Clock::time_point now) const {
   for (const Item& item : items) {
     item.sequence->last_use = item.sequence->last_batch = now;
     if (use == Use::kRead || item.tokens == 0) continue;
