@@ -23,7 +23,7 @@ from engines import Model, tiny_model
 
 
 @pytest.fixture(scope="session")
-def model_of(tmp_path_factory):
+def saved_model(tmp_path_factory):
     """A tiny random model of a type, or a real one by its name."""
 
     @functools.cache
@@ -34,6 +34,22 @@ def model_of(tmp_path_factory):
         return Model.saved(tiny_model(name), tmp_path_factory.mktemp(name))
 
     return make
+
+
+def pytest_generate_tests(metafunc):
+    """A test that is marked `on_server_too` also runs with its pages on a server."""
+    if metafunc.definition.get_closest_marker("on_server_too"):
+        metafunc.parametrize("on_server", [False, True], ids=["local", "server"])
+
+
+@pytest.fixture
+def on_server():
+    return False
+
+
+@pytest.fixture
+def model_of(saved_model, on_server):
+    return lambda name: saved_model(name)._replace(on_server=on_server)
 
 
 @pytest.fixture

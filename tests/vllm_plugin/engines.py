@@ -7,6 +7,7 @@ import torch
 import vllm
 from vllm.distributed import cleanup_dist_env_and_memory
 
+import winnow
 from models.tiny_types import VOCABULARY, tiny_of_type
 
 ON_GPU = torch.cuda.is_available()
@@ -25,6 +26,10 @@ _CHANGES = {
 
 def tiny_model(model_type):
     return tiny_of_type(model_type, eos_token_id=None, **_CHANGES.get(model_type, {}))
+
+
+def start_server(**flags):
+    return winnow.LocalServer(**{"memory": "512MiB", "workspace": "32MiB"} | flags)
 
 
 def random_prompts(*lengths):
@@ -49,6 +54,7 @@ def counter(llm, name):
 class Model(NamedTuple):
     reference: torch.nn.Module
     path: str
+    on_server: bool = False  # Each engine then gets a server of its own.
 
     @staticmethod
     def saved(reference, folder):
@@ -56,10 +62,18 @@ class Model(NamedTuple):
         return Model(reference, str(folder))
 
     @contextlib.contextmanager
-    def engine(self, winnow=None, **options):
+    def engine(self, settings=None, **options):
+        with contextlib.ExitStack() as stack:
+            if self.on_server:
+                server = stack.enter_context(start_server())
+                settings = {"server": server.address} | (settings or {})
+            yield stack.enter_context(self._engine(settings, options))
+
+    @contextlib.contextmanager
+    def _engine(self, settings, options):
         defaults = {
             "attention_backend": "CUSTOM",
-            "additional_config": {} if winnow is None else {"winnow": winnow},
+            "additional_config": {} if settings is None else {"winnow": settings},
             "dtype": "float32",
             "max_model_len": 1024,
             "max_num_seqs": 8,

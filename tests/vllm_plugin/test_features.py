@@ -4,29 +4,39 @@ import pytest
 import torch
 from engines import ON_GPU, SMALL_BUDGET, counter, generate, parameters, random_prompts
 
-# With windows, a soft cap, chunks, a latent, shared keys and recurrent layers.
-TYPES = ["llama", "mistral", "gemma2", "llama4_text", "deepseek_v3", "gemma3n_text", "lfm2"]
+# With windows, a soft cap, chunks, a latent and shared keys.
+TYPES = ["llama", "mistral", "gemma2", "llama4_text", "deepseek_v3", "gemma3n_text"]
 
 
 @pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.on_server_too
 def test_prompts_in_chunks_beside_generated_tokens(model_of, model_type):
     model = model_of(model_type)
     with model.engine(max_num_batched_tokens=128) as llm:
         model.check_greedy(generate(llm, random_prompts(1, 60, 300, 129)))
 
 
+def test_recurrent_layers(model_of):
+    model = model_of("lfm2")
+    with model.engine(max_num_batched_tokens=128) as llm:
+        model.check_greedy(generate(llm, random_prompts(1, 60, 300, 129)))
+
+
+@pytest.mark.on_server_too
 def test_layers_that_share_keys_may_skip_a_prompt(model_of):
     model = model_of("gemma3n_text")
     with model.engine(kv_sharing_fast_prefill=True) as llm:
         model.check_greedy(generate(llm, random_prompts(60, 300)))
 
 
+@pytest.mark.on_server_too
 def test_a_last_chunk_of_one_token_is_exact(llama):
     with llama.engine(SMALL_BUDGET, max_num_batched_tokens=256) as llm:
         errors = llama.errors(generate(llm, random_prompts(513), tokens=2))
     assert errors[0, 0] < 1e-3 < errors[0, 1]
 
 
+@pytest.mark.on_server_too
 def test_prefixes_are_shared_within_a_pass_and_after_it(llama):
     (text,) = random_prompts(600)
     with llama.engine() as llm:
@@ -37,6 +47,7 @@ def test_prefixes_are_shared_within_a_pass_and_after_it(llama):
         assert [result.num_cached_tokens for result in results] == [448, 576]
 
 
+@pytest.mark.on_server_too
 def test_prompts_share_new_pages_while_another_request_decodes(llama):
     text, other = random_prompts(300, 5)
     with llama.engine() as llm:
@@ -47,12 +58,14 @@ def test_prompts_share_new_pages_while_another_request_decodes(llama):
     llama.check_greedy(results)
 
 
+@pytest.mark.on_server_too
 def test_preemption(llama):
     with llama.engine(num_gpu_blocks_override=9, max_model_len=256) as llm:
         llama.check_greedy(generate(llm, random_prompts(125, 124, 123, 122), tokens=10))
         assert counter(llm, "num_preemptions") > 0
 
 
+@pytest.mark.on_server_too
 def test_parallel_samples(llama):
     with llama.engine() as llm:
         results = generate(llm, random_prompts(200), n=3, temperature=1, seed=0)
@@ -61,6 +74,7 @@ def test_parallel_samples(llama):
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
+@pytest.mark.on_server_too
 def test_speculation(llama, model_of, method):
     drafter = {"prompt_lookup_max": 2, "prompt_lookup_min": 1}
     if method == "draft_model":
@@ -73,6 +87,7 @@ def test_speculation(llama, model_of, method):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "deepseek_v3"])
+@pytest.mark.on_server_too
 def test_fp8_is_off_by_its_rounding_alone(model_of, model_type):
     model = model_of(model_type)
     with model.engine(kv_cache_dtype="fp8") as llm:
@@ -80,11 +95,13 @@ def test_fp8_is_off_by_its_rounding_alone(model_of, model_type):
     assert 1e-3 < errors.mean() < 0.1
 
 
+@pytest.mark.on_server_too
 def test_blocks_of_several_pages(llama):
     with llama.engine(block_size=192) as llm:
         llama.check_greedy(generate(llm, random_prompts(190, 400)))
 
 
+@pytest.mark.on_server_too
 def test_tensor_parallelism_draws_what_one_rank_does(llama):
     prompts = random_prompts(100, 700)
     with llama.engine(SMALL_BUDGET) as llm:

@@ -49,6 +49,7 @@ def capture(monkeypatch):
 
 
 @pytest.mark.parametrize("model_type", ["llama", "deepseek_v3"])
+@pytest.mark.on_server_too
 def test_a_graph_serves_padded_batches_and_the_last_token_of_a_prompt(
     model_of, capture, model_type
 ):
@@ -62,6 +63,7 @@ def test_a_graph_serves_padded_batches_and_the_last_token_of_a_prompt(
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.on_server_too
 def test_graphs_draft_and_verify(llama, capture):
     speculation = {"method": "winnow", "num_speculative_tokens": 2}
     with llama.engine({"budget": 512}, speculative_config=speculation) as llm:

@@ -1,6 +1,7 @@
 """SmolLM2 in vLLM: how far sampling is from dense, and the OpenAI server."""
 
 import copy
+import functools
 import json
 import socket
 import subprocess
@@ -32,12 +33,13 @@ def divergence(dense, sparse):
 
 
 @torch.no_grad()
-def test_sampling_is_as_near_to_dense_as_in_attach(model_of, tokenizer, tmp_path):
+@pytest.mark.on_server_too
+def test_sampling_is_as_near_to_dense_as_in_attach(model_of, on_server, tokenizer, tmp_path):
     """Large channels make that fail unless the scales are found, and again for new weights."""
     plain = model_of(DEFAULT_MODEL)
     changed = copy.deepcopy(plain.reference)
     enlarge_key_channels(changed, 16)
-    outlying = Model.saved(changed, tmp_path)
+    outlying = Model.saved(changed, tmp_path)._replace(on_server=on_server)
     prompt = tokenizer(read_text(None)[:20_000]).input_ids[:CONTEXT]
 
     def check(llm, model):
@@ -56,7 +58,14 @@ def test_sampling_is_as_near_to_dense_as_in_attach(model_of, tokenizer, tmp_path
 
     with outlying.engine({"budget": BUDGET}, **ROOM) as llm:
         check(llm, outlying)
-        llm.collective_rpc("reload_weights", kwargs={"weights_path": plain.path})
+        reload = functools.partial(
+            llm.collective_rpc, "reload_weights", kwargs={"weights_path": plain.path}
+        )
+        if on_server:
+            with pytest.raises(winnow.InvalidArgumentError, match="new weights"):
+                reload()
+            return
+        reload()
         llm.reset_prefix_cache()
         check(llm, plain)
 

@@ -26,6 +26,10 @@ def connector(name, **options):
         ({"dense": "false"}, "dense is 'false', and must be true or false"),
         ({"prefill": {"mas": 0.9}}, "prefill has no setting 'mas'"),
         ({"prefill": 2}, "mass is 2"),
+        ({"server": 50051}, "address is 50051, and must be one address"),
+        ({"server": "a:1,b:1"}, "address is 'a:1,b:1', and must be one address"),
+        ({"server": {"address": "a:1", "token": "x"}}, "server has no setting 'token'"),
+        ({"server": {"address": "a:1", "tls": "no"}}, "tls is 'no', and must be true or false"),
         (512, "winnow is 512, and must be a JSON object"),
     ],
 )

@@ -1,7 +1,7 @@
 """What one of vLLM's attention layers calls."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType, MLAAttention
 from winnow.vllm.batches import Batch
 from winnow.vllm.model import watch_construction
 from winnow.vllm.refusals import check_engine, refuse
+from winnow.vllm.server import Server
 from winnow.vllm.settings import read_settings
 
 
@@ -21,9 +22,12 @@ class LayerAttention(AttentionImpl):
         logits: What `paged.attend` is told of them.
         channel_scales: None until they are found, and always in a draft model.
         scales_are_current: Whether they were found with the weights as they are now.
+        server: Where its pages are, if not in vLLM's cache.
     """
 
     supports_pcp = False
+    # vLLM asks the back end for a page's size once the layers are built, and does not say whose.
+    newest_has_server: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -42,8 +46,8 @@ class LayerAttention(AttentionImpl):
     ) -> None:
         # This is the first that Winnow hears of an engine, and the weights are not loaded yet.
         config = get_current_vllm_config()
-        read_settings(config)
-        check_engine(config)
+        connection = read_settings(config).server
+        check_engine(config, has_server=bool(connection))
         multiple = 16 if kv_cache_dtype.startswith("fp8") else 8
         refuse(
             {
@@ -59,9 +63,13 @@ class LayerAttention(AttentionImpl):
         self.logits = {"scale": scale, "soft_cap": logits_soft_cap or None, "sink_logits": sinks}
         self.channel_scales: Tensor | None = None
         self.scales_are_current = False
+        self.server = Server.of(config, connection) if connection else None
+        LayerAttention.newest_has_server = bool(connection)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         self.scales_are_current = False
+        if self.server:
+            self.server.size_cache()
 
     def forward(
         self,

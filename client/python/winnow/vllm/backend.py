@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from winnow.vllm.attention import LatentAttention, LayerAttention
 from winnow.vllm.batches import BatchBuilder
-from winnow.vllm.layout import PAGE_TOKENS, row_bytes
+from winnow.vllm.layout import CACHE_LAYOUT, PAGE_TOKENS, STAND_IN_TOKEN_BYTES, row_bytes
 
 
 class WinnowBackend(AttentionBackend):
@@ -40,6 +40,10 @@ class WinnowBackend(AttentionBackend):
 
     @classmethod
     def customize_spec(cls, spec: AttentionSpec) -> AttentionSpec:
+        if LayerAttention.newest_has_server:
+            return dataclasses.replace(
+                spec, num_head_slots=1, state_content_bytes=STAND_IN_TOKEN_BYTES
+            )
         return dataclasses.replace(spec, state_content_bytes=row_bytes(spec))
 
     @staticmethod
@@ -53,7 +57,7 @@ class WinnowBackend(AttentionBackend):
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        return (KVCacheLayout.LBHNC,)
+        return (CACHE_LAYOUT,)
 
     @classmethod
     def supports_compute_capability(cls, capability: DeviceCapability) -> bool:

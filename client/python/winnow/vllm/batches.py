@@ -121,7 +121,7 @@ class BatchBuilder(AttentionMetadataBuilder):
         device: torch.device,
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._selection, self._prefill = read_settings(vllm_config)
+        self._selection, self._prefill, _ = read_settings(vllm_config)
         if is_verified(vllm_config):
             self._selection = DENSE  # Only the drafts select.
         self._all_layers = vllm_config.compilation_config.static_forward_context
@@ -182,6 +182,9 @@ class BatchBuilder(AttentionMetadataBuilder):
             owner = self._all_layers[layer.kv_sharing_target_layer_name or layer.layer_name]
             spec, own_scales = self.kv_cache_spec, owner.impl.channel_scales
             value_dim = spec.head_size_v or layer.kv_lora_rank
-            pages = view_pages(layer.kv_cache, spec, value_dim, layer.act_dtype, own_scales)
+            if server := owner.impl.server:
+                pages = server.pages_of(owner, spec, value_dim)
+            else:
+                pages = view_pages(layer.kv_cache, spec, value_dim, layer.act_dtype, own_scales)
             self._views[layer.layer_name] = layer.kv_cache, pages
         return pages

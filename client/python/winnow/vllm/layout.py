@@ -9,11 +9,14 @@ sketch.
 import torch
 from torch import Tensor
 from vllm.utils.math_utils import cdiv, round_up
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
 from winnow import paged
 
+CACHE_LAYOUT = KVCacheLayout.LBHNC
 PAGE_TOKENS = 64
+# What a token takes of vLLM's cache, in each layer, if the pages are on a server.
+STAND_IN_TOKEN_BYTES = 4
 
 
 def row_bytes(spec: AttentionSpec) -> int:

@@ -8,6 +8,8 @@ from vllm.model_executor.layers.attention import Attention, ChunkedLocalAttentio
 from winnow.errors import InvalidArgumentError
 from winnow.vllm.layout import PAGE_TOKENS
 
+WITH_SERVER = "Winnow with a server"
+
 # Other kinds of layer may read or write the cache themselves.
 _LAYERS = (Attention, ChunkedLocalAttention, MLAAttention)
 
@@ -27,7 +29,7 @@ def refuse(features: dict[str, Any], subject: str = "Winnow") -> None:
         raise InvalidArgumentError(f"{subject} does not support {' or '.join(used)}")
 
 
-def check_engine(config: VllmConfig) -> None:
+def check_engine(config: VllmConfig, has_server: bool = False) -> None:
     parallel = config.parallel_config
     refuse(
         {
@@ -36,7 +38,17 @@ def check_engine(config: VllmConfig) -> None:
             "dual batch overlap": parallel.use_ubatching,
         }
     )
-    if (transfer := config.kv_transfer_config) and transfer.kv_connector:
+    if has_server:
+        # All of these use vLLM's own cache.
+        refuse(
+            {
+                "KV connectors": config.kv_transfer_config
+                and config.kv_transfer_config.kv_connector,
+                "a recurrent state": config.model_config.is_hybrid,
+            },
+            WITH_SERVER,
+        )
+    elif (transfer := config.kv_transfer_config) and transfer.kv_connector:
         _check_connector(vars(transfer), config)
 
 
