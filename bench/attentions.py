@@ -30,6 +30,9 @@ class Attention(ABC):
     def before_replay(self) -> None:  # noqa: B027
         """What the host must do for each token. It is not timed."""
 
+    def after_replay(self) -> None:  # noqa: B027
+        """Likewise, once the token is done."""
+
     def begin_token(self) -> None:
         """From here on, all is in the graph."""
         self.lengths += 1
@@ -114,6 +117,19 @@ class FlashInfer(Attention):
         return pages.permute(1, 0, 3, 2, 4).flatten(1, 2)[:, : self.lengths[-1]]
 
 
+def _fill(pages: paged.Pages, count: int, seed: int | None = None) -> None:
+    """This many of the first pages get random keys and values, and the others copies of those."""
+    numbers = torch.arange(len(pages), dtype=torch.int32, device="cuda")
+    tokens = count * PAGE
+    plan = paged.plan(
+        pages, numbers[None, :count], ints([tokens]), ints([0, tokens]), q_heads=GQA.q
+    )
+    if seed is not None:
+        torch.manual_seed(seed)
+    paged.append(plan, pages, *normal(2, tokens, GQA.kv, GQA.dim))
+    paged.copy(pages, numbers[count:] % count, numbers[count:])
+
+
 class Winnow(Attention):
     def __init__(
         self, batch: int, context: int, selection: winnow.Selection, tokens: int = 1
@@ -122,13 +138,14 @@ class Winnow(Attention):
         self.tokens = tokens
         capacity = math.ceil((context + SPARE_TOKENS) / PAGE) * PAGE
         self._selection, self._table = selection, shuffled_table([capacity] * batch)
-        numbers = torch.arange(batch + 1, dtype=torch.int32, device="cuda")
-        self._starts = numbers * tokens
-        self._layers = [allocate(self._table, GQA) for _ in range(LAYERS)]
-        whole = torch.full_like(self.lengths, capacity), numbers * capacity
-        prompts = paged.plan(self._layers[0], self._table, *whole, q_heads=GQA.q)
-        for pages in self._layers:
-            paged.append(prompts, pages, *normal(2, batch * capacity, GQA.kv, GQA.dim))
+        self._starts = torch.arange(batch + 1, dtype=torch.int32, device="cuda") * tokens
+        self._layers = self._filled_layers()
+
+    def _filled_layers(self) -> list[paged.Pages]:
+        layers = [allocate(self._table, GQA) for _ in range(LAYERS)]
+        for pages in layers:
+            _fill(pages, len(pages))
+        return layers
 
     def begin_token(self) -> None:
         super().begin_token()
@@ -147,7 +164,10 @@ class Winnow(Attention):
         return output
 
     def seen(self, layer: int) -> Tensor:
-        pages, numbers = self._layers[layer], self._table[-1]
+        return self._read_back(self._layers[layer])
+
+    def _read_back(self, pages: paged.Pages) -> Tensor:
+        numbers = self._table[-1]
         both = torch.stack([pages.keys[numbers], pages.values[numbers]])
         return both.transpose(2, 3).flatten(1, 2)[:, : self.lengths[-1]]
 
@@ -158,6 +178,43 @@ class Winnow(Attention):
             self._plan, self._layers[layer], q, layer=layer, return_tokens=True
         )
         return tokens[-1], weights[-1]
+
+
+class WinnowOnServer(Winnow):
+    """Its pages cannot be read back, so the last layer has a twin here, which is not timed."""
+
+    # Sending more would take minutes.
+    _RANDOM_PAGES = 128
+
+    def __init__(
+        self, batch: int, context: int, selection: winnow.Selection, client: winnow.Client
+    ) -> None:
+        self._client = client
+        self._last_kv: Tensor | None = None
+        super().__init__(batch, context, selection)
+
+    def _filled_layers(self) -> list[paged.Pages]:
+        self._twin = allocate(self._table, GQA)
+        spec = {"kv_heads": GQA.kv, "head_dim": GQA.dim, "channel_scales": None}
+        layers: list[paged.Pages] = [
+            self._client.allocate_pages(len(self._twin), **spec) for _ in range(LAYERS)
+        ]
+        for seed, pages in [*enumerate(layers), (LAYERS - 1, self._twin)]:
+            _fill(pages, self._RANDOM_PAGES, seed)
+        return layers
+
+    def __call__(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
+        self._last_kv = kv
+        return super().__call__(layer, q, kv)
+
+    def after_replay(self) -> None:
+        self._client.check()
+        assert self._last_kv is not None
+        plan = paged.plan(self._twin, self._table, self.lengths, self._starts, q_heads=GQA.q)
+        paged.append(plan, self._twin, *self._last_kv.unbind(1))
+
+    def seen(self, layer: int) -> Tensor:
+        return self._read_back(self._twin)
 
 
 def cudnn_prompt(context: int) -> Attend:

@@ -12,6 +12,7 @@ import torch
 import typer
 from torch import Tensor
 
+import linked_server
 import peers
 import report
 import winnow
@@ -21,12 +22,24 @@ from attentions import (
     FlashInfer,
     NoAttention,
     Winnow,
+    WinnowOnServer,
     cudnn_prompt,
     winnow_prompt,
 )
 from decoder import LAYERS, VOCABULARY, Attend, Decoder
 from report import Row
-from workload import BUDGET, DRAFTS, GQA, K, attention_over, check, describe_shape, normal
+from winnow import paged
+from workload import (
+    BUDGET,
+    DRAFTS,
+    GQA,
+    SPARE_TOKENS,
+    K,
+    attention_over,
+    check,
+    describe_shape,
+    normal,
+)
 
 # As many as a page holds, so that every sequence enters a new page and completes a sketch.
 TOKENS_PER_ROUND = 64
@@ -47,10 +60,14 @@ def token_seconds(decoder: Decoder, attention: Attention) -> float:
         attention.begin_token()
         positions = (attention.lengths[:, None] - behind).flatten()
         tokens.copy_(decoder.next_tokens(tokens, positions, attend))
+        if not torch.cuda.is_current_stream_capturing():
+            attention.after_replay()
 
     def replay() -> float:
         attention.before_replay()
-        return peers.graph_seconds(graph)
+        seconds = peers.graph_seconds(graph)
+        attention.after_replay()
+        return seconds
 
     attention.before_replay()
     graph = peers.capture(token)
@@ -101,6 +118,34 @@ def model() -> Iterator[Row]:
             "Winnow": ours,
             "speed-up": peers.fastest(*dense.values()) / ours,
             "budget 1,024": time(partial(Winnow, *shape, winnow.Selection(budget=K))),
+        }
+
+
+def _seconds_on(address: str, batch: int, context: int, shared_memory: bool) -> float:
+    selection = winnow.Selection(budget=BUDGET)
+    with winnow.connect(address, shared_memory=shared_memory, timeout=30) as client:
+        return measure(_decoder(), partial(WinnowOnServer, batch, context, selection, client))
+
+
+def server() -> Iterator[Row]:
+    """Pages on a server. One in this process stands in for one on a second GPU"""
+    for shape in [(1, 128 * K), (4, 128 * K), (16, 32 * K)]:
+        batch, context = shape
+        dense = peers.fastest(*_dense_seconds(*shape).values())
+        token_bytes = LAYERS * GQA.kv * (4 * GQA.dim + paged.sketch_bytes(GQA.dim) // 64 + 1)
+        pool_bytes = batch * (context + SPARE_TOKENS) * token_bytes + 2**28
+        with linked_server.serving(pool_bytes) as address:
+            times = {
+                "shared memory": _seconds_on(address, *shape, shared_memory=True),
+                "TCP": _seconds_on(address, *shape, shared_memory=False),
+            }
+        with winnow.LocalServer(device="cuda", memory=pool_bytes) as other:
+            times["two processes"] = _seconds_on(other.address, *shape, shared_memory=True)
+        yield {
+            "batch × context": describe_shape(*shape),
+            "dense": dense,
+            **times,
+            **{f"speed-up, {name}": dense / seconds for name, seconds in times.items()},
         }
 
 
@@ -158,7 +203,11 @@ def main(
     output: report.Output = Path("benchmarks"),
 ) -> None:
     """Time a decoder of Llama 3.1 8B's shape. It needs 130 GB on the GPU."""
-    cases: dict[str, Callable[[], Iterator[Row]]] = {"model": model, "first_token": first_token}
+    cases: dict[str, Callable[[], Iterator[Row]]] = {
+        "model": model,
+        "server": server,
+        "first_token": first_token,
+    }
     if accepted is not None:
         cases["verified"] = partial(verified, accepted)
     report.run(
