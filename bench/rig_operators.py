@@ -44,7 +44,7 @@ def _run(name: str, operands: list[Tensor], result: Tensor, *arguments: object) 
 
 
 class Pattern:
-    """As in kernels/pattern.h, and as the server lays it out."""
+    """As in kernels/operators/pattern.h, and as the server lays it out."""
 
     def __init__(
         self,

@@ -3,15 +3,19 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # The library.
 add_library(kernels STATIC
-  channel_spreads.cc settings.cc
+  settings.cc
+  cpu/append.cc cpu/attend.cc cpu/fetch.cc cpu/kernels.cc cpu/represent.cc
+  cpu/primitives/simd.cc
+  cpu/selection/choose_bands.cc cpu/selection/estimate.cc cpu/selection/sample.cc
+  cpu/selection/score.cc cpu/selection/select.cc cpu/selection/weigh.cc
   paged/arrays.cc paged/bounds.cc paged/pages.cc paged/plan.cc paged/scales.cc paged/step.cc
   paged/remote/calls.cc paged/remote/relay.cc
-  cpu/append.cc cpu/attend.cc cpu/choose_bands.cc cpu/estimate.cc cpu/fetch.cc cpu/kernels.cc cpu/represent.cc
-  cpu/sample.cc cpu/score.cc cpu/select.cc cpu/simd.cc cpu/weigh.cc)
+  selection/channel_spreads.cc)
 add_library(winnow::kernels ALIAS kernels)
 set_target_properties(kernels PROPERTIES PREFIX libwinnow_)
 # Highway includes these files once per instruction set.
-set_source_files_properties(cpu/estimate.cc cpu/simd.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(cpu/selection/estimate.cc cpu/primitives/simd.cc
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_sources(kernels PUBLIC FILE_SET HEADERS FILES winnow/paged.h)
 target_include_directories(kernels PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(kernels
@@ -33,14 +37,21 @@ if(NOT CMAKE_CUDA_COMPILER)
   return()
 endif()
 
-target_sources(kernels PRIVATE cuda/kernel_list.cc cuda/kernels.cc cuda/relay_device.cc
-  cuda/stream.cc cuda/tuning.cc)
+target_sources(kernels PRIVATE
+  cuda/kernels.cc cuda/tuning.cc
+  cuda/primitives/kernel_list.cc cuda/primitives/stream.cc
+  cuda/relay/device.cc)
 target_link_libraries(kernels PRIVATE absl::flat_hash_map absl::node_hash_map)
 winnow_cuda_sources(kernels
-  cuda/attend_narrow.cu cuda/attend_prefill.cu cuda/attend_wide.cu cuda/begin.cu cuda/choose_bands.cu cuda/copy_pages.cu cuda/draw.cu
-  cuda/fetch.cu cuda/finish.cu cuda/measure_fixed.cu cuda/plan.cu cuda/sampled_step.cu
-  cuda/score_sketches.cu cuda/score_summaries.cu cuda/select_blocks.cu cuda/set_weights.cu
-  cuda/relay.cu cuda/sketch.cu cuda/summarize.cu cuda/weigh.cu)
+  cuda/plan.cu
+  cuda/attention/attend_narrow.cu cuda/attention/attend_prefill.cu cuda/attention/attend_wide.cu
+  cuda/attention/finish.cu
+  cuda/relay/exchange.cu
+  cuda/sampling/draw.cu cuda/sampling/sampled_step.cu cuda/sampling/set_weights.cu
+  cuda/selection/choose_bands.cu cuda/selection/measure_fixed.cu cuda/selection/score_sketches.cu
+  cuda/selection/score_summaries.cu cuda/selection/select_blocks.cu cuda/selection/weigh.cu
+  cuda/storage/begin.cu cuda/storage/copy_pages.cu cuda/storage/fetch.cu cuda/storage/sketch.cu
+  cuda/storage/summarize.cu)
 winnow_cuda_sources(operator_kernels
   cuda/operators/block_matmul.cu cuda/operators/block_matvec.cu cuda/operators/block_means.cu
   cuda/operators/cluster.cu cuda/operators/products.cu cuda/operators/sampled_product.cu

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "kernels/scored_query.h"
+#include "kernels/selection/scored_query.h"
 
 namespace winnow {
 

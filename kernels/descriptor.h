@@ -4,8 +4,8 @@
 #pragma once
 
 #include "kernels/hot.h"
-#include "kernels/sampling.h"
-#include "kernels/selector.h"
+#include "kernels/selection/sampling.h"
+#include "kernels/selection/selector.h"
 
 namespace winnow {
 

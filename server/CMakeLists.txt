@@ -5,31 +5,37 @@ find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd)
 
-add_library(device STATIC device/cpu_backend.cc device/step_plan.cc)
+add_library(device STATIC device/cpu_backend.cc device/launch_plan.cc)
 target_link_libraries(device PUBLIC operator_kernels PRIVATE absl::synchronization OpenMP::OpenMP_CXX)
 if(CMAKE_CUDA_COMPILER)
-  target_sources(device PRIVATE device/cuda_backend.cc device/step_queue.cc)
+  target_sources(device PRIVATE device/cuda_backend.cc device/launch_queue.cc)
   winnow_cuda_sources(device device/copies.cu device/transfer.cu)
 else()
   target_sources(device PRIVATE device/cuda_absent.cc)
 endif()
 
 add_library(engine STATIC
-  cache/account.cc cache/arena.cc cache/layer.cc cache/page_table.cc cache/spares.cc
-  engine/admin.cc engine/attention.cc engine/auditor.cc engine/audits.cc engine/caches.cc
-  engine/check.cc engine/draft.cc engine/engine.cc engine/handles.cc engine/launch.cc
-  engine/host_memory.cc engine/layer_scales.cc engine/quota.cc engine/scale_learner.cc
-  engine/line.cc engine/named_reads.cc engine/options.cc engine/pipeline.cc engine/querier.cc
-  engine/querier_reply.cc engine/querier_stage.cc engine/query_plan.cc engine/reads.cc
-  engine/region.cc engine/scheduler.cc engine/sequences.cc engine/state.cc engine/writer.cc
-  engine/geometry_request.cc engine/row_writer.cc engine/sequence_batch.cc
-  engine/pages/allocate.cc engine/pages/allocated_pages.cc engine/pages/copy.cc
-  engine/pages/pending_copies.cc engine/pages/plan.cc engine/pages/step.cc
+  cache/account.cc cache/arena.cc cache/layer.cc cache/page_table.cc cache/reserved_pages.cc
+  engine/admin.cc engine/engine.cc engine/options.cc engine/state.cc
+  engine/attention/auditor.cc engine/attention/audits.cc engine/attention/named_reads.cc
+  engine/attention/query_plan.cc engine/attention/query_stager.cc
+  engine/attention/query_stager_launch.cc engine/attention/query_stager_reply.cc
+  engine/attention/row_writer.cc
   engine/operators/caller.cc engine/operators/clusters.cc engine/operators/index.cc
   engine/operators/layout.cc engine/operators/matrix.cc engine/operators/matrix_contents.cc
   engine/operators/matrix_moves.cc engine/operators/matrix_products.cc engine/operators/pairs.cc
   engine/operators/products.cc engine/operators/program.cc engine/operators/retrieval.cc
-  engine/operators/softmax.cc engine/operators/sparse_attention.cc engine/operators/stored.cc)
+  engine/operators/softmax.cc engine/operators/sparse_attention.cc engine/operators/stored.cc
+  engine/pages/allocate.cc engine/pages/allocated_pages.cc engine/pages/copy.cc
+  engine/pages/pending_copies.cc engine/pages/plan.cc engine/pages/step.cc
+  engine/requests/check.cc engine/requests/geometry_request.cc engine/requests/region.cc
+  engine/scheduling/job_queue.cc engine/scheduling/launch.cc engine/scheduling/pipeline.cc
+  engine/scheduling/scheduler.cc
+  engine/sequences/attention.cc engine/sequences/caches.cc engine/sequences/layer_scales.cc
+  engine/sequences/partial_append.cc engine/sequences/reads.cc engine/sequences/scale_learner.cc
+  engine/sequences/sequence_batch.cc engine/sequences/sequence_writer.cc
+  engine/sequences/sequences.cc
+  engine/tenants/handles.cc engine/tenants/host_memory.cc engine/tenants/quota.cc)
 add_library(winnow::engine ALIAS engine)
 # Without `messages`, none of its files can include the protocol's headers.
 target_link_libraries(engine PUBLIC

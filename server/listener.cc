@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <filesystem>
 
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "winnow/address.h"
 
 namespace winnow {

@@ -6,7 +6,7 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "server/metrics/http.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/server.h"

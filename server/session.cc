@@ -1,6 +1,6 @@
 #include "server/session.h"
 
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "server/messages/execute.h"
 #include "server/messages/limits.h"
 #include "winnow/wire.h"

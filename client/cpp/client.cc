@@ -3,8 +3,8 @@
 
 #include <map>
 
-#include "batch.h"
-#include "convert.h"
+#include "sequences/batch.h"
+#include "transport/convert.h"
 #include "winnow/random.h"
 #include "winnow/status_macros.h"
 

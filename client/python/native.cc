@@ -1,7 +1,7 @@
 // The C++ client as it is. The package's other modules give it its Python manners.
 #include "absl/synchronization/mutex.h"
 #include "casters.h"
-#include "files.h"
+#include "files/files.h"
 #include "remote.h"
 #include "winnow/client.h"
 

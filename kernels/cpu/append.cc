@@ -1,5 +1,5 @@
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/rows.h"
+#include "kernels/cpu/primitives/rows.h"
 
 namespace winnow::cpu {
 namespace {

@@ -6,9 +6,9 @@
 
 #include "kernels/attention_task.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/element.h"
-#include "kernels/cpu/rows.h"
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/primitives/element.h"
+#include "kernels/cpu/primitives/rows.h"
+#include "kernels/cpu/primitives/simd.h"
 #include "kernels/leftovers.h"
 
 namespace winnow::cpu {

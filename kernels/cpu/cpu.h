@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "kernels/scored_query.h"
+#include "kernels/selection/scored_query.h"
 
 namespace winnow::cpu {
 
@@ -34,7 +34,7 @@ void Attend(const PagedBatch& batch);
 
 // Score() turns masses into log shares of this log mass.
 inline float& TotalMass(const ScoredQuery& query, int q_head) {
-  return reinterpret_cast<float*>(query.notes)[q_head];
+  return reinterpret_cast<float*>(query.record)[q_head];
 }
 
 }  // namespace winnow::cpu

@@ -5,9 +5,9 @@
 #include <functional>
 
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/element.h"
-#include "kernels/cpu/rows.h"
-#include "kernels/cpu/simd.h"
+#include "kernels/cpu/primitives/element.h"
+#include "kernels/cpu/primitives/rows.h"
+#include "kernels/cpu/primitives/simd.h"
 
 namespace winnow::cpu {
 namespace {

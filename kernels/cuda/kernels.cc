@@ -4,7 +4,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/on_device.h"
+#include "kernels/cuda/primitives/on_device.h"
 #include "kernels/device_kernels.h"
 #include "winnow/status_macros.h"
 
@@ -52,7 +52,7 @@ class Gpu final : public DeviceKernels {
     const Geometry& g = call.batch.geometry();
     const int64_t token_bytes = bounds.ScoredTokenBytes(g, call.batch.tiling.group);
     Round round = {call.batch, {call.scratch.data(), token_bytes, 0, {0, work.scored}}};
-    round.batch.partials = reinterpret_cast<float*>(round.scratch.notes(work.scored));
+    round.batch.partials = reinterpret_cast<float*>(round.scratch.record(work.scored));
 
     // The tokens of a run may draw from the groups that it completes.
     const bool sketches_first = work.units > 0 && bounds.most_written > 1;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/call.h"
-#include "kernels/cuda/stream.h"
+#include "kernels/cuda/primitives/stream.h"
 #include "kernels/cuda/tuning.h"
 #include "kernels/engine_batch.h"
 

@@ -2,8 +2,8 @@
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/cuda/launch.h"
-#include "kernels/cuda/numeric.cuh"
-#include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/primitives/numeric.cuh"
+#include "kernels/cuda/primitives/overlap.cuh"
 
 namespace winnow::cuda {
 namespace {

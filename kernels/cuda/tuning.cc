@@ -25,12 +25,6 @@ int ResidentBlocks(const Shape& shape, const DeviceLimits& limits) {
 }
 
 // A multiprocessor has registers for one selecting block of the largest size.
-int SelectThreads(int wanted, int blocks, const DeviceLimits& limits) {
-  const int abreast = std::clamp(CeilDiv(blocks, limits.multiprocessors), 1, kMostResidentBlocks);
-  const int threads = std::clamp(wanted, 128, SelectShape::kMaxThreads / abreast);
-  return static_cast<int>(std::bit_floor(static_cast<unsigned>(threads)));
-}
-
 // A multiprocessor has registers for one drawing block of the most warps.
 int DrawingWarps(int64_t blocks, int warp_bytes, const DeviceLimits& limits) {
   const int64_t by_registers = DrawShape::kMaxWarps / CeilDiv(blocks, limits.multiprocessors);
@@ -122,6 +116,12 @@ StepShape ChooseStepShape(int lists, int stripes, const DeviceLimits& limits) {
   return {{stripes, warps}, std::ranges::min(choices, {}, time)};
 }
 
+int SelectThreads(int wanted, int blocks, const DeviceLimits& limits) {
+  const int abreast = std::clamp(CeilDiv(blocks, limits.multiprocessors), 1, kMostResidentBlocks);
+  const int threads = std::clamp(wanted, 128, SelectShape::kMaxThreads / abreast);
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(threads)));
+}
+
 SelectShape ChooseSelectShape(int rows, int longest, int terms, const DeviceLimits& limits) {
   // Slices cost a second round of selection, which only a row of many is worth.
   constexpr int kSliceMasses = 8192;
@@ -133,22 +133,6 @@ SelectShape ChooseSelectShape(int rows, int longest, int terms, const DeviceLimi
   const int slice = RoundUp(CeilDiv(std::max(1, longest), wanted), 32);
   const int slices = CeilDiv(std::max(1, longest), slice);
   return {slice, slices, SelectThreads(slice / 2, rows * slices, limits)};
-}
-
-SelectShape ChooseTopKShape(const TopKParams& params, int rank_bytes, const DeviceLimits& limits) {
-  const auto bytes = [&](int slice) { return slice * rank_bytes + SelectShape::kFixedBytes; };
-  // Longer slices leave fewer survivors, which a single block must go through.
-  int slice = TopKParams::kSlice;
-  while (bytes(2 * slice) <= limits.shared_bytes_per_block &&
-         2 * slice <= params.count / limits.multiprocessors) {
-    slice *= 2;
-  }
-  const int further = params.longest > slice ? (params.count - 1) / slice + 1 : 0;
-  slice = std::min(slice, RoundUp(std::max(1, params.longest), 4));
-  const int resident =
-      limits.multiprocessors * (limits.shared_bytes_per_multiprocessor / bytes(slice));
-  return {slice, further,
-          SelectThreads(slice / 8, std::min(params.segments + further, resident), limits)};
 }
 
 }  // namespace winnow::cuda

@@ -4,8 +4,7 @@
 
 #include <algorithm>
 
-#include "kernels/cuda/stream.h"
-#include "kernels/operators.h"
+#include "kernels/cuda/primitives/stream.h"
 #include "kernels/paged_batch.h"
 
 namespace winnow::cuda {
@@ -170,9 +169,9 @@ struct SelectShape {
   int threads;
 };
 
+// The threads of each of so many blocks that select.
+int SelectThreads(int wanted, int blocks, const DeviceLimits& limits);
 // `terms` is how many masses make a score.
 SelectShape ChooseSelectShape(int rows, int longest, int terms, const DeviceLimits& limits);
-// Here `slices` counts the blocks beyond one per segment.
-SelectShape ChooseTopKShape(const TopKParams& params, int rank_bytes, const DeviceLimits& limits);
 
 }  // namespace winnow::cuda

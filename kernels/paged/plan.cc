@@ -2,7 +2,7 @@
 #include "kernels/paged/impl.h"
 #include "kernels/paged/remote/calls.h"
 #include "kernels/settings.h"
-#include "kernels/traffic.h"
+#include "kernels/selection/traffic.h"
 #include "winnow/status_macros.h"
 
 namespace winnow::paged {

@@ -1,5 +1,5 @@
-#include "kernels/channel_spreads.h"
-#include "kernels/cpu/rows.h"
+#include "kernels/selection/channel_spreads.h"
+#include "kernels/cpu/primitives/rows.h"
 #include "kernels/paged/arrays.h"
 #include "kernels/settings.h"
 #include "winnow/status_macros.h"

@@ -31,33 +31,33 @@ int HotTokensFor(const Layout& layout, int length) {
 }  // namespace
 
 absl::StatusOr<Layer::Reservation> Layer::Reserve(const Layout& layout, Memory& memory,
-                                                  Spares& spares, int tokens) const {
+                                                  ReservedPages& reserved_pages, int tokens) const {
   const Geometry& g = layout.geometry;
   const Range added = {length_, length_ + tokens};
   Reservation reservation = {.tokens = tokens};
   if (tokens == 0) return reservation;
-  const Range reserved = {0, spares.length};
-  WINNOW_ASSIGN_OR_RETURN(reservation.kv, kv_.Reserve(spares, KvPage(layout, memory), memory.device,
+  const Range reserved = {0, reserved_pages.length};
+  WINNOW_ASSIGN_OR_RETURN(reservation.kv, kv_.Reserve(reserved_pages, KvPage(layout, memory), memory.device,
                                                       KvPages(g, added), KvPages(g, reserved).end));
   if (g.UnitsCompletedBy(added).size() > 0) {
     WINNOW_ASSIGN_OR_RETURN(reservation.representations,
-                            representations_.Reserve(spares, RepresentationPage(layout, memory),
+                            representations_.Reserve(reserved_pages, RepresentationPage(layout, memory),
                                                      memory.device, RepresentationPages(g, added),
                                                      RepresentationPages(g, reserved).end));
   }
-  if (const int hot = HotTokensFor(layout, std::max(added.end, spares.length));
+  if (const int hot = HotTokensFor(layout, std::max(added.end, reserved_pages.length));
       hot > hot_.tokens()) {
-    absl::StatusOr<Page> page = spares.Take({&memory.device, HotTokens::Bytes(g, hot)});
+    absl::StatusOr<Page> page = reserved_pages.Take({&memory.device, HotTokens::Bytes(g, hot)});
     // Hot tokens only save time, and a reserved write must not fail.
-    if (!page.ok() && added.end > spares.length) return page.status();
+    if (!page.ok() && added.end > reserved_pages.length) return page.status();
     if (page.ok()) reservation.hot = {*std::move(page), hot};
   }
   return reservation;
 }
 
-Spares::Counts Layer::CountWrites(const Layout& layout, Memory& memory, Range tokens,
+ReservedPages::Counts Layer::CountWrites(const Layout& layout, Memory& memory, Range tokens,
                                   int forks) const {
-  Spares::Counts counts;
+  ReservedPages::Counts counts;
   if (tokens.size() <= 0) return counts;
   const Geometry& g = layout.geometry;
   kv_.CountWrites(KvPage(layout, memory), memory.device, KvPages(g, tokens), forks, counts);
@@ -93,12 +93,12 @@ Descriptor Layer::Describe(const Layout& layout, const Memory& memory) const {
           .window = layout.window};
 }
 
-void Layer::Truncate(const Layout& layout, int length, Spares& spares) {
+void Layer::Truncate(const Layout& layout, int length, ReservedPages& reserved_pages) {
   if (length >= length_) return;
   // What the kept pages hold past the new end is never read, and is overwritten as the layer grows.
   const Geometry& g = layout.geometry;
-  kv_.Truncate(KvPages(g, {0, length}).end, spares);
-  representations_.Truncate(RepresentationPages(g, {0, length}).end, spares);
+  kv_.Truncate(KvPages(g, {0, length}).end, reserved_pages);
+  representations_.Truncate(RepresentationPages(g, {0, length}).end, reserved_pages);
   length == 0 ? void(hot_ = {}) : hot_.Truncate(length);
   length_ = length;
   first_stored_ = std::min(first_stored_, length);

@@ -53,16 +53,16 @@ class Layer {
         length_(start),
         first_stored_(start) {}
 
-  absl::StatusOr<Reservation> Reserve(const Layout& layout, Memory& memory, Spares& spares,
+  absl::StatusOr<Reservation> Reserve(const Layout& layout, Memory& memory, ReservedPages& reserved_pages,
                                       int tokens) const;
-  // The spares with which all writes to these tokens succeed, even after so many more forks. They
+  // The reserved pages with which all writes to these tokens succeed, even after so many more forks. They
   // start at its length, or where it may be truncated to.
-  Spares::Counts CountWrites(const Layout& layout, Memory& memory, Range tokens, int forks) const;
+  ReservedPages::Counts CountWrites(const Layout& layout, Memory& memory, Range tokens, int forks) const;
   // Lengthens the layer. The device must then make the changes, and write the tokens.
   void Commit(Reservation reservation, PendingChanges& changes);
 
   // Does nothing to a layer that is no longer than this already.
-  void Truncate(const Layout& layout, int length, Spares& spares);
+  void Truncate(const Layout& layout, int length, ReservedPages& reserved_pages);
   // The least length above zero whose window is still stored.
   int ShortestTruncation(const Layout& layout) const;
 

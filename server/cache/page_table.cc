@@ -19,19 +19,19 @@ bool PageTable::NeedsArray(int size) const {
   return !array_ || array_.shared() || array_.kind().bytes < size * kEntryBytes;
 }
 
-absl::StatusOr<PageTable::Reservation> PageTable::Reserve(Spares& spares, PageKind kind,
+absl::StatusOr<PageTable::Reservation> PageTable::Reserve(ReservedPages& reserved_pages, PageKind kind,
                                                           Account& device, Range indices,
                                                           int reserved) const {
   Reservation reservation = {.indices = indices, .page_bytes = kind.bytes};
   if (indices.size() == 0) return reservation;
   for (int i = indices.begin; i < indices.end; ++i) {
     if (i < size() && pages_[i - skipped_] && !pages_[i - skipped_].shared()) continue;
-    WINNOW_ASSIGN_OR_RETURN(Page page, spares.Take(kind));
+    WINNOW_ASSIGN_OR_RETURN(Page page, reserved_pages.Take(kind));
     reservation.pages.push_back(std::move(page));
   }
   if (NeedsArray(indices.end)) {
     WINNOW_ASSIGN_OR_RETURN(reservation.array,
-                            spares.Take({&device, ArrayBytes(std::max(indices.end, reserved))}));
+                            reserved_pages.Take({&device, ArrayBytes(std::max(indices.end, reserved))}));
   }
   return reservation;
 }
@@ -45,7 +45,7 @@ int PageTable::CountShared(Range indices) const {
 }
 
 void PageTable::CountWrites(PageKind kind, Account& device, Range indices, int forks,
-                            Spares::Counts& counts) const {
+                            ReservedPages::Counts& counts) const {
   if (indices.end == 0) return;
   // A fork costs a copy of the last page, and of the array.
   counts[kind] += std::max(0, indices.end - size()) + CountShared(indices) + forks;
@@ -74,11 +74,11 @@ void PageTable::Commit(Reservation reservation, PendingChanges& changes) {
   }
 }
 
-void PageTable::Truncate(int size, Spares& spares) {
+void PageTable::Truncate(int size, ReservedPages& reserved_pages) {
   for (; !pages_.empty() && this->size() > size; pages_.pop_back()) {
-    spares.Keep(std::move(pages_.back()));
+    reserved_pages.Keep(std::move(pages_.back()));
   }
-  if (size == 0) spares.Keep(std::exchange(*this, {}).array_);
+  if (size == 0) reserved_pages.Keep(std::exchange(*this, {}).array_);
 }
 
 void PageTable::DropBefore(int index) {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/cache/spares.h"
+#include "server/cache/reserved_pages.h"
 
 namespace winnow {
 
@@ -49,15 +49,15 @@ class PageTable {
 
   // The range starts at the last page or just after it. A new array is charged to `device`, and has
   // room for the `reserved` pages too.
-  absl::StatusOr<Reservation> Reserve(Spares& spares, PageKind kind, Account& device, Range indices,
+  absl::StatusOr<Reservation> Reserve(ReservedPages& reserved_pages, PageKind kind, Account& device, Range indices,
                                       int reserved) const;
   // Adds all that writing these pages may take, if the table is forked so often on the way.
   void CountWrites(PageKind kind, Account& device, Range indices, int forks,
-                   Spares::Counts& counts) const;
+                   ReservedPages::Counts& counts) const;
   // Makes those pages writable, once the device has made the changes.
   void Commit(Reservation reservation, PendingChanges& changes);
 
-  void Truncate(int size, Spares& spares);
+  void Truncate(int size, ReservedPages& reserved_pages);
   // Frees the pages before `index`. The others keep their indices.
   void DropBefore(int index);
 

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/device/step.h"
+#include "server/device/launch_params.h"
 
 namespace winnow {
 
@@ -24,8 +24,8 @@ struct MirroredBuffer {
 // they are known to be done. One thread at a time may use a back end.
 class Backend {
  public:
-  // One step computes while the next is uploaded.
-  static constexpr int kStepsInFlight = 2;
+  // One launch computes while the next is uploaded.
+  static constexpr int kLaunchesInFlight = 2;
 
   virtual ~Backend() = default;
 
@@ -45,13 +45,13 @@ class Backend {
   virtual absl::StatusOr<Buffer> AllocateHost(size_t bytes) = 0;
   virtual absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) = 0;
 
-  // Lets steps transfer to and from this host memory, at the address returned, for as long as that
+  // Lets launches transfer to and from this host memory, at the address returned, for as long as that
   // is held. Any thread may call this at any time.
   virtual absl::StatusOr<Buffer> Pin(std::span<std::byte> host) = 0;
 
-  // Steps. The lists are not needed once Start() returns. After an error the back end is unusable.
-  virtual absl::Status Start(const StepParams& params) = 0;
-  // If the oldest step in flight is done, the seconds from its uploads to its downloads.
+  // Launches. The lists are not needed once Start() returns. After an error the back end is unusable.
+  virtual absl::Status Start(const LaunchParams& params) = 0;
+  // If the oldest launch in flight is done, the seconds from its uploads to its downloads.
   virtual absl::StatusOr<std::optional<double>> Collect() = 0;
 };
 

@@ -1,6 +1,6 @@
 // Moves bytes within the device: between pages, into page tables, and out of pages.
-#include "kernels/cuda/octet.cuh"
-#include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/primitives/octet.cuh"
+#include "kernels/cuda/primitives/overlap.cuh"
 #include "kernels/fp8.h"
 #include "server/device/transfer.h"
 

@@ -12,8 +12,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "kernels/cpu/operators/run.h"
-#include "kernels/cpu/rows.h"
-#include "server/device/step_plan.h"
+#include "kernels/cpu/primitives/rows.h"
+#include "server/device/launch_plan.h"
 #include "winnow/status_macros.h"
 
 namespace winnow {
@@ -79,7 +79,7 @@ void ReadPages(const PagePool& pool, std::span<const PageRead> reads) {
 
 // Its two sides are the same bytes.
 MirroredBuffer PlanBuffer() {
-  Buffer host(new std::byte[StepPlan::kBufferBytes], std::default_delete<std::byte[]>());
+  Buffer host(new std::byte[LaunchPlan::kBufferBytes], std::default_delete<std::byte[]>());
   Buffer alias(host.get(), [](std::byte*) {});
   return {std::move(host), std::move(alias)};
 }
@@ -115,13 +115,13 @@ class CpuBackend final : public Backend {
     return Buffer(host.data(), [](std::byte*) {});
   }
 
-  absl::Status Start(const StepParams& params) override {
+  absl::Status Start(const LaunchParams& params) override {
     Transfer(params.uploads);
     PagedCall call = plan_.Plan(params);
     partials_.resize(call.bounds.PartialsBytes(params.pool.geometry) / sizeof(float));
     call.batch.partials = partials_.data();
     absl::Status status;
-    steps_.push(Time([&] {
+    launches_.push(Time([&] {
       Transfer(params.copies);
       status = CpuKernels().Run(call, nullptr, Haste::kResult);
       ReadPages(params.pool, params.reads);
@@ -133,8 +133,8 @@ class CpuBackend final : public Backend {
     return status;
   }
   absl::StatusOr<std::optional<double>> Collect() override {
-    const double seconds = steps_.front();
-    steps_.pop();
+    const double seconds = launches_.front();
+    launches_.pop();
     return seconds;
   }
 
@@ -145,9 +145,9 @@ class CpuBackend final : public Backend {
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
 
-  StepPlan plan_{CpuKernels(), PlanBuffer()};
+  LaunchPlan plan_{CpuKernels(), PlanBuffer()};
   std::vector<float> partials_;
-  std::queue<double> steps_;  // The times of those that are yet to be collected.
+  std::queue<double> launches_;  // The times of those that are yet to be collected.
   TeamLeader leader_;
 };
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "server/device/step_queue.h"
+#include "server/device/launch_queue.h"
 #include "winnow/status_macros.h"
 
 namespace winnow {
@@ -25,8 +25,8 @@ class CudaBackend final : public Backend {
     WINNOW_ASSIGN_OR_RETURN(const DeviceKernels* kernels, CudaKernels(ordinal_));
     WINNOW_RETURN_IF_ERROR(Check(cudaSetDevice(ordinal_), "cannot open " + device()));
     WINNOW_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties_, ordinal_), device()));
-    WINNOW_ASSIGN_OR_RETURN(steps_,
-                            cuda::StepQueue::Create(*this, *kernels, cuda::LimitsOf(ordinal_)));
+    WINNOW_ASSIGN_OR_RETURN(launches_,
+                            cuda::LaunchQueue::Create(*this, *kernels, cuda::LimitsOf(ordinal_)));
     return Health();
   }
 
@@ -71,14 +71,14 @@ class CudaBackend final : public Backend {
     });
   }
 
-  absl::Status Start(const StepParams& params) override {
+  absl::Status Start(const LaunchParams& params) override {
     cudaSetDevice(ordinal_);
-    WINNOW_RETURN_IF_ERROR(steps_->Start(params));
+    WINNOW_RETURN_IF_ERROR(launches_->Start(params));
     return Health();
   }
   absl::StatusOr<std::optional<double>> Collect() override {
     cudaSetDevice(ordinal_);
-    const std::optional<double> seconds = steps_->Collect();
+    const std::optional<double> seconds = launches_->Collect();
     WINNOW_RETURN_IF_ERROR(Health());
     return seconds;
   }
@@ -92,7 +92,7 @@ class CudaBackend final : public Backend {
 
   int ordinal_;
   cudaDeviceProp properties_{};
-  std::unique_ptr<cuda::StepQueue> steps_;
+  std::unique_ptr<cuda::LaunchQueue> launches_;
 };
 
 }  // namespace

@@ -1,10 +1,10 @@
-// Moves a step's inputs and outputs across the bus. A kernel does that as fast as the copy engine,
+// Moves a launch's inputs and outputs across the bus. A kernel does that as fast as the copy engine,
 // starts sooner, and can tell the host that it is done without the driver.
 #include <cuda/atomic>
 #include <cuda/ptx>
 
-#include "kernels/cuda/numeric.cuh"
-#include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/primitives/numeric.cuh"
+#include "kernels/cuda/primitives/overlap.cuh"
 #include "server/device/transfer.h"
 
 namespace winnow::cuda {

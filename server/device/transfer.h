@@ -4,12 +4,12 @@
 #include <array>
 #include <span>
 
-#include "kernels/cuda/stream.h"
-#include "server/device/step.h"
+#include "kernels/cuda/primitives/stream.h"
+#include "server/device/launch_params.h"
 
 namespace winnow::cuda {
 
-// Copies between host and device, which also time the step that lies between them. Times are the
+// Copies between host and device, which also time the launch that lies between them. Times are the
 // device's, in nanoseconds.
 struct TransferWork {
   static constexpr int kMaxBlocks = 32;

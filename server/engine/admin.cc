@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "absl/container/flat_hash_set.h"
-#include "server/engine/caches.h"
-#include "server/engine/check.h"
+#include "server/engine/sequences/caches.h"
+#include "server/engine/requests/check.h"
 
 namespace winnow {
 namespace {

@@ -5,9 +5,9 @@
 #include "absl/status/statusor.h"
 #include "server/device/backend.h"
 #include "server/engine/admin.h"
-#include "server/engine/auditor.h"
+#include "server/engine/attention/auditor.h"
 #include "server/engine/options.h"
-#include "server/engine/scheduler.h"
+#include "server/engine/scheduling/scheduler.h"
 
 namespace winnow {
 

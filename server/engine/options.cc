@@ -1,6 +1,6 @@
 #include "server/engine/options.h"
 
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 
 namespace winnow {
 

@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "winnow/random.h"
 #include "winnow/status.h"
 
@@ -22,7 +22,7 @@ SequenceState::SequenceState(std::shared_ptr<CacheState> owner, Clock::time_poin
       last_batch(now),
       cache(std::move(owner)),
       layers(cache->layout.layers),
-      spares(layers.size()),
+      reserved_pages(layers.size()),
       changes(layers.size()) {
   ++cache->sequences;
 }
@@ -37,11 +37,11 @@ int SequenceState::whole_length() const {
 
 int64_t SequenceState::HostBytes(const Layout& layout) {
   return 2 * sizeof(SequenceState) +
-         layout.layers * (sizeof(Layer) + sizeof(Spares) + sizeof(Change));
+         layout.layers * (sizeof(Layer) + sizeof(ReservedPages) + sizeof(Change));
 }
 
-bool SequenceState::FitSpares(int layer) {
-  Spares& own = spares[layer];
+bool SequenceState::FitReservation(int layer) {
+  ReservedPages& own = reserved_pages[layer];
   const int length = layers[layer].length();
   const Range tokens = {std::min(length, own.shared_from), own.length};
   const int forks = length < own.length ? 1 : 0;
@@ -51,16 +51,16 @@ bool SequenceState::FitSpares(int layer) {
 bool SequenceState::Reserve(int length) {
   bool fits = true;
   for (int i = 0; i < std::ssize(layers); ++i) {
-    spares[i].length = length;
-    if (length == 0) spares[i].shared_from = kMaxTokens;
-    fits &= FitSpares(i);
+    reserved_pages[i].length = length;
+    if (length == 0) reserved_pages[i].shared_from = kMaxTokens;
+    fits &= FitReservation(i);
   }
   return fits;
 }
 
 void SequenceState::Restock(int layer) {
-  if (reserved() == 0 || (spares[layer].whole() && layers[layer].length() < reserved())) return;
-  FitSpares(layer);
+  if (reserved() == 0 || (reserved_pages[layer].whole() && layers[layer].length() < reserved())) return;
+  FitReservation(layer);
 }
 
 bool SequenceState::PrepareCut(int length) {
@@ -71,13 +71,13 @@ bool SequenceState::PrepareCut(int length) {
     if (layers[i].kv().CountShared(dropped) == 0) continue;
     const auto wanted =
         layers[i].CountWrites(cache->layout, cache->memory, {length, reserved()}, 0);
-    if (!spares[i].Cover(wanted)) return false;
+    if (!reserved_pages[i].Cover(wanted)) return false;
   }
   return true;
 }
 
 void SequenceState::Cut(int length) {
-  for (int i = 0; i < std::ssize(layers); ++i) layers[i].Truncate(cache->layout, length, spares[i]);
+  for (int i = 0; i < std::ssize(layers); ++i) layers[i].Truncate(cache->layout, length, reserved_pages[i]);
   lineage.Truncate(length);
   Reserve(reserved());
 }

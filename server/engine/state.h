@@ -11,11 +11,11 @@
 #include "absl/status/statusor.h"
 #include "server/cache/layer.h"
 #include "server/device/backend.h"
-#include "server/engine/audits.h"
-#include "server/engine/handles.h"
-#include "server/engine/host_memory.h"
-#include "server/engine/layer_scales.h"
-#include "server/engine/lineage.h"
+#include "server/engine/attention/audits.h"
+#include "server/engine/tenants/handles.h"
+#include "server/engine/tenants/host_memory.h"
+#include "server/engine/sequences/layer_scales.h"
+#include "server/engine/sequences/lineage.h"
 #include "server/engine/options.h"
 
 namespace winnow {
@@ -51,10 +51,10 @@ struct SequenceState : Leased {
   // Of its longest layer, and of its shortest.
   int length() const;
   int whole_length() const;
-  int reserved() const { return spares.front().length; }
+  int reserved() const { return reserved_pages.front().length; }
   // Sets pages aside for every layer to reach this length. False if not all of them fit.
   bool Reserve(int length);
-  // Makes up for the spares that a write has taken, once it has let go of the pages they replaced.
+  // Makes up for the reserved pages that a write has taken, once it has let go of the pages they replaced.
   void Restock(int layer);
   // Sets aside what its reservation would lack after a truncation. False if that does not fit.
   bool PrepareCut(int length);
@@ -64,7 +64,7 @@ struct SequenceState : Leased {
   Clock::time_point last_batch;
   std::shared_ptr<CacheState> cache;
   std::vector<Layer> layers;
-  std::vector<Spares> spares;
+  std::vector<ReservedPages> reserved_pages;
   std::vector<Change> changes;
   uint64_t serial = 0;  // The highest of any layer.
   uint64_t truncation_serial = 0;
@@ -73,12 +73,12 @@ struct SequenceState : Leased {
   Lineage lineage;
 
  private:
-  bool FitSpares(int layer);
+  bool FitReservation(int layer);
 };
 
 // What the host knows of a Stored. It never changes, so any thread may read it.
-struct About {
-  virtual ~About() = default;
+struct StoredInfo {
+  virtual ~StoredInfo() = default;
   // What it takes beyond a few words.
   virtual int64_t host_bytes() const { return 0; }
 };
@@ -91,7 +91,7 @@ struct Stored : Leased {
   ~Stored() override { --count; }
 
   int64_t& count;
-  std::shared_ptr<const About> about;
+  std::shared_ptr<const StoredInfo> about;
   std::vector<Page> pages;
   int64_t version = 0;  // How often those two have been replaced.
 };

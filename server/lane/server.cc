@@ -1,6 +1,6 @@
 #include "server/lane/server.h"
 
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "server/lane/lane.h"
 #include "winnow/address.h"
 #include "winnow/random.h"

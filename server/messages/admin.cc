@@ -1,7 +1,7 @@
 // AdminService's methods.
 #include "server/engine/admin.h"
 
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "server/messages/fields.h"
 #include "server/messages/method.h"
 #include "winnow/status_macros.h"

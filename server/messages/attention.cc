@@ -1,7 +1,7 @@
 // AttentionService's methods.
 #include "server/messages/attention.h"
 
-#include "server/engine/attention.h"
+#include "server/engine/sequences/attention.h"
 #include "server/messages/fields.h"
 #include "server/messages/method.h"
 #include "winnow/status_macros.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/engine/batch_request.h"
+#include "server/engine/requests/batch_request.h"
 #include "server/engine/options.h"
 #include "winnow/results.h"
 #include "winnow/v1/attention.pb.h"

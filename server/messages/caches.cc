@@ -1,8 +1,8 @@
 // CacheService's methods about caches.
 #include "server/messages/caches.h"
 
-#include "server/engine/caches.h"
-#include "server/engine/sequences.h"
+#include "server/engine/sequences/caches.h"
+#include "server/engine/sequences/sequences.h"
 #include "server/messages/fields.h"
 #include "winnow/status_macros.h"
 #include "winnow/wire.h"

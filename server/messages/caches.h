@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/engine/geometry_request.h"
+#include "server/engine/requests/geometry_request.h"
 #include "server/messages/fields.h"
 #include "server/messages/method.h"
 #include "winnow/v1/cache.pb.h"

@@ -1,7 +1,7 @@
 #include "server/messages/execute.h"
 
 #include "absl/container/flat_hash_map.h"
-#include "server/engine/draft.h"
+#include "server/engine/sequences/partial_append.h"
 #include "server/messages/attention.h"
 #include "server/messages/limits.h"
 #include "server/messages/method.h"

@@ -5,7 +5,7 @@
 #include <span>
 #include <utility>
 
-#include "server/engine/input_tensor.h"
+#include "server/engine/requests/input_tensor.h"
 #include "winnow/v1/tensor.pb.h"
 
 namespace winnow::messages {

@@ -1,6 +1,6 @@
 #include "server/messages/limits.h"
 
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "winnow/wire.h"
 
 namespace winnow::messages {

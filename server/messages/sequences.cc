@@ -1,7 +1,7 @@
 // CacheService's methods about sequences.
-#include "server/engine/sequences.h"
+#include "server/engine/sequences/sequences.h"
 
-#include "server/engine/reads.h"
+#include "server/engine/sequences/reads.h"
 #include "server/messages/caches.h"
 #include "server/messages/fields.h"
 

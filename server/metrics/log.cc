@@ -2,7 +2,7 @@
 
 #include "google/protobuf/util/json_util.h"
 #include "google/protobuf/wrappers.pb.h"
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "spdlog/pattern_formatter.h"
 #include "spdlog/sinks/stdout_color_sinks.h"
 #include "spdlog/spdlog.h"

@@ -2,7 +2,7 @@
 
 #include <openssl/ssl.h>
 
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "winnow/read_file.h"
 
 namespace winnow {

@@ -3,7 +3,7 @@
 #include <sys/stat.h>
 
 #include "absl/hash/hash.h"
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "server/session.h"
 #include "winnow/address.h"
 #include "winnow/read_file.h"

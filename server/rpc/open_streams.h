@@ -1,7 +1,7 @@
 #pragma once
 
 #include "grpcpp/support/server_interceptor.h"
-#include "server/engine/quota.h"
+#include "server/engine/tenants/quota.h"
 
 namespace winnow {
 

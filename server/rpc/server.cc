@@ -5,7 +5,7 @@
 #include "grpcpp/alarm.h"
 #include "grpcpp/ext/proto_server_reflection_plugin.h"
 #include "grpcpp/resource_quota.h"
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "server/rpc/credentials.h"
 #include "server/rpc/open_streams.h"
 #include "server/threads.h"

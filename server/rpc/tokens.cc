@@ -9,7 +9,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 
 namespace winnow {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
-#include "server/engine/quota.h"
+#include "server/engine/tenants/quota.h"
 
 namespace winnow {
 

@@ -1,5 +1,5 @@
 // The unary calls, each of which just hands its request on.
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "server/messages/execute.h"
 #include "server/rpc/services.h"
 #include "winnow/v1/admin.grpc.pb.h"

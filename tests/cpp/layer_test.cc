@@ -82,7 +82,7 @@ class LayerTest : public testing::TestWithParam<int> {
   Arena arena_{memory_};
   Memory accounts_{{arena_, "memory"}, {arena_, "host_memory"}};
   const PagePool pool_ = layout_.PoolIn(accounts_);
-  Spares spares_;
+  ReservedPages spares_;
   int written_ = 0;
 };
 

@@ -3,12 +3,12 @@
 #include <gtest/gtest.h>
 
 #include "server/engine/admin.h"
-#include "server/engine/attention.h"
-#include "server/engine/caches.h"
-#include "server/engine/draft.h"
-#include "server/engine/querier.h"
-#include "server/engine/reads.h"
-#include "server/engine/writer.h"
+#include "server/engine/sequences/attention.h"
+#include "server/engine/sequences/caches.h"
+#include "server/engine/sequences/partial_append.h"
+#include "server/engine/attention/query_stager.h"
+#include "server/engine/sequences/reads.h"
+#include "server/engine/sequences/sequence_writer.h"
 #include "server/process.h"
 #include "server/rpc/server.h"
 #include "winnow/client.h"

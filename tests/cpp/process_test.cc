@@ -31,9 +31,9 @@ class HangingBackend final : public WrappedBackend {
 class StrayBackend final : public WrappedBackend {
  public:
   using WrappedBackend::WrappedBackend;
-  absl::Status Start(const StepParams& params) override {
+  absl::Status Start(const LaunchParams& params) override {
     const Copy stray = {.from = nullptr, .to = nullptr, .bytes = 256};
-    StepParams spoilt = params;
+    LaunchParams spoilt = params;
     spoilt.copies = {&stray, 1};
     return WrappedBackend::Start(spoilt);
   }

@@ -1,4 +1,4 @@
-#include "server/engine/scheduler.h"
+#include "server/engine/scheduling/scheduler.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -44,7 +44,7 @@ class LoggingJob final : public Job {
 // The CPU, but that a step is done only when nothing more can be started.
 class SlowBackend final : public WrappedBackend {
  public:
-  absl::Status Start(const StepParams& params) override {
+  absl::Status Start(const LaunchParams& params) override {
     polls_ = 0;
     return WrappedBackend::Start(params);
   }

@@ -19,7 +19,7 @@ class WrappedBackend : public Backend {
     return inner_->AllocateMirrored(bytes);
   }
   absl::StatusOr<Buffer> Pin(std::span<std::byte> host) override { return inner_->Pin(host); }
-  absl::Status Start(const StepParams& params) override { return inner_->Start(params); }
+  absl::Status Start(const LaunchParams& params) override { return inner_->Start(params); }
   absl::StatusOr<std::optional<double>> Collect() override { return inner_->Collect(); }
 
  private:

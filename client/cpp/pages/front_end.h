@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "leases.h"
+#include "nodes/leases.h"
 #include "page_session.h"
 
 namespace winnow::client {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "convert.h"
+#include "transport/convert.h"
 #include "front_end.h"
 #include "winnow/status_macros.h"
 

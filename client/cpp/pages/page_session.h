@@ -1,6 +1,6 @@
 #pragma once
 
-#include "call.h"
+#include "transport/call.h"
 #include "plan_slots.h"
 #include "winnow/remote_pages.h"
 

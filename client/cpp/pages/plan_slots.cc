@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <span>
 
-#include "convert.h"
+#include "transport/convert.h"
 
 namespace winnow::client {
 namespace {

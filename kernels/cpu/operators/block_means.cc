@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/cpu/element.h"
+#include "kernels/cpu/operators/vectors.h"
 #include "kernels/cpu/operators/run.h"
 
 namespace winnow::cpu {

@@ -1,8 +1,8 @@
-#include "kernels/cluster.h"
+#include "kernels/operators/cluster.h"
 
 #include <atomic>
 
-#include "kernels/cpu/element.h"
+#include "kernels/cpu/operators/vectors.h"
 #include "kernels/cpu/operators/run.h"
 
 namespace winnow::cpu {

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "kernels/operators.h"
+#include "kernels/operators/params.h"
 
 namespace winnow::cpu {
 

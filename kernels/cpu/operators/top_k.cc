@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "kernels/cpu/operators/run.h"
-#include "kernels/cpu/radix_select.h"
+#include "kernels/cpu/primitives/radix_select.h"
 #include "kernels/geometry.h"
 
 namespace winnow::cpu {

@@ -2,7 +2,7 @@
 // where in x to look. So blocks of every size go through the same tile.
 #include "kernels/cuda/operators/block_tile.cuh"
 #include "kernels/cuda/operators/run.h"
-#include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/primitives/overlap.cuh"
 
 namespace winnow::cuda {
 namespace {

@@ -1,4 +1,4 @@
-#include "kernels/cuda/numeric.cuh"
+#include "kernels/cuda/primitives/numeric.cuh"
 #include "kernels/cuda/operators/run.h"
 
 namespace winnow::cuda {

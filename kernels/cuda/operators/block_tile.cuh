@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/cuda/operators/piece.cuh"
-#include "kernels/cuda/panels.cuh"
+#include "kernels/cuda/primitives/panels.cuh"
 
 namespace winnow::cuda {
 

@@ -1,4 +1,4 @@
-#include "kernels/cluster.h"
+#include "kernels/operators/cluster.h"
 #include "kernels/cuda/operators/piece.cuh"
 #include "kernels/cuda/operators/run.h"
 

@@ -14,13 +14,13 @@ namespace winnow::cuda {
 
 // Rows have kPanels times 128 bytes.
 template <typename T, int kPanels>
-class Octet {
+class EightQueries {
  public:
   static constexpr int kChunks = 8 * kPanels;
   static constexpr int kRowBytes = 16 * kChunks;
 
   // `q` is the row of query lane / 4, or null.
-  __device__ Octet(const T* q, int dim) {
+  __device__ EightQueries(const T* q, int dim) {
 #pragma unroll
     for (int j = 0; j < kChunks; ++j) {
       const bool present = q != nullptr && Channel(j) < dim;

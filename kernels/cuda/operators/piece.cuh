@@ -1,8 +1,8 @@
 // How the operators load and store numbers.
 #pragma once
 
-#include "kernels/cuda/numeric.cuh"
-#include "kernels/operators.h"
+#include "kernels/cuda/primitives/numeric.cuh"
+#include "kernels/operators/params.h"
 
 namespace winnow::cuda {
 

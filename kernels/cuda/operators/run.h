@@ -4,7 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "kernels/cuda/tuning.h"
-#include "kernels/operators.h"
+#include "kernels/operators/params.h"
 
 namespace winnow::cuda {
 

@@ -2,8 +2,8 @@
 #include <cub/device/device_segmented_radix_sort.cuh>
 
 #include "kernels/cuda/operators/run.h"
-#include "kernels/cuda/overlap.cuh"
-#include "kernels/cuda/radix_select.cuh"
+#include "kernels/cuda/primitives/overlap.cuh"
+#include "kernels/cuda/primitives/radix_select.cuh"
 
 namespace winnow::cuda {
 namespace {
@@ -104,6 +104,23 @@ void SortResults(const TopKParams& params, const Target& on) {
   if (on.cleared_error == cudaSuccess) on.cleared_error = sorted;
   if (on.cleared_error != cudaSuccess) return;
   GatherSorted<T><<<blocks, kGatherThreads, 0, stream>>>(params, indices.Current());
+}
+
+// Here `slices` counts the blocks beyond one per segment.
+SelectShape ChooseTopKShape(const TopKParams& params, int rank_bytes, const DeviceLimits& limits) {
+  const auto bytes = [&](int slice) { return slice * rank_bytes + SelectShape::kFixedBytes; };
+  // Longer slices leave fewer survivors, which a single block must go through.
+  int slice = TopKParams::kSlice;
+  while (bytes(2 * slice) <= limits.shared_bytes_per_block &&
+         2 * slice <= params.count / limits.multiprocessors) {
+    slice *= 2;
+  }
+  const int further = params.longest > slice ? (params.count - 1) / slice + 1 : 0;
+  slice = std::min(slice, RoundUp(std::max(1, params.longest), 4));
+  const int resident =
+      limits.multiprocessors * (limits.shared_bytes_per_multiprocessor / bytes(slice));
+  return {slice, further,
+          SelectThreads(slice / 8, std::min(params.segments + further, resident), limits)};
 }
 
 }  // namespace

@@ -5,9 +5,10 @@
 // many pairs each has in a segment, so the 8 queries of a warp are seldom idle.
 #include <climits>
 
+#include "kernels/cuda/primitives/async_barrier.cuh"
 #include "kernels/cuda/operators/octet_attention.cuh"
 #include "kernels/cuda/operators/run.h"
-#include "kernels/cuda/overlap.cuh"
+#include "kernels/cuda/primitives/overlap.cuh"
 
 namespace winnow::cuda {
 namespace {
@@ -68,7 +69,7 @@ __device__ Range ColumnsOfBlock(const Pattern& pattern, Row row) {
 
 template <typename T, int kPanels>
 __global__ void __launch_bounds__(ThreadsFor(kPanels), 1) Attend(const SparseAttentionParams p) {
-  using Queries = Octet<T, kPanels>;
+  using Queries = EightQueries<T, kPanels>;
   constexpr int kKeyBytes = 2 * Queries::kRowBytes;
   constexpr int kSegmentKeys = kSegmentBytes / kKeyBytes;
   constexpr int kRows = ThreadsFor(kPanels) / 4;

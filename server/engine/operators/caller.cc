@@ -11,8 +11,8 @@ absl::StatusOr<std::shared_ptr<Stored>> UseStored(const State& state, const Tena
   return absl::NotFoundError(absl::StrCat(field, " is lost: ", tenant.handles.ExplainLoss(handle)));
 }
 
-absl::StatusOr<Found<About>> Caller::FindAny(absl::string_view handle, const std::string& field) {
-  Found<About> found;
+absl::StatusOr<Found<StoredInfo>> Caller::FindAny(absl::string_view handle, const std::string& field) {
+  Found<StoredInfo> found;
   WINNOW_RETURN_IF_ERROR(
       Run(std::make_unique<ImmediateJob>([&](State& state, Tenant& tenant) -> absl::Status {
         WINNOW_ASSIGN_OR_RETURN(const auto stored, UseStored(state, tenant, handle, field));

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "server/engine/check.h"
-#include "server/engine/scheduler.h"
+#include "server/engine/requests/check.h"
+#include "server/engine/scheduling/scheduler.h"
 
 namespace winnow::ops {
 
@@ -60,7 +60,7 @@ class Caller {
 
   template <typename T>
   absl::StatusOr<Found<T>> Find(absl::string_view handle, const std::string& field) {
-    WINNOW_ASSIGN_OR_RETURN(const Found<About> any, FindAny(handle, field));
+    WINNOW_ASSIGN_OR_RETURN(const Found<StoredInfo> any, FindAny(handle, field));
     auto about = std::dynamic_pointer_cast<const T>(any.about);
     if (about == nullptr) return Invalid("%s has a handle that is not a %s's", field, field);
     return Found<T>{std::string(handle), field, any.lease, std::move(about), any.version};
@@ -82,7 +82,7 @@ class Caller {
   absl::Status TakeRoom(absl::string_view what, int64_t bytes) const;
 
  private:
-  absl::StatusOr<Found<About>> FindAny(absl::string_view handle, const std::string& field);
+  absl::StatusOr<Found<StoredInfo>> FindAny(absl::string_view handle, const std::string& field);
 
   Scheduler& scheduler_;
   const CallOptions& call_;

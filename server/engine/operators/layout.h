@@ -19,7 +19,7 @@ struct InputPattern {
   absl::string_view handle;
 };
 
-struct Layout final : About {
+struct Layout final : StoredInfo {
   Shape leading;
   int64_t queries = 0;
   int64_t keys = 0;

@@ -118,7 +118,7 @@ absl::Status FetchValues(Caller& caller, const Found<Matrix>& matrix, Output& va
 void ReplaceValues(Program& program, const Found<Matrix>& matrix, Operand values) {
   std::vector<Operand> pages = {values};
   while (pages.size() < Matrix::kPages) pages.push_back(program.In(matrix, std::ssize(pages)));
-  // A new About tells other calls that what they have read of it is out of date.
+  // A new StoredInfo tells other calls that what they have read of it is out of date.
   program.Replace(pages[Matrix::kPositions], std::make_shared<Matrix>(*matrix.about), pages);
 }
 

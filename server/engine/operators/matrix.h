@@ -42,7 +42,7 @@ struct MatrixSpec {
                                    Random& random) const;
 };
 
-struct Matrix final : About {
+struct Matrix final : StoredInfo {
   enum Page : uint8_t {
     kValues,
     kPositions,

@@ -1,8 +1,8 @@
 // Changing where a matrix has its blocks, as sparse training does.
 #include <cmath>
 
-#include "kernels/cpu/element.h"
-#include "kernels/rank.h"
+#include "kernels/cpu/operators/vectors.h"
+#include "kernels/selection/rank.h"
 #include "server/engine/operators/matrix.h"
 #include "server/engine/operators/operators.h"
 #include "server/engine/operators/pairs.h"

@@ -11,8 +11,8 @@ constexpr int64_t kLaunchCost = 8 << 20;
 // The host memory of any stored object, with its handle.
 constexpr int64_t kStoredBytes = 512;
 
-struct TensorAbout final : About {
-  TensorAbout(DType type, int64_t size) : dtype(type), bytes(size) {}
+struct StoredTensorInfo final : StoredInfo {
+  StoredTensorInfo(DType type, int64_t size) : dtype(type), bytes(size) {}
 
   DType dtype;
   int64_t bytes;
@@ -57,8 +57,8 @@ class Program::Runner final : public Job {
   }
 
   bool Stage(Launch& launch) override {
-    for (; next_ < program_.steps_.size(); ++next_) {
-      if (launch.allowance <= 0 || !launch.Fits({}) || !program_.steps_[next_](launch))
+    for (; next_ < program_.launches_.size(); ++next_) {
+      if (launch.allowance <= 0 || !launch.Fits({}) || !program_.launches_[next_](launch))
         return false;
     }
     return true;
@@ -83,7 +83,7 @@ Operand Program::Scratch(int64_t bytes) {
 
 Operand Program::Upload(std::span<const std::byte> data) {
   const Operand to = Scratch(std::ssize(data));
-  steps_.emplace_back(
+  launches_.emplace_back(
       InPieces(to.bytes(), &Launch::input_room, [=](Launch& launch, int64_t at, int64_t bytes) {
         return CopyParams{launch.Input(&data[at], bytes), Address{to} + at, bytes};
       }));
@@ -95,7 +95,7 @@ Operand Program::In(const InputTensor& tensor, const std::string& field) {
   const auto obtain = [tensor, field](State& state, Tenant& tenant,
                                       Place& place) -> absl::StatusOr<Page> {
     WINNOW_ASSIGN_OR_RETURN(place.owner, UseStored(state, tenant, tensor.handle, field));
-    const auto* about = dynamic_cast<const TensorAbout*>(place.owner->about.get());
+    const auto* about = dynamic_cast<const StoredTensorInfo*>(place.owner->about.get());
     if (about == nullptr) return Invalid("%s has a handle that is not a tensor's", field);
     if (about->dtype == DTypeOf(tensor) && about->bytes == place.bytes)
       return place.owner->pages[0];
@@ -106,7 +106,7 @@ Operand Program::In(const InputTensor& tensor, const std::string& field) {
   return Operand(places_.emplace_back(*BytesOf(tensor, field), obtain));
 }
 
-Operand Program::Borrow(Found<About> found, int page, int64_t bytes) {
+Operand Program::Borrow(Found<StoredInfo> found, int page, int64_t bytes) {
   claims_.push_back(found.handle);
   const auto obtain = [found = std::move(found), page](State& state, Tenant& tenant,
                                                        Place& place) -> absl::StatusOr<Page> {
@@ -121,7 +121,7 @@ void Program::Return(Operand operand, Output& output, const std::string& field, 
                      const Shape& shape) {
   if (keep_) {
     status_.Update(Describe(output.tensor, field, dtype, shape).status());
-    return Store(std::make_shared<TensorAbout>(dtype, operand.bytes()), {operand}, output.receipt);
+    return Store(std::make_shared<StoredTensorInfo>(dtype, operand.bytes()), {operand}, output.receipt);
   }
   status_.Update(caller_.CheckRoom(field, operand.bytes()));
   if (!status_.ok()) return;
@@ -143,7 +143,7 @@ Operand Program::Out(Output& output, const std::string& field, DType dtype, cons
 
 void Program::Add(int64_t units, Cost cost, std::function<Operation(Part)> make) {
   if (units == 0) return;
-  steps_.emplace_back([units, cost = std::move(cost), make = std::move(make),
+  launches_.emplace_back([units, cost = std::move(cost), make = std::move(make),
                        part = Part{}](Launch& launch) mutable {
     // The part ends with the unit that spends the allowance.
     const double before = cost(part.begin = part.end);
@@ -167,14 +167,14 @@ void Program::Zero(Operand operand) {
   });
 }
 
-void Program::Fill(Stored& stored, std::shared_ptr<const About> about,
+void Program::Fill(Stored& stored, std::shared_ptr<const StoredInfo> about,
                    const std::vector<Operand>& pages) {
   stored.about = std::move(about);
   stored.pages.clear();
   for (const Operand operand : pages) stored.pages.push_back(operand.place_->page);
 }
 
-void Program::Store(std::shared_ptr<const About> about, std::vector<Operand> pages,
+void Program::Store(std::shared_ptr<const StoredInfo> about, std::vector<Operand> pages,
                     Receipt& receipt) {
   const absl::StatusOr<Seconds> lease = ChooseLease(keep_->lease_seconds, caller_.options());
   status_.Update(lease.status());
@@ -195,7 +195,7 @@ void Program::Store(std::shared_ptr<const About> about, std::vector<Operand> pag
   });
 }
 
-void Program::Replace(Operand owned, std::shared_ptr<const About> about,
+void Program::Replace(Operand owned, std::shared_ptr<const StoredInfo> about,
                       std::vector<Operand> pages) {
   commits_.emplace_back(
       [owned, about = std::move(about), pages = std::move(pages)](State&, Tenant&) {
@@ -206,7 +206,7 @@ void Program::Replace(Operand owned, std::shared_ptr<const About> about,
 
 absl::Status Program::Run() {
   WINNOW_RETURN_IF_ERROR(status_);
-  std::ranges::move(downloads_, std::back_inserter(steps_));
+  std::ranges::move(downloads_, std::back_inserter(launches_));
   return caller_.Run(std::make_unique<Runner>(*this), {claims_.begin(), claims_.end()});
 }
 

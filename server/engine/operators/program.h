@@ -74,9 +74,9 @@ class Program {
   void Zero(Operand operand);
 
   // At the end, makes the operands the pages of a new object, and fills in `receipt`. Needs `keep`.
-  void Store(std::shared_ptr<const About> about, std::vector<Operand> pages, Receipt& receipt);
+  void Store(std::shared_ptr<const StoredInfo> about, std::vector<Operand> pages, Receipt& receipt);
   // Or of the one that `owned` belongs to.
-  void Replace(Operand owned, std::shared_ptr<const About> about, std::vector<Operand> pages);
+  void Replace(Operand owned, std::shared_ptr<const StoredInfo> about, std::vector<Operand> pages);
 
   absl::Status Run();
 
@@ -90,8 +90,8 @@ class Program {
   using Step = std::function<bool(Launch&)>;
 
   Operand Upload(std::span<const std::byte> data);
-  Operand Borrow(Found<About> found, int page, int64_t bytes);
-  static void Fill(Stored& stored, std::shared_ptr<const About> about,
+  Operand Borrow(Found<StoredInfo> found, int page, int64_t bytes);
+  static void Fill(Stored& stored, std::shared_ptr<const StoredInfo> about,
                    const std::vector<Operand>& pages);
 
   Caller& caller_;
@@ -101,7 +101,7 @@ class Program {
   std::vector<NewObject> stores_;
   std::deque<Place> places_;
   std::vector<std::string> claims_;
-  std::vector<Step> steps_;
+  std::vector<Step> launches_;
   std::vector<Step> downloads_;
   std::vector<std::function<void(State&, Tenant&)>> commits_;
 };

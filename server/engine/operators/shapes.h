@@ -5,7 +5,7 @@
 #include <limits>
 #include <numeric>
 
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 
 namespace winnow::ops {
 

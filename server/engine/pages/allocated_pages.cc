@@ -3,7 +3,7 @@
 #include <bit>
 #include <limits>
 
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 
 namespace winnow {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/engine/check.h"
+#include "server/engine/requests/check.h"
 #include "server/engine/pages/allocated_pages.h"
 
 namespace winnow {

@@ -4,9 +4,9 @@
 
 #include <memory>
 
-#include "server/engine/batch_request.h"
-#include "server/engine/geometry_request.h"
-#include "server/engine/job.h"
+#include "server/engine/requests/batch_request.h"
+#include "server/engine/requests/geometry_request.h"
+#include "server/engine/scheduling/job.h"
 #include "server/engine/pages/plan.h"
 #include "winnow/results.h"
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "server/engine/launch.h"
+#include "server/engine/scheduling/launch.h"
 
 namespace winnow {
 

@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "kernels/settings.h"
-#include "server/engine/check.h"
-#include "server/engine/sequences.h"
+#include "server/engine/requests/check.h"
+#include "server/engine/sequences/sequences.h"
 
 namespace winnow {
 namespace {

@@ -1,8 +1,8 @@
 #include <limits>
 
 #include "server/engine/pages/allocated_pages.h"
-#include "server/engine/querier.h"
-#include "server/engine/row_writer.h"
+#include "server/engine/attention/query_stager.h"
+#include "server/engine/attention/row_writer.h"
 
 namespace winnow {
 namespace {
@@ -71,28 +71,28 @@ class StepJob final : public Job {
                               QueryPlan::Create(batch_, work_, call_.region, /*for_scores=*/false));
       queries.logits.first_head = plan_->first_head();
       WINNOW_ASSIGN_OR_RETURN(
-          querier_, Querier::Create(std::move(queries), &result_.attention, call_, launch));
-      costly_ = querier_->cost() > state.options.launch_bytes();
+          queries_, QueryStager::Create(std::move(queries), &result_.attention, call_, launch));
+      costly_ = queries_->cost() > state.options.launch_bytes();
     }
     return batch_.pages->UpdateTable(request_.slot, *plan_, table_changes_);
   }
 
   bool Stage(Launch& launch) override {
     if (plan_ == nullptr) return true;
-    written_ = launch.Join(batch_.pages->pool(), querier_ ? querier_->plan().q_heads : 0) &&
+    written_ = launch.Join(batch_.pages->pool(), queries_ ? queries_->plan().q_heads : 0) &&
                table_changes_.Stage(launch) &&
                (!writer_ || writer_->Stage(launch, rows_, call_.region));
-    return written_ && (!querier_ || querier_->Stage(launch));
+    return written_ && (!queries_ || queries_->Stage(launch));
   }
 
   void Finish(State& state, Tenant& /*tenant*/, Seconds compute) override {
     if (plan_ == nullptr) return;
     batch_.pages->last_use = state.options.now();
     state.options.observer->OnBatch(batch_.size());
-    if (!querier_) return;
+    if (!queries_) return;
     FillUnreadRows();
-    querier_->CompleteReply(compute);
-    querier_->Account(state);
+    queries_->CompleteReply(compute);
+    queries_->Account(state);
   }
 
   // Writes cannot be taken back, so they are all made, and only the queries are given up.
@@ -140,11 +140,11 @@ class StepJob final : public Job {
 
   void FillUnreadRows() {
     const auto tokens = static_cast<int>(batch_.tokens);
-    if (!plan_->Fits(tokens)) return querier_->FillUnread({0, tokens}, /*padding=*/false);
+    if (!plan_->Fits(tokens)) return queries_->FillUnread({0, tokens}, /*padding=*/false);
     for (const PagePlan::Row& row : plan_->rows()) {
-      if (!batch_.pages->has(row.highest_page)) querier_->FillUnread(row.rows, row.padding());
+      if (!batch_.pages->has(row.highest_page)) queries_->FillUnread(row.rows, row.padding());
     }
-    querier_->FillUnread({plan_->tokens(), tokens}, /*padding=*/true);
+    queries_->FillUnread({plan_->tokens(), tokens}, /*padding=*/true);
   }
 
   const PageStep& request_;
@@ -156,7 +156,7 @@ class StepJob final : public Job {
   PendingCopies table_changes_;
   RowWriter::NewRows rows_;
   std::optional<RowWriter> writer_;
-  std::optional<Querier> querier_;
+  std::optional<QueryStager> queries_;
   bool costly_ = false;
   bool written_ = false;
 };
