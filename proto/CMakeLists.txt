@@ -25,6 +25,7 @@ target_link_libraries(messages PUBLIC common protobuf::libprotobuf)
 add_library(services STATIC ${service_sources} winnow/framing.cc)
 target_link_libraries(services PUBLIC messages gRPC::grpc++)
 
+install(FILES ${protos} DESTINATION ${CMAKE_INSTALL_DATADIR}/proto/winnow/v1)
 set_target_properties(messages services PROPERTIES PREFIX libwinnow_)
 # Protobuf's files have private names in common.
 set_source_files_properties(${message_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

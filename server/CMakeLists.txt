@@ -68,3 +68,4 @@ target_link_libraries(process PUBLIC
 add_executable(winnow-server main.cc)
 target_link_libraries(winnow-server PRIVATE flags process)
 install(TARGETS winnow-server)
+install(TARGETS winnow-server DESTINATION winnow/bin COMPONENT python EXCLUDE_FROM_ALL)

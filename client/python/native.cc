@@ -164,7 +164,10 @@ void BindResults(nb::module_& m) {
       .def_ro("host_total_bytes", &ServerStatus::host_total_bytes)
       .def_ro("host_free_bytes", &ServerStatus::host_free_bytes)
       .def_ro("draining", &ServerStatus::draining)
-      .def_ro("allocated_bytes", &ServerStatus::allocated_bytes);
+      .def_ro("allocated_bytes", &ServerStatus::allocated_bytes)
+      .def_ro("compute_seconds", &ServerStatus::compute_seconds)
+      .def_ro("sparse_read_bytes", &ServerStatus::sparse_read_bytes)
+      .def_ro("sparse_dense_bytes", &ServerStatus::sparse_dense_bytes);
   nb::class_<Node>(m, "Node")
       .def_ro("address", &Node::address)
       .def_ro("status", &Node::status)

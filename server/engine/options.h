@@ -20,6 +20,17 @@ namespace winnow {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
+// What attention has read, and what dense attention would have.
+struct ReadBytes {
+  int64_t read = 0;
+  int64_t dense = 0;
+
+  void operator+=(ReadBytes more) {
+    read += more.read;
+    dense += more.dense;
+  }
+};
+
 struct Usage {
   struct Tier {
     int64_t total_bytes;
@@ -33,6 +44,9 @@ struct Usage {
   int64_t sequences = 0;
   int64_t stored = 0;
   int64_t allocated_bytes = 0;  // Of the device's tier, in pages that front-ends number themselves.
+  // These two count from the start.
+  Seconds compute{};
+  ReadBytes sparse;
 };
 
 // Hears what the engine does. Calls come from any thread, and must be quick.
@@ -44,7 +58,8 @@ class Observer {
   virtual void OnQueued(Seconds /*elapsed*/) {}
   virtual void OnBatch(int /*sequences*/) {}
   virtual void OnLaunch(int /*requests*/, Seconds /*compute*/) {}
-  virtual void OnAttention(int64_t /*bytes_read*/, int64_t /*dense_bytes*/) {}
+  // The second is the part of the first that is of queries with a budget.
+  virtual void OnAttention(ReadBytes /*all*/, ReadBytes /*sparse*/) {}
   // Of a cache in host memory: tokens that were looked for among the hot ones, and all bytes that
   // came from the host.
   virtual void OnFetch(int64_t /*hits*/, int64_t /*misses*/, int64_t /*bytes*/) {}

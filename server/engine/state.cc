@@ -99,7 +99,7 @@ Usage Tenant::usage() const {
                  .host = TierOf(memory.host),
                  .caches = std::ssize(caches),
                  .stored = stored,
-                 .allocated_bytes = allocated_bytes};
+                 .allocated_bytes = allocated_bytes, .compute = compute, .sparse = sparse};
   for (const auto& [name, cache] : caches) usage.sequences += cache->sequences;
   return usage;
 }
@@ -146,6 +146,8 @@ Usage State::usage() const {
     all.sequences += own.sequences;
     all.stored += own.stored;
     all.allocated_bytes += own.allocated_bytes;
+    all.compute += own.compute;
+    all.sparse += own.sparse;
   }
   return all;
 }

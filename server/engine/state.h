@@ -117,6 +117,8 @@ struct Tenant {
   std::map<std::string, std::shared_ptr<CacheState>, std::less<>> caches;
   int64_t stored = 0;
   int64_t allocated_bytes = 0;
+  Seconds compute{};  // A launch's time is shared equally among its jobs.
+  ReadBytes sparse;
   // Each lasts as long as any of its pages do.
   std::map<std::string, std::weak_ptr<FrontEndState>, std::less<>> front_ends;
   HandleTable handles;

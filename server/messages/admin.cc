@@ -38,6 +38,9 @@ absl::Status GetStatus(const Scope& scope, const v1::GetStatusRequest& /*request
   response.set_caches(usage.caches);
   response.set_sequences(usage.sequences);
   response.set_allocated_bytes(usage.allocated_bytes);
+  response.set_compute_seconds(usage.compute.count());
+  response.set_sparse_read_bytes(usage.sparse.read);
+  response.set_sparse_dense_bytes(usage.sparse.dense);
   response.set_draining(state.draining());
   response.set_max_tensor_bytes(state.options.max_tensor_bytes);
   response.set_max_request_bytes(state.options.max_request_bytes);

@@ -28,9 +28,11 @@ void Metrics::OnLaunch(int requests, Seconds compute) {
   compute_seconds_.Observe(compute.count());
 }
 
-void Metrics::OnAttention(int64_t bytes_read, int64_t dense_bytes) {
-  read_bytes_.Increment(static_cast<double>(bytes_read));
-  dense_bytes_.Increment(static_cast<double>(dense_bytes));
+void Metrics::OnAttention(ReadBytes all, ReadBytes sparse) {
+  read_bytes_.Increment(static_cast<double>(all.read));
+  dense_bytes_.Increment(static_cast<double>(all.dense));
+  sparse_read_bytes_.Increment(static_cast<double>(sparse.read));
+  sparse_dense_bytes_.Increment(static_cast<double>(sparse.dense));
 }
 
 void Metrics::OnAudit(std::span<const float> kept_mass, double output_error) {

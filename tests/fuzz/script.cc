@@ -37,6 +37,10 @@ std::string Value(const Field& field, Bytes& bytes) {
       return absl::StrCat(bytes.Below(9));
     case Field::CPPTYPE_DOUBLE:
       return absl::StrCat(Real(bytes));
+    case Field::CPPTYPE_INT32:
+      return absl::StrCat(static_cast<int32_t>(bytes.Number()));
+    case Field::CPPTYPE_UINT32:
+      return absl::StrCat(static_cast<uint32_t>(bytes.Number()));
     case Field::CPPTYPE_UINT64:
       return absl::StrCat(bytes.Number());
     case Field::CPPTYPE_STRING: {

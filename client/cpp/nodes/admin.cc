@@ -33,6 +33,9 @@ ServerStatus SumOf(std::span<const client::Answer> answers) {
     sum.host_total_bytes += one.host_total_bytes();
     sum.host_free_bytes += one.host_free_bytes();
     sum.allocated_bytes += one.allocated_bytes();
+    sum.compute_seconds += one.compute_seconds();
+    sum.sparse_read_bytes += one.sparse_read_bytes();
+    sum.sparse_dense_bytes += one.sparse_dense_bytes();
     sum.draining &= one.draining();
   }
   return sum;

@@ -98,6 +98,10 @@ struct ServerStatus {
   int64_t host_free_bytes = 0;
   bool draining = false;
   int64_t allocated_bytes = 0;  // In pages from AllocatePages.
+  // These three count from the server's start. The last two are of the queries that have a budget.
+  double compute_seconds = 0;
+  int64_t sparse_read_bytes = 0;
+  int64_t sparse_dense_bytes = 0;
 };
 
 struct Node {

@@ -1,6 +1,7 @@
 """Sparse retrieval attention. `winnow.paged` runs it in this process, and `connect` on a server."""
 
 import importlib
+import pkgutil
 from types import ModuleType
 
 from winnow.cache import Cache
@@ -44,6 +45,9 @@ from winnow.results import (
 )
 from winnow.selection import DENSE, Prefill, Selection
 from winnow.sequence import Sequence
+
+# Stubs that are generated from the protocol lie in a folder `winnow/v1` of their own.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [
     "DENSE",

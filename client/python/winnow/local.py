@@ -10,6 +10,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Self
 
 from winnow.errors import UnavailableError
@@ -17,8 +18,16 @@ from winnow.errors import UnavailableError
 _START_SECONDS = 120
 
 
+def server_program() -> str:
+    """The `winnow-server` that is on the PATH, or else the one that came with this package."""
+    folders = [*os.get_exec_path(), str(Path(__file__).parent / "bin")]
+    if program := shutil.which("winnow-server", path=os.pathsep.join(folders)):
+        return program
+    raise UnavailableError("winnow-server is not on the PATH; ./dev builds it in build/bin")
+
+
 class LocalServer:
-    """Runs the `winnow-server` that is on the PATH, on free loopback ports.
+    """Runs `winnow-server` on free loopback ports: the one on the PATH, or else the package's own.
 
     It ends with `stop`, or when this process does, even if that is killed.
 
@@ -34,16 +43,13 @@ class LocalServer:
     """
 
     def __init__(self, *, wrapper: Sequence[str] = (), **flags: object) -> None:
-        program = shutil.which("winnow-server")
-        if program is None:
-            raise UnavailableError("winnow-server is not on the PATH; ./dev builds it in build/bin")
         flags = {"listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0"} | flags
         arguments = [f"--{name}={value}" for name, value in flags.items()]
         self._owner = os.getpid()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._log.close)
         self.process = subprocess.Popen(
-            [*wrapper, program, "--stop_with_stdin", *arguments],
+            [*wrapper, server_program(), "--stop_with_stdin", *arguments],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,

@@ -153,7 +153,14 @@ class SequenceSummary:
 
 @dataclass(frozen=True)
 class Status:
-    """The server. For admission control, compare `free_bytes` with a cache's `bytes_per_token`."""
+    """The server. For admission control, compare `free_bytes` with a cache's `bytes_per_token`.
+
+    Attributes:
+        allocated_bytes: What `Client.allocate_pages` has taken.
+        compute_seconds: The device's time in launches, since the server started.
+        sparse_read_bytes: What the queries that have a budget have read since then.
+        sparse_dense_bytes: What dense attention would have read for them.
+    """
 
     version: str
     device: str
@@ -167,6 +174,9 @@ class Status:
     host_free_bytes: int = 0
     draining: bool = False
     allocated_bytes: int = 0
+    compute_seconds: float = 0
+    sparse_read_bytes: int = 0
+    sparse_dense_bytes: int = 0
 
 
 @dataclass(frozen=True)

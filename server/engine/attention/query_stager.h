@@ -28,7 +28,7 @@ class QueryStager {
   bool Stage(Launch& launch);
   // After its last launch. The second tells the metrics and the audits.
   void CompleteReply(Seconds compute);
-  void Account(State& state);
+  void Account(State& state, Tenant& tenant);
   // For rows that are no item's: zero if they are padding, and otherwise NaN.
   void FillUnread(Range rows, bool padding);
 
@@ -109,6 +109,7 @@ class QueryStager {
   std::vector<ChannelScales> scales_;  // Per item, in the launch that is being filled.
   int64_t bytes_read_ = 0;
   int64_t dense_bytes_ = 0;
+  ReadBytes sparse_;  // The part of those two that is of queries with a budget.
 
   // For a cache in host memory.
   int64_t bytes_in_place_ = 0;

@@ -50,7 +50,11 @@ void QueryStager::StageRows(int64_t first, int64_t count, Launch& launch) {
     } else {
       tokens.operands.output.data = all.output.at(done, 0);
       tokens.operands.lse += int64_t{done} * heads;
+      const ReadBytes before = {bytes_read_, dense_bytes_};
       StageReads(item, first + done, tokens, launch);
+      if (tokens.descriptor.selector.budget < kMaxTokens) {
+        sparse_ += {bytes_read_ - before.read, dense_bytes_ - before.dense};
+      }
     }
     launch.AddQueries(tokens);
     done += taken;

@@ -122,6 +122,7 @@ void QueryStager::CompleteReply(Seconds compute) {
   CountSkippedBands();
   const int64_t dropped = std::reduce(dropped_.begin(), dropped_.end(), int64_t{0});
   bytes_read_ -= dropped * geometry().block_bytes();
+  sparse_.read -= dropped * geometry().block_bytes();
   if (on_host()) CountFetches(dropped);
   result_->bytes_read = bytes_read_;
   result_->dense_bytes = dense_bytes_;
@@ -138,11 +139,12 @@ void QueryStager::FillUnread(Range rows, bool padding) {
               padding ? -kInfinity : std::numeric_limits<float>::quiet_NaN());
 }
 
-void QueryStager::Account(State& state) {
+void QueryStager::Account(State& state, Tenant& tenant) {
   if (result_ == nullptr) return;
   Observer& observer = *state.options.observer;
   if (on_host()) observer.OnFetch(hot_lookups_ - hot_misses_, hot_misses_, result_->bytes_fetched);
-  observer.OnAttention(bytes_read_, dense_bytes_);
+  observer.OnAttention({bytes_read_, dense_bytes_}, sparse_);
+  tenant.sparse += sparse_;
   state.audits.Sample(call_->identity, plan_, output_, Elements(result_->lse).data());
 }
 

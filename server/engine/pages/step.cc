@@ -85,14 +85,14 @@ class StepJob final : public Job {
     return written_ && (!queries_ || queries_->Stage(launch));
   }
 
-  void Finish(State& state, Tenant& /*tenant*/, Seconds compute) override {
+  void Finish(State& state, Tenant& tenant, Seconds compute) override {
     if (plan_ == nullptr) return;
     batch_.pages->last_use = state.options.now();
     state.options.observer->OnBatch(batch_.size());
     if (!queries_) return;
     FillUnreadRows();
     queries_->CompleteReply(compute);
-    queries_->Account(state);
+    queries_->Account(state, tenant);
   }
 
   // Writes cannot be taken back, so they are all made, and only the queries are given up.

@@ -51,6 +51,7 @@ bool Pipeline::Collect() {
   state_.options.observer->OnLaunch(static_cast<int>(oldest.jobs.size()), **compute);
   for (QueuedJob* queued : oldest.jobs) {
     queued->compute += **compute;
+    state_.TenantOf(queued->call.identity).compute += **compute / oldest.jobs.size();
     --queued->launches;
     TryFinish(*queued);
   }

@@ -42,13 +42,13 @@ class BatchJob final : public Job {
            (!queries_ || queries_->Stage(launch));
   }
 
-  void Finish(State& state, Tenant& /*tenant*/, Seconds compute) override {
+  void Finish(State& state, Tenant& tenant, Seconds compute) override {
     if (writer_) writer_->Record();
     if (queries_) queries_->CompleteReply(compute);
     if (unseen_) return;
     batch_.Finish(state.options.now());
     state.options.observer->OnBatch(batch_.size());
-    if (queries_) queries_->Account(state);
+    if (queries_) queries_->Account(state, tenant);
   }
 
   bool undoable() const override { return !writer_ || writer_->undoable(); }

@@ -13,7 +13,10 @@ import typer
 
 import winnow
 from winnow.client import DEFAULT_ADDRESS
-from winnow.commands.shared import read_text, table
+from winnow.commands.shared import describe_saving, read_text, table
+
+_LOAD_SECONDS = 0.5
+_NOTHING = "0 sequences"
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Tenant = Annotated[str | None, typer.Option(help="Only this tenant's.")]
@@ -78,16 +81,22 @@ def _fail_if_any_is_lost(nodes: Iterable[winnow.Node]) -> None:
 
 @_with_client
 def status(client: winnow.Client, as_json: Json = False) -> None:
-    """Show each node's state, device and memory."""
-    nodes = client.nodes()
-    rows = [["node", "state", "version", "device", "GiB used", "host GiB used", "sequences"]]
+    """Show each node's state, memory and load, and the bytes that sparse attention has saved."""
+    began, earlier = time.monotonic(), {node.address: node.status for node in client.nodes()}
+    time.sleep(0 if as_json else _LOAD_SECONDS)
+    nodes, seconds = client.nodes(), time.monotonic() - began
+    header = ["node", "state", "version", "device", "GiB used", "host GiB used", "sequences"]
+    rows = [[*header, "busy", "bytes saved"]]
     for node in nodes:
         if (s := node.status) is None:
-            rows.append([node.address, "lost", *[""] * 5])
+            rows.append([node.address, "lost", *[""] * 7])
             continue
         memory = _used(s.total_bytes, s.free_bytes), _used(s.host_total_bytes, s.host_free_bytes)
         state = "draining" if s.draining else "serving"
-        rows.append([node.address, state, s.version, s.device, *memory, str(s.sequences)])
+        busy = (s.compute_seconds - (earlier.get(node.address) or s).compute_seconds) / seconds
+        saved = describe_saving(s.sparse_read_bytes, s.sparse_dense_bytes)
+        load = str(s.sequences), f"{min(max(busy, 0), 1):.0%}", saved
+        rows.append([node.address, state, s.version, s.device, *memory, *load])
     _print_json(nodes) if as_json else print(table(rows))
     _fail_if_any_is_lost(nodes)
 
@@ -136,8 +145,13 @@ def drain(
     """Make one node refuse new sequences, while it serves those that it has."""
     client.drain(undo=undo)
     deadline = time.monotonic() + wait
-    while (left := client.status().sequences) > 0 and time.monotonic() < deadline:
+    while (left := _held(client.status())) != _NOTHING and time.monotonic() < deadline:
         time.sleep(0.25)
-    if left > 0 and wait > 0:
-        raise winnow.DeadlineExceededError(f"{left} sequences are left after {wait:g} seconds")
-    print(f"{'serving' if undo else 'draining'}, with {left} sequences")
+    if left != _NOTHING and wait > 0:
+        raise winnow.DeadlineExceededError(f"{left} are left after {wait:g} seconds")
+    print(f"{'serving' if undo else 'draining'}, with {left}")
+
+
+def _held(status: winnow.Status) -> str:
+    pages = f" and {status.allocated_bytes} bytes of pages" if status.allocated_bytes else ""
+    return f"{status.sequences} sequences{pages}"

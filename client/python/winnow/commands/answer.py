@@ -26,10 +26,7 @@ def answer(
     room = limit - ANSWER_TOKENS - len(models.question_prompt(tokenizer, "", question)) - 8
     if room < 1:
         raise winnow.InvalidArgumentError(f"--question leaves none of {limit} tokens for the text")
-    words = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-    if len(words) > room:
-        print(f"The text has {len(words):,} tokens, of which the first {room:,} fit.")
-        text = tokenizer.decode(words[:room])
+    text = models.cut_to_fit(tokenizer, text, room)
     ids = torch.tensor([models.question_prompt(tokenizer, text, question)], device=model.device)
 
     with (

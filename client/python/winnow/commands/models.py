@@ -32,6 +32,15 @@ def device_name(model: Any, client: Client | None) -> str:
     return torch.cuda.get_device_name(model.device) if model.device.type == "cuda" else "CPU"
 
 
+def cut_to_fit(tokenizer: Any, text: str, room: int) -> str:
+    """The text, or its first `room` tokens, which it then says."""
+    words = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    if len(words) <= room:
+        return text
+    print(f"The text has {len(words):,} tokens, of which the first {room:,} fit.")
+    return str(tokenizer.decode(words[:room]))
+
+
 def question_prompt(tokenizer: Any, text: str, question: str) -> list[int]:
     """In the model's chat format, if it has one."""
     if tokenizer.chat_template is None:

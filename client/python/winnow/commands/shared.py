@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 from typing import Annotated
 
 import typer
+from tqdm import tqdm
 
 import winnow
 
@@ -51,6 +52,12 @@ def read_text(path: Path | None, most_characters: int = 2**28) -> str:
             f"{path} must have at most {most_characters} characters, and has more"
         )
     return text
+
+
+def describe_saving(read_bytes: int, dense_bytes: int) -> str:
+    """Such as "41.2GB (94%)"."""
+    saved = dense_bytes - read_bytes
+    return f"{tqdm.format_sizeof(saved, 'B')} ({saved / max(dense_bytes, 1):.0%})"
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
