@@ -9,7 +9,6 @@ from typing import Any
 
 import grpc
 import numpy as np
-
 from winnow.v1 import attention_pb2, attention_pb2_grpc, cache_pb2, cache_pb2_grpc, tensor_pb2
 
 KV_HEADS, Q_HEADS, DIM = 2, 8, 64
@@ -46,5 +45,7 @@ with grpc.insecure_channel(sys.argv[1]) as channel:
         length += tokens
 
     output = np.frombuffer(result.output.data, "<f2").reshape(result.output.shape)
-    print(f"{length} tokens; output {output.shape}; read {result.bytes_read / result.dense_bytes:.0%}")
+    print(
+        f"{length} tokens; output {output.shape}; read {result.bytes_read / result.dense_bytes:.0%}"
+    )
     caches.ReleaseSequences(cache_pb2.ReleaseSequencesRequest(sequences=[handle]))

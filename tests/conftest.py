@@ -17,9 +17,8 @@ pytest.register_assert_rewrite(
 
 import stubs  # noqa: E402
 import winnow  # noqa: E402
-from harness import METHODS, Rig  # noqa: E402
+from harness import METHODS, ROOT, Rig  # noqa: E402
 
-ROOT = Path(__file__).parent.parent
 os.environ["PATH"] += os.pathsep + str(ROOT / "build" / "bin")
 
 

@@ -1,8 +1,8 @@
 #include "kernels/paged/arrays.h"
 #include "kernels/paged/impl.h"
 #include "kernels/paged/remote/calls.h"
-#include "kernels/settings.h"
 #include "kernels/selection/traffic.h"
+#include "kernels/settings.h"
 #include "winnow/status_macros.h"
 
 namespace winnow::paged {

@@ -1,6 +1,6 @@
-#include "kernels/selection/channel_spreads.h"
 #include "kernels/cpu/primitives/rows.h"
 #include "kernels/paged/arrays.h"
+#include "kernels/selection/channel_spreads.h"
 #include "kernels/settings.h"
 #include "winnow/status_macros.h"
 

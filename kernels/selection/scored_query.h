@@ -27,7 +27,9 @@ struct ScoringScratch {
   int most_blocks;
   Range tokens;  // Among those that are scored.
 
-  constexpr Address record(int token) const { return memory + (token - tokens.begin) * token_bytes; }
+  constexpr Address record(int token) const {
+    return memory + (token - tokens.begin) * token_bytes;
+  }
 };
 
 struct ScoredQuery {

@@ -37,13 +37,15 @@ absl::StatusOr<Layer::Reservation> Layer::Reserve(const Layout& layout, Memory& 
   Reservation reservation = {.tokens = tokens};
   if (tokens == 0) return reservation;
   const Range reserved = {0, reserved_pages.length};
-  WINNOW_ASSIGN_OR_RETURN(reservation.kv, kv_.Reserve(reserved_pages, KvPage(layout, memory), memory.device,
-                                                      KvPages(g, added), KvPages(g, reserved).end));
+  WINNOW_ASSIGN_OR_RETURN(reservation.kv,
+                          kv_.Reserve(reserved_pages, KvPage(layout, memory), memory.device,
+                                      KvPages(g, added), KvPages(g, reserved).end));
   if (g.UnitsCompletedBy(added).size() > 0) {
-    WINNOW_ASSIGN_OR_RETURN(reservation.representations,
-                            representations_.Reserve(reserved_pages, RepresentationPage(layout, memory),
-                                                     memory.device, RepresentationPages(g, added),
-                                                     RepresentationPages(g, reserved).end));
+    WINNOW_ASSIGN_OR_RETURN(
+        reservation.representations,
+        representations_.Reserve(reserved_pages, RepresentationPage(layout, memory), memory.device,
+                                 RepresentationPages(g, added),
+                                 RepresentationPages(g, reserved).end));
   }
   if (const int hot = HotTokensFor(layout, std::max(added.end, reserved_pages.length));
       hot > hot_.tokens()) {
@@ -56,7 +58,7 @@ absl::StatusOr<Layer::Reservation> Layer::Reserve(const Layout& layout, Memory& 
 }
 
 ReservedPages::Counts Layer::CountWrites(const Layout& layout, Memory& memory, Range tokens,
-                                  int forks) const {
+                                         int forks) const {
   ReservedPages::Counts counts;
   if (tokens.size() <= 0) return counts;
   const Geometry& g = layout.geometry;

@@ -53,11 +53,12 @@ class Layer {
         length_(start),
         first_stored_(start) {}
 
-  absl::StatusOr<Reservation> Reserve(const Layout& layout, Memory& memory, ReservedPages& reserved_pages,
-                                      int tokens) const;
-  // The reserved pages with which all writes to these tokens succeed, even after so many more forks. They
-  // start at its length, or where it may be truncated to.
-  ReservedPages::Counts CountWrites(const Layout& layout, Memory& memory, Range tokens, int forks) const;
+  absl::StatusOr<Reservation> Reserve(const Layout& layout, Memory& memory,
+                                      ReservedPages& reserved_pages, int tokens) const;
+  // The reserved pages with which all writes to these tokens succeed, even after so many more
+  // forks. They start at its length, or where it may be truncated to.
+  ReservedPages::Counts CountWrites(const Layout& layout, Memory& memory, Range tokens,
+                                    int forks) const;
   // Lengthens the layer. The device must then make the changes, and write the tokens.
   void Commit(Reservation reservation, PendingChanges& changes);
 

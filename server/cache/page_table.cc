@@ -19,9 +19,9 @@ bool PageTable::NeedsArray(int size) const {
   return !array_ || array_.shared() || array_.kind().bytes < size * kEntryBytes;
 }
 
-absl::StatusOr<PageTable::Reservation> PageTable::Reserve(ReservedPages& reserved_pages, PageKind kind,
-                                                          Account& device, Range indices,
-                                                          int reserved) const {
+absl::StatusOr<PageTable::Reservation> PageTable::Reserve(ReservedPages& reserved_pages,
+                                                          PageKind kind, Account& device,
+                                                          Range indices, int reserved) const {
   Reservation reservation = {.indices = indices, .page_bytes = kind.bytes};
   if (indices.size() == 0) return reservation;
   for (int i = indices.begin; i < indices.end; ++i) {
@@ -30,8 +30,9 @@ absl::StatusOr<PageTable::Reservation> PageTable::Reserve(ReservedPages& reserve
     reservation.pages.push_back(std::move(page));
   }
   if (NeedsArray(indices.end)) {
-    WINNOW_ASSIGN_OR_RETURN(reservation.array,
-                            reserved_pages.Take({&device, ArrayBytes(std::max(indices.end, reserved))}));
+    WINNOW_ASSIGN_OR_RETURN(
+        reservation.array,
+        reserved_pages.Take({&device, ArrayBytes(std::max(indices.end, reserved))}));
   }
   return reservation;
 }

@@ -49,8 +49,8 @@ class PageTable {
 
   // The range starts at the last page or just after it. A new array is charged to `device`, and has
   // room for the `reserved` pages too.
-  absl::StatusOr<Reservation> Reserve(ReservedPages& reserved_pages, PageKind kind, Account& device, Range indices,
-                                      int reserved) const;
+  absl::StatusOr<Reservation> Reserve(ReservedPages& reserved_pages, PageKind kind, Account& device,
+                                      Range indices, int reserved) const;
   // Adds all that writing these pages may take, if the table is forked so often on the way.
   void CountWrites(PageKind kind, Account& device, Range indices, int forks,
                    ReservedPages::Counts& counts) const;

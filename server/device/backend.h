@@ -45,11 +45,12 @@ class Backend {
   virtual absl::StatusOr<Buffer> AllocateHost(size_t bytes) = 0;
   virtual absl::StatusOr<MirroredBuffer> AllocateMirrored(size_t bytes) = 0;
 
-  // Lets launches transfer to and from this host memory, at the address returned, for as long as that
-  // is held. Any thread may call this at any time.
+  // Lets launches transfer to and from this host memory, at the address returned, for as long as
+  // that is held. Any thread may call this at any time.
   virtual absl::StatusOr<Buffer> Pin(std::span<std::byte> host) = 0;
 
-  // Launches. The lists are not needed once Start() returns. After an error the back end is unusable.
+  // Launches. The lists are not needed once Start() returns. After an error the back end is
+  // unusable.
   virtual absl::Status Start(const LaunchParams& params) = 0;
   // If the oldest launch in flight is done, the seconds from its uploads to its downloads.
   virtual absl::StatusOr<std::optional<double>> Collect() = 0;

@@ -31,12 +31,13 @@ LaunchQueue::~LaunchQueue() {
 }
 
 absl::StatusOr<std::unique_ptr<LaunchQueue>> LaunchQueue::Create(Backend& backend,
-                                                             const DeviceKernels& kernels,
-                                                             const DeviceLimits& limits) {
+                                                                 const DeviceKernels& kernels,
+                                                                 const DeviceLimits& limits) {
   auto queue = std::unique_ptr<LaunchQueue>(new LaunchQueue(kernels, limits));
   WINNOW_ASSIGN_OR_RETURN(queue->partials_, backend.Allocate(MostPartialsBytes(limits)));
   for (int slot = 0; slot < kSlots; ++slot) {
-    WINNOW_ASSIGN_OR_RETURN(MirroredBuffer lists, backend.AllocateMirrored(LaunchPlan::kBufferBytes));
+    WINNOW_ASSIGN_OR_RETURN(MirroredBuffer lists,
+                            backend.AllocateMirrored(LaunchPlan::kBufferBytes));
     queue->plans_.emplace_back(kernels, std::move(lists));
   }
   WINNOW_ASSIGN_OR_RETURN(queue->reports_, backend.AllocateMirrored(kSlots * sizeof(Reports)));

@@ -10,8 +10,8 @@
 
 namespace winnow::cuda {
 
-// The launches in flight. A launch that follows another uploads on a second stream, and computes once
-// that one is done. So whatever is enqueued on stream() runs in order, and a freed page can be
+// The launches in flight. A launch that follows another uploads on a second stream, and computes
+// once that one is done. So whatever is enqueued on stream() runs in order, and a freed page can be
 // reused at once.
 //
 // The host learns that a launch is done by watching its own memory, which is several microseconds
@@ -19,8 +19,8 @@ namespace winnow::cuda {
 class LaunchQueue {
  public:
   static absl::StatusOr<std::unique_ptr<LaunchQueue>> Create(Backend& backend,
-                                                           const DeviceKernels& kernels,
-                                                           const DeviceLimits& limits);
+                                                             const DeviceKernels& kernels,
+                                                             const DeviceLimits& limits);
   ~LaunchQueue();
 
   // As in Backend, but that most errors are left for cudaGetLastError().

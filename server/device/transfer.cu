@@ -1,5 +1,5 @@
-// Moves a launch's inputs and outputs across the bus. A kernel does that as fast as the copy engine,
-// starts sooner, and can tell the host that it is done without the driver.
+// Moves a launch's inputs and outputs across the bus. A kernel does that as fast as the copy
+// engine, starts sooner, and can tell the host that it is done without the driver.
 #include <cuda/atomic>
 #include <cuda/ptx>
 

@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "absl/container/flat_hash_set.h"
-#include "server/engine/sequences/caches.h"
 #include "server/engine/requests/check.h"
+#include "server/engine/sequences/caches.h"
 
 namespace winnow {
 namespace {

@@ -12,8 +12,8 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "server/engine/tenants/quota.h"
 #include "server/engine/requests/region.h"
+#include "server/engine/tenants/quota.h"
 
 namespace winnow {
 

@@ -59,7 +59,8 @@ bool SequenceState::Reserve(int length) {
 }
 
 void SequenceState::Restock(int layer) {
-  if (reserved() == 0 || (reserved_pages[layer].whole() && layers[layer].length() < reserved())) return;
+  if (reserved() == 0 || (reserved_pages[layer].whole() && layers[layer].length() < reserved()))
+    return;
   FitReservation(layer);
 }
 
@@ -77,7 +78,8 @@ bool SequenceState::PrepareCut(int length) {
 }
 
 void SequenceState::Cut(int length) {
-  for (int i = 0; i < std::ssize(layers); ++i) layers[i].Truncate(cache->layout, length, reserved_pages[i]);
+  for (int i = 0; i < std::ssize(layers); ++i)
+    layers[i].Truncate(cache->layout, length, reserved_pages[i]);
   lineage.Truncate(length);
   Reserve(reserved());
 }
@@ -99,7 +101,9 @@ Usage Tenant::usage() const {
                  .host = TierOf(memory.host),
                  .caches = std::ssize(caches),
                  .stored = stored,
-                 .allocated_bytes = allocated_bytes, .compute = compute, .sparse = sparse};
+                 .allocated_bytes = allocated_bytes,
+                 .compute = compute,
+                 .sparse = sparse};
   for (const auto& [name, cache] : caches) usage.sequences += cache->sequences;
   return usage;
 }

@@ -12,11 +12,11 @@
 #include "server/cache/layer.h"
 #include "server/device/backend.h"
 #include "server/engine/attention/audits.h"
-#include "server/engine/tenants/handles.h"
-#include "server/engine/tenants/host_memory.h"
+#include "server/engine/options.h"
 #include "server/engine/sequences/layer_scales.h"
 #include "server/engine/sequences/lineage.h"
-#include "server/engine/options.h"
+#include "server/engine/tenants/handles.h"
+#include "server/engine/tenants/host_memory.h"
 
 namespace winnow {
 
@@ -54,7 +54,8 @@ struct SequenceState : Leased {
   int reserved() const { return reserved_pages.front().length; }
   // Sets pages aside for every layer to reach this length. False if not all of them fit.
   bool Reserve(int length);
-  // Makes up for the reserved pages that a write has taken, once it has let go of the pages they replaced.
+  // Makes up for the reserved pages that a write has taken, once it has let go of the pages they
+  // replaced.
   void Restock(int layer);
   // Sets aside what its reservation would lack after a truncation. False if that does not fit.
   bool PrepareCut(int length);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "server/engine/requests/batch_request.h"
 #include "server/engine/options.h"
+#include "server/engine/requests/batch_request.h"
 #include "winnow/results.h"
 #include "winnow/v1/attention.pb.h"
 

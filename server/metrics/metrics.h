@@ -72,8 +72,10 @@ class Metrics final : public Observer {
   Counter& read_bytes_ =
       Count("read_bytes_total", "Keys, values and representations read by attention.");
   Counter& dense_bytes_ = Count("dense_bytes_total", "What dense attention would have read.");
-  Counter& sparse_read_bytes_ = Count("sparse_read_bytes_total", "What queries with a budget read.");
-  Counter& sparse_dense_bytes_ = Count("sparse_dense_bytes_total", "What dense attention would have read for those.");
+  Counter& sparse_read_bytes_ =
+      Count("sparse_read_bytes_total", "What queries with a budget read.");
+  Counter& sparse_dense_bytes_ =
+      Count("sparse_dense_bytes_total", "What dense attention would have read for those.");
   Histogram& kept_mass_ = Spread(
       "audit_kept_mass", "The share of attention mass that audited steps read, per query head.",
       {0.1, 0.25, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99, 0.999});

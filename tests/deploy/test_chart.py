@@ -2,14 +2,13 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 
 import winnow
-from harness import eventually, free_port, probe, running
+from harness import ROOT, eventually, free_port, probe, running
 
-DEPLOY = Path(__file__).parents[2] / "deploy"
+DEPLOY = ROOT / "deploy"
 SECURE = (
     "tokens.secret=t,tls.secret=c,tls.mutual=true,"
     "serviceMonitor.enabled=true,serviceMonitor.labels.team=1"

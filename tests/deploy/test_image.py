@@ -10,9 +10,7 @@ from pathlib import Path
 import pytest
 
 import winnow
-from harness import EXAMPLE_OUTPUT, free_port, output_of
-
-ROOT = Path(__file__).parents[2]
+from harness import EXAMPLE_OUTPUT, ROOT, free_port, output_of
 
 
 @pytest.fixture

@@ -2,15 +2,16 @@
 
 import os
 import shutil
+import subprocess
 import sysconfig
 from pathlib import Path
 
 import pytest
 
 import winnow
-from harness import EXAMPLE_OUTPUT, LIBRARY_EXAMPLE_OUTPUT, output_of
+from harness import EXAMPLE_OUTPUT, LIBRARY_EXAMPLE_OUTPUT, ROOT, eventually, output_of
 
-ROOT = Path(__file__).parents[2]
+NO_SERVER_ON_PATH = os.environ | {"PATH": os.defpath}
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +67,13 @@ def test_the_library_needs_neither_grpc_nor_protobuf(prefix, tmp_path, monkeypat
     assert output_of("build/engine") == LIBRARY_EXAMPLE_OUTPUT
 
 
+def alone(*arguments):
+    """The installed command, which can find no server but its own."""
+    return subprocess.check_output(
+        ["venv/bin/winnow", *arguments], env=NO_SERVER_ON_PATH, text=True
+    )
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_pip(address, source, tmp_path):
     (package,) = ROOT.glob("dist/*.whl") if source == "wheel" else [f"git+file://{ROOT}"]
@@ -73,6 +81,16 @@ def test_pip(address, source, tmp_path):
     output_of("venv/bin/pip", "install", package)
     assert output_of("venv/bin/python", "examples/decode.py", address) == EXAMPLE_OUTPUT
     assert "serving" in output_of("venv/bin/winnow", "status", f"--server={address}")
+    assert alone("--version").startswith("winnow 0.")
+    assert "16 of 16" in alone("demo", "--tokens=20000")
+    line = ["venv/bin/winnow", "serve", f"--listen=unix:{tmp_path}/socket", "--metrics_listen="]
+    with subprocess.Popen(line, env=NO_SERVER_ON_PATH) as server:
+        try:
+            eventually((tmp_path / "socket").exists)
+            assert "serving" in alone("status", f"--server=unix:{tmp_path}/socket")
+        finally:
+            server.terminate()
+    assert server.returncode == 0
     if source == "wheel":
         (extension,) = tmp_path.glob("venv/lib/*/site-packages/winnow/_native*.so")
         assert system_libraries(extension, tmp_path) <= {
@@ -95,3 +113,6 @@ def test_pip(address, source, tmp_path):
     assert output_of("venv/bin/python", "examples/library.py") == LIBRARY_EXAMPLE_OUTPUT
     (kernels,) = packages.glob("winnow/_kernels*.so")
     assert b"NarrowAttention" in kernels.read_bytes(), "nvcc should have built the CUDA kernels"
+    assert "sampled" in alone(
+        *["evaluate", "--context=1024", "--steps=8", "--passkeys=0", "--codes=0"], "--budget=256"
+    )

@@ -78,7 +78,8 @@ absl::StatusOr<SafetensorsFile> SafetensorsFile::Open(const std::string& path) {
   }
   const auto start = static_cast<int64_t>(sizeof length + std::min(length, kMostHeaderBytes));
   std::string text(start - sizeof length, '\0');
-  const bool whole = start <= status.st_size && std::fread(text.data(), 1, text.size(), stream) == length;
+  const bool whole =
+      start <= status.st_size && std::fread(text.data(), 1, text.size(), stream) == length;
   const Json header = Json::parse(text, /*cb=*/nullptr, /*allow_exceptions=*/false);
   if (!whole || !header.is_object()) {
     return absl::InvalidArgumentError(

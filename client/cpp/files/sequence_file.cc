@@ -6,12 +6,12 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
-#include "sequences/batch.h"
 #include "files/exporter.h"
 #include "files/files.h"
+#include "files/importer.h"
 #include "google/protobuf/io/zero_copy_stream_impl.h"
 #include "google/protobuf/util/delimited_message_util.h"
-#include "files/importer.h"
+#include "sequences/batch.h"
 #include "winnow/random.h"
 #include "winnow/status_macros.h"
 

@@ -2,9 +2,9 @@
 #include <algorithm>
 
 #include "absl/strings/str_format.h"
-#include "transport/convert.h"
 #include "nodes/fleet.h"
 #include "sequences/remote_sequence.h"
+#include "transport/convert.h"
 #include "winnow/client.h"
 #include "winnow/random.h"
 #include "winnow/status_macros.h"

@@ -3,9 +3,9 @@
 #include <deque>
 #include <memory>
 
-#include "transport/call.h"
 #include "nodes/leases.h"
 #include "pages/front_end.h"
+#include "transport/call.h"
 
 namespace winnow::client {
 

@@ -1,5 +1,5 @@
-#include "transport/convert.h"
 #include "operators/operator_call.h"
+#include "transport/convert.h"
 #include "winnow/status_macros.h"
 
 namespace winnow {

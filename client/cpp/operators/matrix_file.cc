@@ -3,9 +3,9 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
-#include "transport/convert.h"
-#include "operators/operator_call.h"
 #include "files/safetensors.h"
+#include "operators/operator_call.h"
+#include "transport/convert.h"
 #include "winnow/status_macros.h"
 
 namespace winnow {

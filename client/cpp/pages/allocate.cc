@@ -1,6 +1,6 @@
 // Client's calls about pages that the caller numbers itself.
-#include "transport/convert.h"
 #include "nodes/fleet.h"
+#include "transport/convert.h"
 #include "winnow/client.h"
 #include "winnow/random.h"
 #include "winnow/status_macros.h"

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "transport/convert.h"
 #include "front_end.h"
+#include "transport/convert.h"
 #include "winnow/status_macros.h"
 
 namespace winnow::client {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "transport/call.h"
 #include "plan_slots.h"
+#include "transport/call.h"
 #include "winnow/remote_pages.h"
 
 namespace winnow::client {

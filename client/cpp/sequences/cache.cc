@@ -1,7 +1,7 @@
 // Cache's calls, but for those on batches.
-#include "transport/convert.h"
 #include "nodes/fleet.h"
 #include "sequences/remote_sequence.h"
+#include "transport/convert.h"
 #include "winnow/client.h"
 #include "winnow/status_macros.h"
 

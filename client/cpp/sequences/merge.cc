@@ -2,8 +2,8 @@
 #include <bit>
 #include <limits>
 
-#include "transport/convert.h"
 #include "sequences/split.h"
+#include "transport/convert.h"
 
 namespace winnow::client {
 namespace {

@@ -1,5 +1,5 @@
-#include "transport/grpc_call.h"
 #include "grpcpp/generic/generic_stub.h"
+#include "transport/grpc_call.h"
 #include "winnow/framing.h"
 #include "winnow/status_macros.h"
 #include "winnow/v1/session.grpc.pb.h"

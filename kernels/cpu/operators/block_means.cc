@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/cpu/operators/vectors.h"
 #include "kernels/cpu/operators/run.h"
+#include "kernels/cpu/operators/values.h"
 
 namespace winnow::cpu {
 

@@ -2,8 +2,8 @@
 
 #include <atomic>
 
-#include "kernels/cpu/operators/vectors.h"
 #include "kernels/cpu/operators/run.h"
+#include "kernels/cpu/operators/values.h"
 
 namespace winnow::cpu {
 namespace {

@@ -5,24 +5,9 @@
 #include <span>
 #include <vector>
 
-#include "kernels/cpu/primitives/element.h"
-#include "kernels/operators/params.h"
+#include "kernels/cpu/operators/values.h"
 
 namespace winnow::cpu {
-
-inline double Load(Values values, int64_t i) {
-  double value = 0;
-  ForFloatType(values.dtype, [&]<typename T>() {
-    value = static_cast<Wide<T>>(static_cast<const T*>(values.data)[i]);
-  });
-  return value;
-}
-
-inline void Store(Values values, int64_t i, double value) {
-  ForFloatType(values.dtype, [&]<typename T>() {
-    static_cast<T*>(values.data)[i] = static_cast<T>(static_cast<Wide<T>>(value));
-  });
-}
 
 template <typename T>
 const T* RowOf(const void* matrix, int64_t row, int64_t width) {

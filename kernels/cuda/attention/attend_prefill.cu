@@ -4,10 +4,10 @@
 // other's products.
 #include <cudaTypedefs.h>
 
-#include "kernels/cuda/primitives/async_barrier.cuh"
-#include "kernels/cuda/primitives/overlap.cuh"
 #include "kernels/cuda/attention/prefill_stages.cuh"
 #include "kernels/cuda/attention/warpgroup_softmax.cuh"
+#include "kernels/cuda/primitives/async_barrier.cuh"
+#include "kernels/cuda/primitives/overlap.cuh"
 
 namespace winnow::cuda {
 namespace {

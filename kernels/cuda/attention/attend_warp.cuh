@@ -5,8 +5,8 @@
 // row `lane / 4 + 8 * (i / 2)` and column `2 * (lane % 4) + i % 2`.
 #pragma once
 
-#include "kernels/cuda/primitives/panels.cuh"
 #include "kernels/cuda/attention/running_softmax.cuh"
+#include "kernels/cuda/primitives/panels.cuh"
 
 namespace winnow::cuda {
 

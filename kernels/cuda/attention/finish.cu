@@ -1,7 +1,7 @@
 // The end of every call: merges the columns that were split, and fills in what is left of each row.
+#include "kernels/cuda/attention/partials.cuh"
 #include "kernels/cuda/primitives/find.cuh"
 #include "kernels/cuda/primitives/overlap.cuh"
-#include "kernels/cuda/attention/partials.cuh"
 #include "kernels/leftovers.h"
 
 namespace winnow::cuda {

@@ -4,8 +4,8 @@
 
 #include <cuda.h>
 
-#include "kernels/cuda/primitives/async_barrier.cuh"
 #include "kernels/cuda/attention/block_task.cuh"
+#include "kernels/cuda/primitives/async_barrier.cuh"
 #include "kernels/cuda/primitives/warpgroup_mma.cuh"
 
 namespace winnow::cuda {

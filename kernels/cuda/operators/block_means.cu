@@ -1,5 +1,5 @@
-#include "kernels/cuda/primitives/numeric.cuh"
 #include "kernels/cuda/operators/run.h"
+#include "kernels/cuda/primitives/numeric.cuh"
 
 namespace winnow::cuda {
 namespace {

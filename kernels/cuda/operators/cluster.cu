@@ -1,6 +1,6 @@
-#include "kernels/operators/cluster.h"
 #include "kernels/cuda/operators/piece.cuh"
 #include "kernels/cuda/operators/run.h"
+#include "kernels/operators/cluster.h"
 
 namespace winnow::cuda {
 namespace {

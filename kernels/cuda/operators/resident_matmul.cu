@@ -1,8 +1,8 @@
 // x times a block-sparse matrix in 16 bits, where x has many rows and they are short. A block keeps
 // 64 whole rows in shared memory, so x is read once. Each warp takes 32 outputs at a time, and
 // brings their weights straight to its registers.
-#include "kernels/cuda/primitives/numeric.cuh"
 #include "kernels/cuda/operators/run.h"
+#include "kernels/cuda/primitives/numeric.cuh"
 #include "kernels/cuda/primitives/overlap.cuh"
 
 namespace winnow::cuda {

@@ -1,8 +1,8 @@
 // Attention over a pattern in which each 64 queries name the same keys, as in a pattern of blocks.
 // A warpgroup takes those queries, and multiplies dense tiles of 64 of their keys.
+#include "kernels/cuda/attention/warpgroup_softmax.cuh"
 #include "kernels/cuda/operators/run.h"
 #include "kernels/cuda/primitives/overlap.cuh"
-#include "kernels/cuda/attention/warpgroup_softmax.cuh"
 
 namespace winnow::cuda {
 namespace {

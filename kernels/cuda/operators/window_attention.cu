@@ -5,9 +5,9 @@
 // many pairs each has in a segment, so the 8 queries of a warp are seldom idle.
 #include <climits>
 
-#include "kernels/cuda/primitives/async_barrier.cuh"
 #include "kernels/cuda/operators/octet_attention.cuh"
 #include "kernels/cuda/operators/run.h"
+#include "kernels/cuda/primitives/async_barrier.cuh"
 #include "kernels/cuda/primitives/overlap.cuh"
 
 namespace winnow::cuda {

@@ -41,7 +41,8 @@ __device__ inline void PublishShared() {
 #if __CUDA_ARCH__ >= 900
 // The barrier then also waits for so many bytes from the copy engine.
 __device__ inline void ArriveAndExpect(uint64_t& barrier, int bytes) {
-  ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &barrier, bytes);
+  ptx::mbarrier_arrive_expect_tx(ptx::sem_release, ptx::scope_cta, ptx::space_shared, &barrier,
+                                 bytes);
 }
 
 // Starts a copy of the box at this place in a tensor map of four dimensions.

@@ -180,7 +180,6 @@ __device__ void StartPanels(const uint4 (&a)[8], Tile128 b, Fragment (&c)[kPanel
 
 #else
 
-
 template <typename T>
 __device__ void MultiplyRows(Tile64 a, Tile64 b, int panels, Fragment& c) {
 #pragma unroll 2

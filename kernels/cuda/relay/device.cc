@@ -1,5 +1,3 @@
-#include "kernels/paged/remote/relay_device.h"
-
 #include <cudaTypedefs.h>
 
 #include <array>
@@ -8,6 +6,7 @@
 #include "kernels/cuda/primitives/on_device.h"
 #include "kernels/cuda/relay/exchange.h"
 #include "kernels/device_kernels.h"
+#include "kernels/paged/remote/relay_device.h"
 #include "winnow/status_macros.h"
 
 namespace winnow::paged::remote {

@@ -1,8 +1,8 @@
 // Each query head's whole mass Z, as one stripe estimates it, by a block of threads.
 #pragma once
 
-#include "kernels/cuda/selection/fixed_mass.cuh"
 #include "kernels/cuda/sampling/stripe_pass.cuh"
+#include "kernels/cuda/selection/fixed_mass.cuh"
 
 namespace winnow::cuda {
 

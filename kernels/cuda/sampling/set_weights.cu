@@ -1,10 +1,10 @@
 // Gives the drawn keys their weights, from their true logits: a block per stripe, KV head and
 // token, and a warp for each 16 keys. See docs/selection.md.
-#include "kernels/cuda/selection/exact_logits.cuh"
-#include "kernels/cuda/primitives/find.cuh"
-#include "kernels/cuda/sampling/key_weights.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/primitives/find.cuh"
 #include "kernels/cuda/primitives/overlap.cuh"
+#include "kernels/cuda/sampling/key_weights.cuh"
+#include "kernels/cuda/selection/exact_logits.cuh"
 
 namespace winnow::cuda {
 namespace {

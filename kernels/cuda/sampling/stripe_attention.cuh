@@ -2,10 +2,10 @@
 // keys at a time, as two *tiles* whose products are laid out as in attend_warp.cuh.
 #pragma once
 
-#include "kernels/cuda/sampling/drawn_keys.cuh"
-#include "kernels/cuda/selection/exact_logits.cuh"
-#include "kernels/cuda/sampling/key_weights.cuh"
 #include "kernels/cuda/attention/running_softmax.cuh"
+#include "kernels/cuda/sampling/drawn_keys.cuh"
+#include "kernels/cuda/sampling/key_weights.cuh"
+#include "kernels/cuda/selection/exact_logits.cuh"
 
 namespace winnow::cuda {
 

@@ -129,7 +129,7 @@ class StripePasses {
     first_keys_[kStages - 1] = own * kGroupTokens;
     if (own == kNoChunk) return;
     stages_.fetches[nth % kStages].Order(Place(nth), query_.Sketch(max(own, ~own), page),
-                                            layout().bytes());
+                                         layout().bytes());
     if (++ordered_ % kBatch == 0) LookUp();
   }
 

@@ -1,7 +1,7 @@
 // Fills the lists of sparse prefill, in two kernels. The first finds each probe's mass in each band
 // of keys, and the second chooses. bands.h and query_band.h define the terms.
-#include "kernels/cuda/primitives/find.cuh"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/primitives/find.cuh"
 #include "kernels/cuda/primitives/octet.cuh"
 #include "kernels/cuda/primitives/overlap.cuh"
 #include "kernels/cuda/primitives/warpgroup_mma.cuh"

@@ -5,8 +5,8 @@
 
 #include "kernels/cuda/primitives/find.cuh"
 #include "kernels/cuda/primitives/octet.cuh"
-#include "kernels/cuda/storage/rotate.cuh"
 #include "kernels/cuda/selection/scoring.cuh"
+#include "kernels/cuda/storage/rotate.cuh"
 
 namespace winnow::cuda {
 

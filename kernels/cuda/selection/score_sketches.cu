@@ -1,7 +1,7 @@
 // Estimates the attention mass of every candidate block from its sketches. A head's masses never
 // depend on the heads that are scored beside it.
-#include "kernels/cuda/primitives/shared_fetch.cuh"
 #include "kernels/cuda/primitives/overlap.cuh"
+#include "kernels/cuda/primitives/shared_fetch.cuh"
 #include "kernels/cuda/selection/sketch_products.cuh"
 #include "kernels/cuda/selection/span_tasks.cuh"
 
@@ -109,7 +109,7 @@ __global__ void __maxnreg__(ScoreShape::Registers(128 * kSteps))
     const std::byte* sketch =
         pool.UnitInPage(pages[task][nth], tasks[task].kv_head, group_of(tasks[task], nth));
     fetches[stage].Order(stages + stage * bytes + nth * g.sketch().bytes(), sketch,
-                            g.sketch().bytes());
+                         g.sketch().bytes());
   };
   for (int stage = 0; stage < shape.stages; ++stage) order(stage, stage);
 

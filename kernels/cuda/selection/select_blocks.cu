@@ -10,8 +10,8 @@ namespace winnow::cuda {
 namespace {
 
 // The log of each voter's whole mass, a warp at a time.
-__device__ void SumMasses(const Geometry& g, const TokenRecord& record, Range candidates, Range voters,
-                          float* totals) {
+__device__ void SumMasses(const Geometry& g, const TokenRecord& record, Range candidates,
+                          Range voters, float* totals) {
   const Range spans = g.SpansOf(candidates);
   for (int head = voters.begin + Warp(); head < voters.end; head += Threads() / 32) {
     HeadRecord& own = record.head(head);

@@ -69,8 +69,9 @@ class Head {
   };
 
   __device__ Weight WeightOf(int block) const {
-    return Weight::Of(record_.arrays.masses[block] - record_.total,
-                      record_.loudness * MeanSquareMagnitude(pool_, query_.tables, kv_head_, block));
+    return Weight::Of(
+        record_.arrays.masses[block] - record_.total,
+        record_.loudness * MeanSquareMagnitude(pool_, query_.tables, kv_head_, block));
   }
 
   __device__ Entry EntryAt(int slot) const {

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "kernels/cpu/primitives/simd.h"
-#include "server/engine/sequences/attention.h"
 #include "server/engine/requests/check.h"
+#include "server/engine/sequences/attention.h"
 
 namespace winnow {
 namespace {

@@ -5,8 +5,8 @@
 #include <random>
 
 #include "absl/synchronization/mutex.h"
-#include "server/engine/requests/batch_request.h"
 #include "server/engine/options.h"
+#include "server/engine/requests/batch_request.h"
 
 namespace winnow {
 

@@ -33,8 +33,8 @@ QueryStager::QueryStager(QueryPlan plan, Reply reply, const CallOptions& call)
   }
 }
 
-absl::StatusOr<QueryStager> QueryStager::Create(QueryPlan plan, Reply reply, const CallOptions& call,
-                                        const Launch& launch) {
+absl::StatusOr<QueryStager> QueryStager::Create(QueryPlan plan, Reply reply,
+                                                const CallOptions& call, const Launch& launch) {
   QueryStager stager(std::move(plan), reply, call);
   const QueryPlan& p = stager.plan_;
   if (stager.scores_ != nullptr) WINNOW_RETURN_IF_ERROR(CheckScoreOptions(p));
@@ -62,7 +62,7 @@ absl::StatusOr<QueryStager> QueryStager::Create(QueryPlan plan, Reply reply, con
     return absl::OkStatus();
   }));
   WINNOW_RETURN_IF_ERROR(stager.result_ != nullptr ? stager.AllocateResult(widest)
-                                                    : stager.AllocateScores(longest));
+                                                   : stager.AllocateScores(longest));
   return stager;
 }
 

@@ -4,8 +4,8 @@
 
 #include "kernels/selection/scored_query.h"
 #include "kernels/selection/traffic.h"
-#include "server/engine/scheduling/launch.h"
 #include "server/engine/attention/query_plan.h"
+#include "server/engine/scheduling/launch.h"
 #include "winnow/results.h"
 
 namespace winnow {
@@ -18,7 +18,7 @@ class QueryStager {
 
   // Sizes the reply, having checked that it and each query are within the limits.
   static absl::StatusOr<QueryStager> Create(QueryPlan plan, Reply reply, const CallOptions& call,
-                                        const Launch& launch);
+                                            const Launch& launch);
 
   const QueryPlan& plan() const { return plan_; }
   // Of all its queries, as in Launch::allowance.

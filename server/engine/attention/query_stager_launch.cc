@@ -122,7 +122,7 @@ void QueryStager::ReportAll(const Pick& pick, int64_t row) const {
 }
 
 void QueryStager::StageReads(const Batch::Item& item, int64_t row, StagedTokens& tokens,
-                         Launch& launch) {
+                             Launch& launch) {
   const Geometry& g = geometry();
   const Descriptor& descriptor = tokens.descriptor;
   for (int nth = 0; nth < descriptor.tokens; ++nth) {
@@ -171,7 +171,7 @@ void QueryStager::StageReads(const Batch::Item& item, int64_t row, StagedTokens&
 }
 
 void QueryStager::StageFetch(Layer& layer, const Pick& pick, int64_t row, StagedTokens& tokens,
-                         Launch& launch) {
+                             Launch& launch) {
   const int64_t kv_heads = geometry().kv_heads;
   tokens.descriptor.fetched = true;
   HotTokens& hot = tokens.operands.hot = layer.hot().Use(layer.length(), pick.shift);

@@ -11,7 +11,8 @@ absl::StatusOr<std::shared_ptr<Stored>> UseStored(const State& state, const Tena
   return absl::NotFoundError(absl::StrCat(field, " is lost: ", tenant.handles.ExplainLoss(handle)));
 }
 
-absl::StatusOr<Found<StoredInfo>> Caller::FindAny(absl::string_view handle, const std::string& field) {
+absl::StatusOr<Found<StoredInfo>> Caller::FindAny(absl::string_view handle,
+                                                  const std::string& field) {
   Found<StoredInfo> found;
   WINNOW_RETURN_IF_ERROR(
       Run(std::make_unique<ImmediateJob>([&](State& state, Tenant& tenant) -> absl::Status {

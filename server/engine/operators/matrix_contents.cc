@@ -1,5 +1,5 @@
 // Making a matrix, and reading and writing what it holds.
-#include "kernels/cpu/operators/vectors.h"
+#include "kernels/cpu/operators/values.h"
 #include "server/engine/operators/matrix.h"
 #include "server/engine/operators/operators.h"
 

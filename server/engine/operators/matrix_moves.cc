@@ -1,7 +1,7 @@
 // Changing where a matrix has its blocks, as sparse training does.
 #include <cmath>
 
-#include "kernels/cpu/operators/vectors.h"
+#include "kernels/cpu/operators/values.h"
 #include "kernels/selection/rank.h"
 #include "server/engine/operators/matrix.h"
 #include "server/engine/operators/operators.h"

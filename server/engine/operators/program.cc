@@ -121,7 +121,8 @@ void Program::Return(Operand operand, Output& output, const std::string& field, 
                      const Shape& shape) {
   if (keep_) {
     status_.Update(Describe(output.tensor, field, dtype, shape).status());
-    return Store(std::make_shared<StoredTensorInfo>(dtype, operand.bytes()), {operand}, output.receipt);
+    return Store(std::make_shared<StoredTensorInfo>(dtype, operand.bytes()), {operand},
+                 output.receipt);
   }
   status_.Update(caller_.CheckRoom(field, operand.bytes()));
   if (!status_.ok()) return;
@@ -144,7 +145,7 @@ Operand Program::Out(Output& output, const std::string& field, DType dtype, cons
 void Program::Add(int64_t units, Cost cost, std::function<Operation(Part)> make) {
   if (units == 0) return;
   launches_.emplace_back([units, cost = std::move(cost), make = std::move(make),
-                       part = Part{}](Launch& launch) mutable {
+                          part = Part{}](Launch& launch) mutable {
     // The part ends with the unit that spends the allowance.
     const double before = cost(part.begin = part.end);
     const int64_t last = std::min(units, part.begin + Part::kMost);

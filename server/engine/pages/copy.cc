@@ -1,5 +1,5 @@
-#include "server/engine/requests/check.h"
 #include "server/engine/pages/allocated_pages.h"
+#include "server/engine/requests/check.h"
 
 namespace winnow {
 namespace {

@@ -4,10 +4,10 @@
 
 #include <memory>
 
+#include "server/engine/pages/plan.h"
 #include "server/engine/requests/batch_request.h"
 #include "server/engine/requests/geometry_request.h"
 #include "server/engine/scheduling/job.h"
-#include "server/engine/pages/plan.h"
 #include "winnow/results.h"
 
 namespace winnow {

@@ -1,8 +1,8 @@
 #include <limits>
 
-#include "server/engine/pages/allocated_pages.h"
 #include "server/engine/attention/query_stager.h"
 #include "server/engine/attention/row_writer.h"
+#include "server/engine/pages/allocated_pages.h"
 
 namespace winnow {
 namespace {

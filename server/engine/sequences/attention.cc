@@ -28,7 +28,8 @@ class BatchJob final : public Job {
       const bool for_scores = std::holds_alternative<Scores*>(reply_);
       WINNOW_ASSIGN_OR_RETURN(QueryPlan plan,
                               QueryPlan::Create(batch_, request_, call_.region, for_scores));
-      WINNOW_ASSIGN_OR_RETURN(queries_, QueryStager::Create(std::move(plan), reply_, call_, launch));
+      WINNOW_ASSIGN_OR_RETURN(queries_,
+                              QueryStager::Create(std::move(plan), reply_, call_, launch));
       costly_ = queries_->cost() > state.options.launch_bytes();
     }
     if (writer_) WINNOW_RETURN_IF_ERROR(writer_->TakePages());

@@ -9,7 +9,8 @@ namespace {
 // destroy it.
 class PartialAppend {
  public:
-  PartialAppend(const BatchRequest& request, const Region& region) : request_(request), region_(region) {}
+  PartialAppend(const BatchRequest& request, const Region& region)
+      : request_(request), region_(region) {}
 
   absl::Status Begin(State& state, Tenant& tenant) {
     WINNOW_ASSIGN_OR_RETURN(

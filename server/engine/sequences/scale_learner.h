@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "kernels/selection/channel_spreads.h"
 #include "kernels/descriptor.h"
+#include "kernels/selection/channel_spreads.h"
 
 namespace winnow {
 

@@ -15,7 +15,8 @@ struct SequenceBatch final : Batch {
   SequenceBatch() = default;
   SequenceBatch(SequenceBatch&&) = default;
   SequenceBatch& operator=(SequenceBatch&&) = default;
-  // Restocks the layers' reserved pages, whatever came of the request. So it must outlive its SequenceWriter.
+  // Restocks the layers' reserved pages, whatever came of the request. So it must outlive its
+  // SequenceWriter.
   ~SequenceBatch() override;
 
   const Layout& layout() const override { return cache->layout; }

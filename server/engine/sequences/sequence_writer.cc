@@ -31,7 +31,7 @@ absl::StatusOr<bool> IsNewWrite(const Batch::Item& item) {
 }  // namespace
 
 absl::StatusOr<SequenceWriter> SequenceWriter::Create(SequenceBatch& batch, const InputTensor& k,
-                                      const std::optional<InputTensor>& v) {
+                                                      const std::optional<InputTensor>& v) {
   WINNOW_ASSIGN_OR_RETURN(RowWriter rows, RowWriter::Create(batch, k, v));
   SequenceWriter writer(batch, std::move(rows));
   WINNOW_RETURN_IF_ERROR(CheckItems(batch.size(), [&](int i) -> absl::Status {
@@ -53,8 +53,9 @@ absl::Status SequenceWriter::TakePages() {
   reservations.reserve(writes_.size());
   for (const int index : writes_) {
     const Batch::Item& item = batch_->items[index];
-    auto reservation = item.layer->Reserve(batch_->layout(), batch_->cache->memory,
-                                           item.sequence->reserved_pages[item.request->layer], item.tokens);
+    auto reservation =
+        item.layer->Reserve(batch_->layout(), batch_->cache->memory,
+                            item.sequence->reserved_pages[item.request->layer], item.tokens);
     if (!reservation.ok()) {
       reservations.clear();
       return PoolIsFull(*batch_->cache, index,

@@ -13,7 +13,7 @@ class SequenceWriter {
   // Validates all but the tensors' data, and sets each item's length to what it will be. Changes no
   // sequence.
   static absl::StatusOr<SequenceWriter> Create(SequenceBatch& batch, const InputTensor& k,
-                                       const std::optional<InputTensor>& v);
+                                               const std::optional<InputTensor>& v);
 
   // Lengthens the items' layers: all of them, or none.
   absl::Status TakePages();
@@ -34,7 +34,8 @@ class SequenceWriter {
   int64_t v_bytes() const { return rows_.v_bytes(); }
 
  private:
-  SequenceWriter(const SequenceBatch& batch, RowWriter rows) : batch_(&batch), rows_(std::move(rows)) {}
+  SequenceWriter(const SequenceBatch& batch, RowWriter rows)
+      : batch_(&batch), rows_(std::move(rows)) {}
 
   // Returns whether they are all staged.
   bool StageChanges(Launch& launch);

@@ -52,7 +52,7 @@ class _Printer(TextStreamer):
 
     def put(self, value: Any) -> None:
         self._times.append(time.perf_counter())
-        super().put(value)
+        super().put(value)  # type: ignore[no-untyped-call]
 
     def speed(self) -> str:
         asked, first, *rest = self._times
