@@ -1,4 +1,7 @@
-"""Every page's Python samples run as they stand, one after another, as one program."""
+"""Every page's Python samples run as they stand, one after another, as one program.
+
+Most shell samples need a GPU, a cluster or an hour, so only their flags are checked.
+"""
 
 import re
 import subprocess
@@ -7,21 +10,22 @@ import sys
 import pytest
 
 import winnow
-from harness import ROOT
+from harness import ROOT, output_of
 from winnow.commands.shared import read_text
 
 ADDRESS = re.compile(r"[\w.-]+:50051")
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def samples_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+def samples_of(page, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
 PAGES = [
     pytest.param(
         page, id=page.stem, marks=[pytest.mark.model] * ("from_pretrained" in "".join(samples))
     )
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in MANUAL
     if (samples := samples_of(page))
 ]
 
@@ -67,3 +71,22 @@ expected = model.generate(whole, attention_mask=mask, max_new_tokens=16)[0, whol
 print(output[0, ids.shape[1] :].tolist() == expected.tolist())"""
     run(opening + save)
     assert run(opening + load + stock).endswith("True\n")
+
+
+def test_the_admins_commands_run():
+    (script,) = samples_of(ROOT / "docs/fleets.md", "sh")
+    with winnow.LocalServer(device="cpu", memory="64MiB") as server:
+        assert "serving" in output_of("bash", "-ec", ADDRESS.sub(server.address, script))
+
+
+@pytest.mark.parametrize(
+    "command", ["winnow serve", "winnow chat", "winnow demo", "winnow evaluate", "winnow-load"]
+)
+def test_a_command_has_the_flags_that_samples_give_it(command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    script = "".join(sample for page in MANUAL for sample in samples_of(page, "sh"))
+    arguments = " ".join(re.findall(rf"{command} (.*)", script.replace("\\\n", "")))
+    used = set(re.findall(r"--[\w-]+", arguments))
+    shown = subprocess.run([*command.split(), "--help"], capture_output=True, text=True).stdout
+    assert used
+    assert used <= set(re.findall(r"--[\w-]+", shown))
