@@ -87,7 +87,7 @@ def _by_head(work: Workload) -> list[torch.Tensor]:
 
 
 def cudnn_decode(work: Workload) -> float:
-    """The faster of two ways to say GQA: as heads, and with each group as a run of queries."""
+    """The faster of two ways to say GQA: as heads, and with a KV head's queries as a run."""
     q, (k, v) = work.q(), _by_head(work)
 
     def seconds(shaped: torch.Tensor) -> float:

@@ -23,21 +23,21 @@ struct AttentionTask {
   static constexpr AttentionTask Of(const PagedBatch& batch, const QueryRun& run, int index,
                                     int kv_head) {
     const Tiling& tiling = batch.tiling;
-    const int group = tiling.group;
+    const int heads_per_kv = tiling.heads_per_kv;
     const int most_columns = tiling.kernels[run.width].tile_columns;
     index -= run.before.tasks[run.width];
     const int tile = run.Tiles(tiling) - 1 - index / run.splits;
 
-    const Range whole = run.Columns(group);
+    const Range whole = run.Columns(heads_per_kv);
     Range columns = whole.within(whole.begin / most_columns + tile, most_columns);
     columns = {columns.begin - whole.begin, columns.end - whole.begin};
     if (run.listed()) {
       const int per_token = tiling.TilesPerToken(run.width);
-      const int first = tile / per_token * group;
-      const Range heads = Range{0, group}.within(tile % per_token, most_columns);
+      const int first = tile / per_token * heads_per_kv;
+      const Range heads = Range{0, heads_per_kv}.within(tile % per_token, most_columns);
       columns = {first + heads.begin, first + heads.end};
     }
-    const Range tokens = columns.pieces(group);
+    const Range tokens = columns.pieces(heads_per_kv);
     const Range seen = run.SeenByAny(tokens);
     const Geometry& g = batch.geometry();
     Range all = {seen.begin / kSlotAlignment * kSlotAlignment, seen.end};
@@ -75,9 +75,9 @@ struct Column {
   // `column` counts from the run's first.
   static constexpr Column Of(const PagedBatch& batch, const QueryRun& run, int column,
                              int kv_head) {
-    const int group = batch.tiling.group;
-    return {batch.OperandsOf(run), column / group, run.first_row + column / group,
-            kv_head * group + column % group, batch.q_heads()};
+    const int heads_per_kv = batch.tiling.heads_per_kv;
+    return {batch.OperandsOf(run), column / heads_per_kv, run.first_row + column / heads_per_kv,
+            kv_head * heads_per_kv + column % heads_per_kv, batch.q_heads()};
   }
 
   constexpr Address q() const { return operands.q.at(row, q_head); }

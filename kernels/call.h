@@ -33,17 +33,18 @@ struct Bounds {
   constexpr int64_t PartialsBytes(const Geometry& g) const {
     return int64_t{work.partials} * g.kv_heads * PagedBatch::PartialFloats(g) * int{sizeof(float)};
   }
-  constexpr int64_t ScoredTokenBytes(const Geometry& g, int group) const {
-    return ScoringScratch::TokenBytes(g.kv_heads, group, most_blocks);
+  constexpr int64_t ScoredTokenBytes(const Geometry& g, int heads_per_kv) const {
+    return ScoringScratch::TokenBytes(g.kv_heads, heads_per_kv, most_blocks);
   }
   // The stripes' partial results, if it is fused. They follow the tokens in the scratch memory.
-  constexpr int64_t StripeResultsBytes(const Geometry& g, int group) const {
-    return int64_t{work.rows} * g.kv_heads * group * most_stripes * PagedBatch::PartialFloats(g) *
-           int{sizeof(float)};
+  constexpr int64_t StripeResultsBytes(const Geometry& g, int heads_per_kv) const {
+    return int64_t{work.rows} * g.kv_heads * heads_per_kv * most_stripes *
+           PagedBatch::PartialFloats(g) * int{sizeof(float)};
   }
   constexpr bool CanFuse(const Geometry& g, const Tiling& tiling, int64_t scratch_bytes) const {
     return tiling.fuses && most_stripes > 0 && work.rows <= kMostRoundTokens &&
-           work.scored * ScoredTokenBytes(g, tiling.group) + StripeResultsBytes(g, tiling.group) <=
+           work.scored * ScoredTokenBytes(g, tiling.heads_per_kv) +
+                   StripeResultsBytes(g, tiling.heads_per_kv) <=
                scratch_bytes;
   }
 };
@@ -57,7 +58,7 @@ struct PagedCall {
   template <typename Body>
   void ForEachRound(const Body& body) const {
     if (bounds.work.scored == 0) return;
-    const int64_t bytes = bounds.ScoredTokenBytes(batch.geometry(), batch.tiling.group);
+    const int64_t bytes = bounds.ScoredTokenBytes(batch.geometry(), batch.tiling.heads_per_kv);
     const int tokens = std::min(std::ssize(scratch) / bytes, kMostRoundTokens);
     const Range all = {0, bounds.work.scored};
     for (int round = 0; round * tokens < all.end; ++round) {

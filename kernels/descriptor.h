@@ -50,7 +50,7 @@ struct ChannelScales {
 // What tokens that sample need beside their lists.
 struct Draws {
   float* weights = nullptr;  // As the lists.
-  HeadBar* bars = nullptr;   // [tokens, kv_heads, stripes, group]
+  HeadBar* bars = nullptr;   // [tokens, kv_heads, stripes, heads_per_kv]
   int stripes = 0;
 };
 

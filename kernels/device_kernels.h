@@ -20,7 +20,8 @@ class DeviceKernels {
   virtual ~DeviceKernels() = default;
 
   // For batches in which no sequence has more query tokens than this.
-  virtual Tiling ChooseTiling(const Geometry& geometry, int group, int most_tokens) const = 0;
+  virtual Tiling ChooseTiling(const Geometry& geometry, int heads_per_kv,
+                              int most_tokens) const = 0;
 
   virtual absl::Status Plan(const EngineBatch& batch, void* stream) const = 0;
   // Appends the batch's writes, and then runs its queries.

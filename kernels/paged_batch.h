@@ -27,7 +27,7 @@ struct PagedBatch {
   float* partials;  // [partials, kv_heads, PartialFloats()]
 
   constexpr const Geometry& geometry() const { return pool.geometry; }
-  constexpr int q_heads() const { return tiling.group * geometry().kv_heads; }
+  constexpr int q_heads() const { return tiling.heads_per_kv * geometry().kv_heads; }
 
   // If the plan has rows that the tensors lack, no work is done and all output is NaN.
   constexpr bool sound() const { return planned->rows <= rows; }

@@ -1,9 +1,9 @@
 // The planner numbers all the work in a batch, so that a thread block can find its own from its
 // index. It runs on the device for `paged::Plan`, and on the host for the server.
 //
-// A *column* is one query head of one token, within one KV head's group. A *tile* is a set of
-// columns that read the same keys: part of one token's group, or, if they read everything, of
-// several neighbouring tokens'. A long tile is *split* along its keys into several *tasks*, which
+// A *column* is one query head of one token, among those that share a KV head. A *tile* is a set of
+// columns that read the same keys: some of one token's, or, if they read everything, those of
+// several neighbouring tokens. A long tile is *split* along its keys into several *tasks*, which
 // leave partial results to be merged.
 #pragma once
 
@@ -26,7 +26,7 @@ struct Tiling {
     int target_tasks;  // Per KV head. Tiles are split until there are about this many.
   };
 
-  int group;  // Query heads per KV head.
+  int heads_per_kv;  // How many query heads share a KV head.
   std::array<Kernel, 2> kernels;
   int narrow_columns;  // The most columns that share keys and still go to the narrow kernel.
   int least_slots;     // The least average length of a split.
@@ -37,7 +37,7 @@ struct Tiling {
     return columns > narrow_columns ? kWide : kNarrow;
   }
   constexpr int TilesPerToken(Width width) const {
-    return CeilDiv(group, kernels[width].tile_columns);
+    return CeilDiv(heads_per_kv, kernels[width].tile_columns);
   }
 };
 
@@ -87,14 +87,15 @@ struct QueryRun : Descriptor {
 
   constexpr Range Bands() const { return positions().pieces(kBandTokens); }
   // Tiles that are shared by tokens are cut from this range, so that none lies in two bands.
-  constexpr Range Columns(int group) const {
+  constexpr Range Columns(int heads_per_kv) const {
     const int first = banded() ? position % kBandTokens : 0;
-    return {first * group, (first + tokens) * group};
+    return {first * heads_per_kv, (first + tokens) * heads_per_kv};
   }
   constexpr int Tiles(const Tiling& tiling) const {
     if (!attends() || tokens == 0) return 0;
-    return listed() ? tokens * tiling.TilesPerToken(width)
-                    : Columns(tiling.group).pieces(tiling.kernels[width].tile_columns).size();
+    return listed()
+               ? tokens * tiling.TilesPerToken(width)
+               : Columns(tiling.heads_per_kv).pieces(tiling.kernels[width].tile_columns).size();
   }
   // About the most that one tile has.
   constexpr int Slots(const Geometry& g) const {
@@ -173,7 +174,7 @@ struct Planner {
       run.position += run.causal ? exact : 0;
       if (run.reads == Reads::kSelected && run.selector.prefill_mass > 0) run.reads = Reads::kBands;
     }
-    run.width = tiling.WidthFor(int64_t{run.listed() ? 1 : run.tokens} * tiling.group);
+    run.width = tiling.WidthFor(int64_t{run.listed() ? 1 : run.tokens} * tiling.heads_per_kv);
     return run;
   }
 
@@ -199,7 +200,7 @@ struct Planner {
                           std::max<int64_t>(1, all.of[run.width]);
     if (const int wanted = std::min<int64_t>(share, slots / tiling.least_slots); wanted > 1) {
       run.splits = CeilDiv(slots, RoundUp(CeilDiv(slots, wanted), kSlotAlignment));
-      work.merged = run.tokens * tiling.group;
+      work.merged = run.tokens * tiling.heads_per_kv;
       work.partials = work.merged * run.splits;
     }
     work.tasks[run.width] = run.Tiles(tiling) * run.splits;

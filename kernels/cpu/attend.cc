@@ -44,7 +44,7 @@ class Task {
         task_(task),
         run_(task.run),
         operands_(batch.OperandsOf(run_)),
-        weights_(batch.WeightsOf(run_, task.first_column / batch.tiling.group, kv_head)),
+        weights_(batch.WeightsOf(run_, task.first_column / batch.tiling.heads_per_kv, kv_head)),
         kv_head_(kv_head),
         strips_(strip_storage_.data(), CeilDiv(task.columns, kLanes)) {
     for (Strip& strip : strips_) {

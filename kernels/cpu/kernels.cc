@@ -22,9 +22,9 @@ void SelectBlocks(const PagedBatch& batch, const ScoringScratch& scratch) {
 
 class Cpu final : public DeviceKernels {
  public:
-  Tiling ChooseTiling(const Geometry& g, int group, int /*most_tokens*/) const override {
+  Tiling ChooseTiling(const Geometry& g, int heads_per_kv, int /*most_tokens*/) const override {
     const Tiling::Kernel only = {cpu::kTileColumns, tasks_ / g.kv_heads};
-    return {.group = group,
+    return {.heads_per_kv = heads_per_kv,
             .kernels = {only, {only.tile_columns, 0}},
             .narrow_columns = std::numeric_limits<int>::max(),
             .least_slots = 512,

@@ -22,8 +22,8 @@ class Gpu final : public DeviceKernels {
  public:
   explicit Gpu(int ordinal) : ordinal_(ordinal), limits_(LimitsOf(ordinal)) {}
 
-  Tiling ChooseTiling(const Geometry& geometry, int group, int most_tokens) const override {
-    return cuda::ChooseTiling(geometry, group, most_tokens, limits_);
+  Tiling ChooseTiling(const Geometry& geometry, int heads_per_kv, int most_tokens) const override {
+    return cuda::ChooseTiling(geometry, heads_per_kv, most_tokens, limits_);
   }
   absl::Status Plan(const EngineBatch& batch, void* stream) const override {
     return OnDevice(ordinal_, [&] { cuda::Plan(batch, On(stream)); });
@@ -50,7 +50,7 @@ class Gpu final : public DeviceKernels {
     const Bounds& bounds = call.bounds;
     const Work& work = bounds.work;
     const Geometry& g = call.batch.geometry();
-    const int64_t token_bytes = bounds.ScoredTokenBytes(g, call.batch.tiling.group);
+    const int64_t token_bytes = bounds.ScoredTokenBytes(g, call.batch.tiling.heads_per_kv);
     Round round = {call.batch, {call.scratch.data(), token_bytes, 0, {0, work.scored}}};
     round.batch.partials = reinterpret_cast<float*>(round.scratch.record(work.scored));
 
@@ -146,13 +146,13 @@ class Gpu final : public DeviceKernels {
     const int64_t tasks = std::max<int64_t>(1, spans * g.kv_heads);
     if (g.sketched()) {
       const int quartets =
-          std::min(bounds.usual_scored, tiling.bundle_tokens) * CeilDiv(tiling.group, 4);
+          std::min(bounds.usual_scored, tiling.bundle_tokens) * CeilDiv(tiling.heads_per_kv, 4);
       ScoreSketches(round, ChooseScoreShape(g, tasks, quartets, limits_), stream);
     } else {
       ScoreSummaries(round, ChooseSummaryBlocks(tasks, limits_), stream);
     }
     if (g.representation != Representation::kMean) MeasureFixed(round, stream);
-    const int terms = bounds.shared ? round.batch.q_heads() : tiling.group;
+    const int terms = bounds.shared ? round.batch.q_heads() : tiling.heads_per_kv;
     SelectBlocks(round, ChooseSelectShape(tokens * g.kv_heads, bounds.most_blocks, terms, limits_),
                  stream);
     if (bounds.weighed) Weigh(round, stream);

@@ -56,20 +56,20 @@ Shape ForExactTasks(Shape shape) {
   return shape;
 }
 
-Tiling ChooseTiling(const Geometry& geometry, int group, int most_tokens,
+Tiling ChooseTiling(const Geometry& geometry, int heads_per_kv, int most_tokens,
                     const DeviceLimits& limits) {
   const Shape narrow = ChooseAttentionShape(geometry, Shape::kNarrowColumns, limits);
-  const int most_columns = std::min(most_tokens, 2 * Shape::kWideColumns) * group;
+  const int most_columns = std::min(most_tokens, 2 * Shape::kWideColumns) * heads_per_kv;
   const Shape widest = ChooseAttentionShape(geometry, most_columns, limits);
   const auto kernel = [&](const Shape& shape) {
     return Tiling::Kernel{shape.tile_columns, ResidentBlocks(shape, limits) / geometry.kv_heads};
   };
-  return {.group = group,
+  return {.heads_per_kv = heads_per_kv,
           .kernels = {kernel(narrow), kernel(widest)},
           .narrow_columns = widest.wide() ? Shape::kNarrowColumns : std::numeric_limits<int>::max(),
           .least_slots = 2 * kSlotAlignment,
-          .bundle_tokens = CeilDiv(ScoreShape::kEnoughQuartets, CeilDiv(group, 4)),
-          .fuses = geometry.dtype != DType::kFloat32 && group <= StepShape::kMostHeads &&
+          .bundle_tokens = CeilDiv(ScoreShape::kEnoughQuartets, CeilDiv(heads_per_kv, 4)),
+          .fuses = geometry.dtype != DType::kFloat32 && heads_per_kv <= StepShape::kMostHeads &&
                    std::max(geometry.head_dim, geometry.value_dim) <= StepShape::kMostChannels};
 }
 

@@ -65,7 +65,7 @@ struct PrefillShape {
   // It takes no token with lists of its own. With few heads, those all go to the narrow kernel.
   static constexpr bool Serves(const Geometry& g, const Tiling& tiling, bool any_listed) {
     return !g.fp8 && (g.head_dim == 64 || g.head_dim == 128) && g.value_dim == g.head_dim &&
-           (!any_listed || tiling.group <= AttentionShape::kNarrowColumns) &&
+           (!any_listed || tiling.heads_per_kv <= AttentionShape::kNarrowColumns) &&
            tiling.kernels[kWide].tile_columns == kColumns;
   }
 };
@@ -76,7 +76,7 @@ AttentionShape ChooseAttentionShape(const Geometry& geometry, int columns,
 // Long runs of large rows stream about 1% faster through two stages than through three.
 AttentionShape ForExactTasks(AttentionShape shape);
 // For runs of up to this many tokens.
-Tiling ChooseTiling(const Geometry& geometry, int group, int most_tokens,
+Tiling ChooseTiling(const Geometry& geometry, int heads_per_kv, int most_tokens,
                     const DeviceLimits& limits);
 
 // Enough for the partial results of any plan.

@@ -54,12 +54,13 @@ Bounds Plan::Impl::BoundsFor(int rows) const {
   }
 
   // Every width from that of one token to that of the longest run may occur.
-  const int columns = rows * tiling.group;
+  const int columns = rows * tiling.heads_per_kv;
   const int slots = g.block_size * BlocksFor(most_read());
   const int cut_tiles = batch.sequences * (work.bands > 0 ? 3 : 1);
-  const Width of_one = tiling.WidthFor(tiling.group);
+  const Width of_one = tiling.WidthFor(tiling.heads_per_kv);
   for (const Width width : {kNarrow, kWide}) {
-    if (width < of_one || width > tiling.WidthFor(int64_t{run_tokens} * tiling.group)) continue;
+    if (width < of_one || width > tiling.WidthFor(int64_t{run_tokens} * tiling.heads_per_kv))
+      continue;
     const auto [tile_columns, target] = tiling.kernels[width];
     int64_t tiles = rows * tiling.TilesPerToken(width);
     if (!selects() || width != of_one) {
@@ -83,23 +84,25 @@ WorkspaceLayout::WorkspaceLayout(const Plan& plan, const Bounds& bounds, Listing
   const int64_t list_bytes = lists * list_width * 4;
   // A caller who wants the lists has brought memory for them.
   const int64_t unreported_bytes = listing == Listing::kNone ? list_bytes : 0;
-  const int64_t token_bytes = bounds.ScoredTokenBytes(g, tiling.group);
+  const int64_t token_bytes = bounds.ScoredTokenBytes(g, tiling.heads_per_kv);
   const int64_t round_tokens = std::max<int64_t>(1, kScoringBytes / token_bytes);
 
   lse = after(partials, bounds.PartialsBytes(g));
-  list_indices = after(lse, int64_t{bounds.work.rows} * g.kv_heads * tiling.group * 4);
+  list_indices = after(lse, int64_t{bounds.work.rows} * g.kv_heads * tiling.heads_per_kv * 4);
   list_pages = after(list_indices, unreported_bytes);
   weights = after(list_pages, list_bytes);
   bars = after(weights, bounds.most_stripes > 0 ? unreported_bytes : 0);
   const int64_t band_lists = int64_t{bounds.work.bands} * g.kv_heads;
-  band_groups = after(bars, lists * bounds.most_stripes * tiling.group * int{sizeof(HeadBar)});
+  band_groups =
+      after(bars, lists * bounds.most_stripes * tiling.heads_per_kv * int{sizeof(HeadBar)});
   band_pages = after(band_groups, band_lists * band_width * 4);
   band_skipped = after(band_pages, band_lists * band_width * 4);
   scoring = after(band_skipped, band_lists * 4);
   end = scoring + std::min<int64_t>(bounds.work.scored, round_tokens) * token_bytes;
-  if (bounds.fused) end += bounds.StripeResultsBytes(g, tiling.group);
+  if (bounds.fused) end += bounds.StripeResultsBytes(g, tiling.heads_per_kv);
   if (bounds.work.bands == 0) return;
-  const int64_t band_bytes = ProbeBytes(int64_t{g.kv_heads} * tiling.group, bounds.most_probed);
+  const int64_t band_bytes =
+      ProbeBytes(int64_t{g.kv_heads} * tiling.heads_per_kv, bounds.most_probed);
   const auto round_bands = std::clamp<int64_t>(kScoringBytes / band_bytes, 1, bounds.work.bands);
   end = std::max(end, scoring + round_bands * band_bytes);
 }

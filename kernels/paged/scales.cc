@@ -36,12 +36,12 @@ absl::StatusOr<std::vector<float>> FindChannelScales(const Array& q, const Array
   WINNOW_RETURN_IF_ERROR(CheckRange("the number of keys", k.shape[0], 2, kMaxTokens));
 
   ChannelSpreads spreads(g.kv_heads, g.head_dim);
-  const int group = static_cast<int>(q.shape[1]) / g.kv_heads;
+  const int heads_per_kv = static_cast<int>(q.shape[1]) / g.kv_heads;
   cpu::Channels row;
   for (int token = 0; token < q.shape[0]; ++token) {
     for (int head = 0; head < q.shape[1]; ++head) {
       cpu::Widen(queries.at(token, head), g.head_dim, g.dtype, row.data());
-      spreads.AddQuery(head / group, row.data(), group);
+      spreads.AddQuery(head / heads_per_kv, row.data(), heads_per_kv);
     }
   }
   const Range all = {0, static_cast<int>(k.shape[0])};

@@ -38,11 +38,11 @@ std::vector<double> ChannelSpreads::Squares::Spreads() const {
   return spreads;
 }
 
-void ChannelSpreads::AddQuery(int kv_head, const float* q, int group) {
+void ChannelSpreads::AddQuery(int kv_head, const float* q, int heads_per_kv) {
   Squares& own = heads_[kv_head].queries;
   const std::span row(q, own.sums.size());
   if (!AllFinite(row) || std::ranges::count(row, 0) == std::ssize(row)) return;
-  own.Add(1.0 / group, [&](size_t c) { return Square(q[c]); });
+  own.Add(1.0 / heads_per_kv, [&](size_t c) { return Square(q[c]); });
 }
 
 void ChannelSpreads::AddKey(int kv_head, const float* key, const float* center) {

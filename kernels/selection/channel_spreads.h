@@ -15,8 +15,8 @@ class ChannelSpreads {
 
   // Rows that are not finite, or do not spread at all, are left out.
   //
-  // One of the `group` heads of a query.
-  void AddQuery(int kv_head, const float* q, int group);
+  // One of the query heads that share the KV head.
+  void AddQuery(int kv_head, const float* q, int heads_per_kv);
   // `center` is the mean of the keys near it, or just one of those.
   void AddKey(int kv_head, const float* key, const float* center);
   // Halves the say of all that has been added so far, for heads that have had this many rows.

@@ -6,7 +6,7 @@
 
 namespace winnow {
 
-// Its *columns* are its probes' query heads, probe after probe for each head of the group.
+// Its *columns* are its probes' query heads, probe after probe for each head.
 struct QueryBand {
   const PagedBatch& batch;
   const QueryRun& run;
@@ -20,13 +20,13 @@ struct QueryBand {
   }
 
   constexpr Range queries() const { return run.positions().within(number, kBandTokens); }
-  constexpr int columns() const { return kBandProbes * batch.tiling.group; }
+  constexpr int columns() const { return kBandProbes * batch.tiling.heads_per_kv; }
   constexpr int position(int column) const {
     return ProbePosition(queries(), column % kBandProbes);
   }
   constexpr const std::byte* q(int column) const {
     return batch.OperandsOf(run).q.at(run.first_row + position(column) - run.position,
-                                      kv_head * batch.tiling.group + column / kBandProbes);
+                                      kv_head * batch.tiling.heads_per_kv + column / kBandProbes);
   }
 
   // Fills its list, given each band's share of the probes' attention, summed over the columns. It

@@ -11,14 +11,14 @@ namespace winnow {
 struct SampledQueryFields {
   const Operands& operands;
   PageTables tables;
-  Rows heads;  // Of q, from the group's first on.
+  Rows heads;  // Of q, from the KV head's first on.
   float scale;
   float soft_cap;
   Stripes stripes;
   Lots lots;
   int row;
   int kv_head;
-  int group;
+  int heads_per_kv;
   int list_size;
   bool attends;
   bool weighed;  // Whether HeadBar::skipped is wanted.
@@ -29,10 +29,10 @@ struct SampledQueryFields {
     const Operands& operands = batch.OperandsOf(run);
     const Range view = run.View(nth);
     const int row = run.first_row + nth;
-    const int group = batch.tiling.group;
+    const int heads_per_kv = batch.tiling.heads_per_kv;
     return {.operands = operands,
             .tables = batch.TablesOf(run),
-            .heads = {operands.q.at(row, kv_head * group), 0, operands.q.head_stride},
+            .heads = {operands.q.at(row, kv_head * heads_per_kv), 0, operands.q.head_stride},
             .scale = operands.scale,
             .soft_cap = operands.soft_cap,
             .stripes = run.scored() ? run.selector.StripesFor(batch.geometry(), view)
@@ -40,7 +40,7 @@ struct SampledQueryFields {
             .lots = Lots(operands.layer, operands.first_head + static_cast<uint32_t>(kv_head)),
             .row = row,
             .kv_head = kv_head,
-            .group = group,
+            .heads_per_kv = heads_per_kv,
             .list_size = run.selector.BudgetFor(view.size()),
             .attends = run.attends(),
             .weighed = run.weighed,
@@ -59,9 +59,9 @@ class SampledQuery : public SampledQueryFields {
   constexpr SampledQuery(const SampledQueryFields& fields, const PagePool& pool)
       : SampledQueryFields(fields), pool(pool) {}
 
-  // Of the `member`th query head of the group. The last stands in for any missing.
+  // Of the `member`th query head. The last stands in for any missing.
   constexpr const std::byte* q(int member) const {
-    return heads.at(0, std::min(member, group - 1));
+    return heads.at(0, std::min(member, heads_per_kv - 1));
   }
   // A group's entry in the table, and its sketch in that page.
   constexpr const int* SketchPage(unsigned number) const {
@@ -102,7 +102,7 @@ class SampledQuery : public SampledQueryFields {
   }
   // One for each member.
   constexpr HeadBar* bars(int stripe) const {
-    return operands.draws.bars + (list_number() * operands.draws.stripes + stripe) * group;
+    return operands.draws.bars + (list_number() * operands.draws.stripes + stripe) * heads_per_kv;
   }
 
   // Lists the fixed keys, or gives them their priority. It does every `step`th part of the work,

@@ -9,7 +9,7 @@ namespace winnow {
 // Scoring takes memory in proportion to the context. So a batch's scored tokens go through it in
 // *rounds*, of as many as fit. This is one round's memory.
 struct ScoringScratch {
-  // A back end's record has room for a part per token and per four heads of a group, a counter
+  // A back end's record has room for a part per token and per four query heads, a counter
   // per KV head, two words per KV head and block, and one per query head and span.
   static constexpr int kRecordPartBytes = 6144;
 
@@ -17,9 +17,10 @@ struct ScoringScratch {
   static constexpr int MostSpans(int blocks) { return blocks / (kSpanTokens / kMaxBlockSize) + 2; }
 
   // For one token with up to this many blocks in view: its masses, its scores and its record.
-  static constexpr int64_t TokenBytes(int64_t kv_heads, int64_t group, int blocks) {
-    const int64_t words = 4 + (group + 3) * Padded(blocks) + group * Padded(MostSpans(blocks));
-    return kRecordPartBytes + kv_heads * (CeilDiv(group, 4) * kRecordPartBytes + 4 * words);
+  static constexpr int64_t TokenBytes(int64_t kv_heads, int64_t heads_per_kv, int blocks) {
+    const int64_t words =
+        4 + (heads_per_kv + 3) * Padded(blocks) + heads_per_kv * Padded(MostSpans(blocks));
+    return kRecordPartBytes + kv_heads * (CeilDiv(heads_per_kv, 4) * kRecordPartBytes + 4 * words);
   }
 
   Address memory;
@@ -105,8 +106,8 @@ struct ScoredQuery {
   }
 
   // The query heads whose masses make a KV head's scores.
-  constexpr Range Voters(int kv_head, int group, int q_heads) const {
-    return shared ? Range{0, q_heads} : Range{kv_head * group, (kv_head + 1) * group};
+  constexpr Range Voters(int kv_head, int heads_per_kv, int q_heads) const {
+    return shared ? Range{0, q_heads} : Range{kv_head * heads_per_kv, (kv_head + 1) * heads_per_kv};
   }
 };
 

@@ -53,8 +53,8 @@ PagedCall LaunchPlan::Plan(const LaunchParams& params) {
   used_ = 0;
   if (params.writes.empty() && params.queries.empty()) return {.batch = {.pool = params.pool}};
   const Geometry& g = params.pool.geometry;
-  const int group = std::max(1, params.q_heads / g.kv_heads);
-  const Planner planner = {g, kernels_->ChooseTiling(g, group, MostTokens(params.queries))};
+  const int heads_per_kv = std::max(1, params.q_heads / g.kv_heads);
+  const Planner planner = {g, kernels_->ChooseTiling(g, heads_per_kv, MostTokens(params.queries))};
   const auto write_count = static_cast<int>(params.writes.size());
   const auto query_count = static_cast<int>(params.queries.size());
 

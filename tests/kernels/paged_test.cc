@@ -81,8 +81,8 @@ TEST_F(PagedTest, NoBatchHasMoreWorkThanItsShapesAllow) {
     const int count = between(1, 1 << between(0, 6));
     const int width = between(1, 1 << between(0, 10));
     const int longest_run = 1 << between(0, 10);
-    const int group = between(1, 1 << between(0, 7));
-    PlanOptions options = {count, width, group, {.budget = between(111, 3000)}};
+    const int heads_per_kv = between(1, 1 << between(0, 7));
+    PlanOptions options = {count, width, heads_per_kv, {.budget = between(111, 3000)}};
     if (trial % 5 == 0) options.selection = {.ratio = between(1, 10) / 10.0};
     const bool samples = between(0, 1) == 0;
     options.selection.method = samples ? Selection::Method::kSample : Selection::Method::kBlocks;
@@ -92,7 +92,7 @@ TEST_F(PagedTest, NoBatchHasMoreWorkThanItsShapesAllow) {
     const Plan created = *Plan::Create(pages, options, Bytes(Plan::Bytes(options)));
     Plan::Impl plan = created.impl();
     // As on a GPU.
-    plan.batch.planner.tiling = {.group = group,
+    plan.batch.planner.tiling = {.heads_per_kv = heads_per_kv,
                                  .kernels = {{{8, between(0, 500)}, {128, between(0, 260)}}},
                                  .narrow_columns = trial % 11 == 0 ? 1 << 30 : 8,
                                  .least_slots = 128,

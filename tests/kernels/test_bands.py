@@ -72,12 +72,12 @@ def check(rig, sequences, counts, q, mass=0.9, **options):
 @pytest.mark.parametrize(
     "spec",
     [
-        {"group": 4, "head_dim": 128},
-        {"group": 7, "page_tokens": 192},
-        {"group": 1, "head_dim": 40, "block_size": 128},
-        {"group": 16, "kv_heads": 1, "fp8": True},
-        {"group": 16, "kv_heads": 1},
-        {"group": 9, **MLA},
+        {"heads_per_kv": 4, "head_dim": 128},
+        {"heads_per_kv": 7, "page_tokens": 192},
+        {"heads_per_kv": 1, "head_dim": 40, "block_size": 128},
+        {"heads_per_kv": 16, "kv_heads": 1, "fp8": True},
+        {"heads_per_kv": 16, "kv_heads": 1},
+        {"heads_per_kv": 9, **MLA},
     ],
     ids=["usual", "seven", "one", "fp8", "sixteen", "mla"],
 )
@@ -89,7 +89,7 @@ def test_a_chunk_over_a_cached_prefix(make_rig, dtype, spec):
 
 @pytest.mark.sanitize
 def test_a_batch_of_prompts_of_which_some_are_too_short_to_gain(make_rig):
-    rig = make_rig(dtype="bfloat16", group=2)
+    rig = make_rig(dtype="bfloat16", heads_per_kv=2)
     shapes = [(4300, 400), (5000, 127), (300, 300), (4097, 128), (4500, 129)]
     sequences, queries = zip(*(uneven_prompt(rig, *shape) for shape in shapes), strict=True)
     counts = [count for _, count in shapes]
@@ -97,13 +97,13 @@ def test_a_batch_of_prompts_of_which_some_are_too_short_to_gain(make_rig):
 
 
 def test_a_long_prefix(make_rig):
-    rig = make_rig(dtype="float16", kv_heads=1, group=4)
+    rig = make_rig(dtype="float16", kv_heads=1, heads_per_kv=4)
     sequence, q = uneven_prompt(rig, 20_000, 128)
     assert check(rig, [sequence], [128], q, mass=0.98) < 0.7
 
 
 def test_generated_tokens_beside_a_prompt_keep_their_selection(make_rig):
-    rig = make_rig(dtype="bfloat16", group=4)
+    rig = make_rig(dtype="bfloat16", heads_per_kv=4)
     (prompt, own), decoding, q = uneven_prompt(rig, 4500, 200), rig.sequence(3000), rig.q(1)
     options = {"selection": winnow.Selection(budget=512), "return_tokens": True}
     both = run(

@@ -70,7 +70,9 @@ def test_lengths_around_a_block_are_exact(make_rig, block):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("spec", [{"head_dim": 128}, {"group": 16, **MLA}], ids=["gqa", "mla"])
+@pytest.mark.parametrize(
+    "spec", [{"head_dim": 128}, {"heads_per_kv": 16, **MLA}], ids=["gqa", "mla"]
+)
 def test_fp8(make_rig, dtype, spec, method):
     rig = make_rig(method=method, dtype=dtype, fp8=True, **spec)
     long = rig.sequence(1300)
@@ -101,7 +103,7 @@ def test_a_million_tokens(make_rig, selection, method):
 
 
 def test_a_run_that_crosses_the_budget(make_rig):
-    rig = make_rig(dtype="bfloat16", group=4)
+    rig = make_rig(dtype="bfloat16", heads_per_kv=4)
     rig.step([rig.sequence(500), rig.sequence(510)], [30, 3], selection=SPARSE)
 
 
@@ -121,7 +123,7 @@ def test_the_budget_counts_every_token(make_rig):
 
 
 def test_mass_stops_short_of_the_budget(make_rig):
-    rig = make_rig(kv_heads=1, group=1)
+    rig = make_rig(kv_heads=1, heads_per_kv=1)
     sequence, (k, v), q = rig.sequence(), rig.kv(3000), rig.q(1)
     k[1000] = 2 * q[0]
     rig.append(sequence, k, v)
@@ -134,7 +136,7 @@ def test_mass_stops_short_of_the_budget(make_rig):
 @pytest.mark.parametrize("representation", REPRESENTATIONS)
 def test_scoring_in_several_rounds(make_rig, representation):
     """With a table this wide, a round holds about 20 tokens."""
-    rig = make_rig(dtype="float16", kv_heads=1, group=3, representation=representation)
+    rig = make_rig(dtype="float16", kv_heads=1, heads_per_kv=3, representation=representation)
     sequences, counts, q = [rig.sequence(2100), rig.sequence(1500)], [30, 21], rig.q(51)
     expected = rig.attend(sequences, q, counts, selection=SPARSE)
 
@@ -175,13 +177,13 @@ def test_a_sequence_reads_what_a_batch_mate_appends_to_a_page_that_they_share(ma
 @pytest.mark.sanitize
 @pytest.mark.parametrize("count", [1, 9])
 def test_the_short_end_of_a_long_prompt_is_exact_beside_sampled_tokens(make_rig, count):
-    rig = make_rig(dtype="bfloat16", head_dim=128, group=4, method="sample")
+    rig = make_rig(dtype="bfloat16", head_dim=128, heads_per_kv=4, method="sample")
     sequences = [rig.sequence(5000), rig.sequence(6000)]
     rig.step(sequences, [count, count], selection=[SAMPLED, DENSE])
 
 
 def test_more_sequences_than_the_planner_has_threads(make_rig):
-    rig = make_rig(dtype="float16", head_dim=16, kv_heads=8, group=1)
+    rig = make_rig(dtype="float16", head_dim=16, kv_heads=8, heads_per_kv=1)
     parent = rig.sequence(300)
     sequences = [rig.fork(parent, 20 + i % 280) for i in range(600)]
     rig.step(sequences, selection=Selection(budget=256))
@@ -189,7 +191,7 @@ def test_more_sequences_than_the_planner_has_threads(make_rig):
 
 @pytest.mark.sanitize
 def test_the_last_pages_of_a_pool_past_four_gibibytes(make_rig, device):
-    rig = make_rig(dtype="bfloat16", head_dim=128, group=4)
+    rig = make_rig(dtype="bfloat16", head_dim=128, heads_per_kv=4)
     early, q = rig.sequence(1500), rig.q(2)
     expected = rig.attend([early], q, [2], selection=SPARSE)
 

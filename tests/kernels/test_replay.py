@@ -35,7 +35,7 @@ def layers(pytestconfig, tmp_path_factory):
 
 
 def kept_mass(q, k, blocks):
-    """Per query head: the mass in the blocks read, and in as many of the best for its group."""
+    """Per query head: the mass in the blocks read, and in as many of the best for its KV head."""
     q = oracle.wide(q).reshape(k.shape[1], -1, k.shape[2])
     logits = q @ oracle.wide(k).transpose(1, 2, 0) / k.shape[2] ** 0.5
     shares = np.exp(logits - oracle.log_sum_exp(logits, 2)[..., None])
@@ -50,7 +50,9 @@ def test_replay(client, layers):
     for q, k, v, output in layers:
         q, output, prompt = q[-QUERIES:], output[-QUERIES:], len(k) - QUERIES
         assert len(k) == 8192
-        rig = Rig(client, kv_heads=k.shape[1], group=q.shape[1] // k.shape[1], head_dim=k.shape[2])
+        rig = Rig(
+            client, kv_heads=k.shape[1], heads_per_kv=q.shape[1] // k.shape[1], head_dim=k.shape[2]
+        )
         sequence = rig.sequence()
         rig.append(sequence, k[:prompt], v[:prompt])
 

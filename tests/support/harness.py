@@ -126,12 +126,12 @@ class Rig:
     Its own steps select by `method`.
     """
 
-    def __init__(self, client, *, name=None, group=2, method="blocks", **spec):
+    def __init__(self, client, *, name=None, heads_per_kv=2, method="blocks", **spec):
         spec = {"layers": 1, "kv_heads": 2, "head_dim": 64, "dtype": "float32"} | spec
         self.client, self.method = client, method
         self.cache = client.cache(name or f"rig-{next(_names)}", **spec)
         self.spec = self.cache.spec
-        self.q_heads = group * self.spec.kv_heads
+        self.q_heads = heads_per_kv * self.spec.kv_heads
         shape = [item for item in spec.items() if item[0] != "channel_scales"]
         self.random = np.random.default_rng(zlib.crc32(repr(sorted(shape)).encode()))
         self.held = {}

@@ -43,10 +43,10 @@ class Logits:
 
 def attention(q, k, v, tokens, logits, sink_logits=None, weights=None):
     """Output and log-sum-exp, over `tokens[kv_head]` with any `weights[kv_head]`."""
-    group = len(q) // k.shape[1]
+    heads_per_kv = len(q) // k.shape[1]
     output, lse = np.zeros((len(q), v.shape[2])), np.zeros(len(q))
     for kv_head, chosen in enumerate(tokens):
-        heads = slice(kv_head * group, (kv_head + 1) * group)
+        heads = slice(kv_head * heads_per_kv, (kv_head + 1) * heads_per_kv)
         x = logits(wide(q[heads]) @ wide(k[chosen, kv_head]).T)
         if weights is not None:
             x += np.log(wide(weights[kv_head]))
@@ -127,7 +127,7 @@ def residuals(k, means, scales=1):
 
 @dataclass
 class Query:
-    """A query as the representations meet it. Its arrays are [kv_heads, group, dim]."""
+    """A query as the representations meet it. Its arrays are [kv_heads, heads_per_kv, dim]."""
 
     q: np.ndarray
     scaled: np.ndarray  # q / a
@@ -154,24 +154,24 @@ class Query:
                 yield Query(q, scaled, step * codes, logits)
 
     def exact(self, k, kv_head, tokens):
-        """[group, tokens]: their true logits."""
+        """[heads_per_kv, tokens]: their true logits."""
         return self.logits(self.q[kv_head] @ wide(k[tokens, kv_head]).T)
 
     def estimated(self, stored, kv_head):
-        """[group, tokens from `stored.start` on]: their logits by the sketches."""
+        """[heads_per_kv, tokens from `stored.start` on]: their logits by the sketches."""
         signs = 2.0 * np.unpackbits(stored.signs[:, kv_head], axis=1, bitorder="little") - 1
         rest = wide(stored.magnitudes[:, kv_head]) * (self.rounded[kv_head] @ signs.T)
         means = self.q[kv_head] @ wide(stored.means[:, kv_head]).T
         return self.logits(means.repeat(GROUP, 1) + rest)
 
     def noise(self, kv_head):
-        """[group, 1]: the variance of an estimated logit, for a key of magnitude 1."""
+        """[heads_per_kv, 1]: the variance of an estimated logit, for a key of magnitude 1."""
         squares = (self.scaled[kv_head] ** 2).sum(1, keepdims=True)
         return (1 - 2 / math.pi) * self.logits.scale**2 * squares
 
 
 def estimated_masses(query, stored, kv_head, block):
-    """[group, blocks]: the log mass of each represented block."""
+    """[heads_per_kv, blocks]: the log mass of each represented block."""
     q = query.q[kv_head]
     if stored.minima is not None:
         low, high = wide(stored.minima[:, kv_head]), wide(stored.maxima[:, kv_head])
@@ -208,7 +208,7 @@ def scores(query, k, stored, plan, block, shared):
 
 
 def weights(query, stored, kv_head, block):
-    """[group, blocks]: the log mass that a represented block counts for if skipped, and if read."""
+    """[heads_per_kv, blocks]: a represented block's log mass if skipped, and if read."""
     masses = estimated_masses(query, stored, kv_head, block)
     variance = query.noise(kv_head) * units(stored.magnitudes[:, kv_head] ** 2, block).mean(1)
     inflation = np.minimum(variance / 4, np.sqrt(variance))

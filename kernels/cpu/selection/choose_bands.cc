@@ -20,15 +20,15 @@ struct OneThread {
   static int Before(bool /*holds*/) { return 0; }
 };
 
-// [group, bands of keys]: the log of each probe's mass.
+// [heads_per_kv, bands of keys]: the log of each probe's mass.
 std::vector<Lanes> ProbeMasses(const QueryBand& band) {
   const PagedBatch& batch = band.batch;
   const Geometry& g = batch.geometry();
   const Operands& operands = batch.OperandsOf(band.run);
-  const size_t group = batch.tiling.group;
+  const size_t heads_per_kv = batch.tiling.heads_per_kv;
   const size_t dim = g.head_dim;
   std::vector<float> rows(kBandTokens * dim);
-  std::vector<Lanes> q(group * dim);
+  std::vector<Lanes> q(heads_per_kv * dim);
   for (int column = 0; column < band.columns(); ++column) {
     Widen(band.q(column), g.head_dim, g.dtype, rows.data());
     for (size_t c = 0; c < dim; ++c) {
@@ -36,7 +36,7 @@ std::vector<Lanes> ProbeMasses(const QueryBand& band) {
     }
   }
 
-  std::vector<Lanes> masses(group * (band.number + 1));
+  std::vector<Lanes> masses(heads_per_kv * (band.number + 1));
   for (int number = 0; number <= band.number; ++number) {
     const Range keys = Range{0, band.queries().end}.within(number, kBandTokens);
     for (int i = 0; i < keys.size(); ++i) {
@@ -44,7 +44,7 @@ std::vector<Lanes> ProbeMasses(const QueryBand& band) {
           batch.pool.Token(batch.TablesOf(band.run), band.kv_head, keys.begin + i);
       Widen(token.key, g.dtype, &rows[i * dim]);
     }
-    for (size_t member = 0; member < group; ++member) {
+    for (size_t member = 0; member < heads_per_kv; ++member) {
       std::array<Lanes, kBandTokens> logits{};
       MultiplyAdd({rows.data(), kBandTokens, g.head_dim, g.head_dim, 1}, &q[member * dim],
                   /*skip_zeros=*/false, logits.data());

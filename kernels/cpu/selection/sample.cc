@@ -40,8 +40,8 @@ class ExactLogits {
   explicit ExactLogits(const SampledQuery& query)
       : g_(query.pool.geometry),
         logit_{query.operands.scale, query.operands.soft_cap},
-        q_(query.group) {
-    for (int member = 0; member < query.group; ++member) {
+        q_(query.heads_per_kv) {
+    for (int member = 0; member < query.heads_per_kv; ++member) {
       Widen(query.q(member), g_.head_dim, g_.dtype, q_[member].data());
     }
   }
@@ -111,13 +111,13 @@ class Drawer {
       : query_(query),
         stripes_(query.stripes),
         layout_(query.pool.geometry.sketch()),
-        logits_(query.group),
-        fixed_(query.group),
-        log_totals_(query.group) {
+        logits_(query.heads_per_kv),
+        fixed_(query.heads_per_kv),
+        log_totals_(query.heads_per_kv) {
     const Geometry& g = query.pool.geometry;
     const Operands& operands = query.operands;
-    heads_.reserve(query.group);
-    for (int member = 0; member < query.group; ++member) {
+    heads_.reserve(query.heads_per_kv);
+    for (int member = 0; member < query.heads_per_kv; ++member) {
       heads_.emplace_back(g, query.q(member), operands.channel_scales.of(g, query.kv_head),
                           Logits{operands.scale, operands.soft_cap});
     }
@@ -165,13 +165,13 @@ class Drawer {
   }
 
   void Survey(int stripe) {
-    std::vector<Mass> masses(query_.group);
+    std::vector<Mass> masses(query_.heads_per_kv);
     ForEachGroup(stripe, Stripes::kSurveyStep, [&](int first, Range candidates) {
-      for (int i = 0; i < query_.group; ++i) {
+      for (int i = 0; i < query_.heads_per_kv; ++i) {
         masses[i] = masses[i] + MassOf(&logits_[i][candidates.begin - first], candidates.size());
       }
     });
-    for (int i = 0; i < query_.group; ++i) {
+    for (int i = 0; i < query_.heads_per_kv; ++i) {
       log_totals_[i] = LogTotal(fixed_[i].log(), masses[i].largest, masses[i].sum, stripes_.count);
     }
   }
@@ -179,7 +179,7 @@ class Drawer {
   void List(int stripe, std::span<uint64_t> ranks) const {
     if (std::ssize(ranks) > stripes_.drawn) {
       const float log_bar = std::log(KeyRank::Priority(ranks.back()));
-      for (int i = 0; i < query_.group; ++i) {
+      for (int i = 0; i < query_.heads_per_kv; ++i) {
         query_.bars(stripe)[i] = {log_totals_[i] + log_bar, kNoise * heads_[i].loudness};
       }
       ranks = ranks.first(stripes_.drawn);
@@ -194,7 +194,7 @@ class Drawer {
   const SampledQuery& query_;
   const Stripes& stripes_;
   SketchLayout layout_;
-  // These have an element for each head of the group.
+  // These have an element for each query head.
   std::vector<SketchQuery> heads_;
   std::vector<GroupValues> logits_;
   std::vector<Mass> fixed_;
@@ -204,8 +204,8 @@ class Drawer {
 void SetStripeWeights(const SampledQuery& query, const ExactLogits& exact, int stripe) {
   const int drawn = query.stripes.drawn;
   HeadBar* bars = query.bars(stripe);
-  std::vector<float> logits(query.group);
-  std::vector<Mass> skipped(query.weighed ? query.group : 0);
+  std::vector<float> logits(query.heads_per_kv);
+  std::vector<Mass> skipped(query.weighed ? query.heads_per_kv : 0);
   const Range entries = {stripe * drawn, (stripe + (query.stripes[stripe].keys > drawn)) * drawn};
   // Until its weight is known, a key's place holds its magnitude. Apart, these loads overlap.
   const Geometry& g = query.pool.geometry;

@@ -19,7 +19,7 @@ class QueryHead {
         query_(query),
         logit_{query.scale, query.soft_cap},
         q_head_(q_head),
-        kv_head_(q_head / batch.tiling.group),
+        kv_head_(q_head / batch.tiling.heads_per_kv),
         masses_(query.masses_of(q_head)) {
     Widen(query.q_of(q_head), g_.head_dim, g_.dtype, q_.data());
   }
@@ -119,7 +119,7 @@ void Score(const PagedBatch& batch, std::span<const ScoredQuery> queries) {
 #pragma omp for collapse(2) schedule(dynamic)
     for (const ScoredQuery& query : queries) {
       for (int head = 0; head < batch.geometry().kv_heads; ++head) {
-        const Range heads = query.Voters(head, batch.tiling.group, batch.q_heads());
+        const Range heads = query.Voters(head, batch.tiling.heads_per_kv, batch.q_heads());
         for (int block = query.blocks.begin; block < query.blocks.end; ++block) {
           query.scores_of(head)[block] = Combine(batch.geometry(), query, heads, block);
         }

@@ -18,7 +18,7 @@ class Head {
       : pool_(batch.pool),
         query_(query),
         q_head_(q_head),
-        kv_head_(q_head / batch.tiling.group),
+        kv_head_(q_head / batch.tiling.heads_per_kv),
         list_(list) {
     const Geometry& g = batch.geometry();
     Channels q;
@@ -101,10 +101,10 @@ void Trim(const ScoredQuery& query, int kv_head, uint32_t least) {
 }
 
 void WeighList(const PagedBatch& batch, const ScoredQuery& query, int kv_head) {
-  const int group = batch.tiling.group;
-  const Range own = {kv_head * group, (kv_head + 1) * group};
+  const int heads_per_kv = batch.tiling.heads_per_kv;
+  const Range own = {kv_head * heads_per_kv, (kv_head + 1) * heads_per_kv};
   const bool trims = query.enough > 0;
-  const Range heads = trims ? query.Voters(kv_head, group, batch.q_heads()) : own;
+  const Range heads = trims ? query.Voters(kv_head, heads_per_kv, batch.q_heads()) : own;
 
   std::array<Balance, kMaxQueryHeads> balances;
   uint32_t least = UINT32_MAX;

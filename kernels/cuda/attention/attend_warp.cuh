@@ -1,7 +1,7 @@
 // One warp's share of narrow attention: a running softmax over 16 keys at a time, for 8 columns.
 //
 // Both products are transposed, logits' = K Q' and output' = V' P', so that keys and channels fill
-// the mma's 16 rows and a GQA group needs only its 8 columns. Element i of a fragment belongs to
+// the mma's 16 rows and the query heads need only its 8 columns. Element i of a fragment belongs to
 // row `lane / 4 + 8 * (i / 2)` and column `2 * (lane % 4) + i % 2`.
 #pragma once
 

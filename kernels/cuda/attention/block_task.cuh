@@ -24,7 +24,7 @@ struct BlockTask : AttentionTask {
       const int kv_head = index % g.kv_heads;
       const QueryRun& run = WarpFind::RunOfTask(batch, width, index / g.kv_heads);
       const AttentionTask task = AttentionTask::Of(batch, run, index / g.kv_heads, kv_head);
-      const int nth = task.first_column / batch.tiling.group;
+      const int nth = task.first_column / batch.tiling.heads_per_kv;
       if (Lane() == 0) {
         *memory.data() = {task,
                           kv_head,

@@ -25,8 +25,8 @@ struct Band {
 // A lane's sums[i][j] is the result at (ResultRow(i), 8 * (lane % 4) + j).
 template <typename T>
 __device__ int ResultRow(int i) {
-  const int group = Lane() / 4;
-  return sizeof(T) == 2 ? group / 2 * 8 + 2 * i + group % 2 : 4 * group + i;
+  const int quad = Lane() / 4;
+  return sizeof(T) == 2 ? quad / 2 * 8 + 2 * i + quad % 2 : 4 * quad + i;
 }
 
 // Word w of the lanes' chunks makes an 8 x 8 matrix of rows by columns. Tensor cores want it

@@ -30,14 +30,14 @@ __global__ void __launch_bounds__(32 * kMeasuringWarps)
   if (run == nullptr) return PassOnPrevious();
   const SampledQuery query = QueryOfBlock(round, *run);
   const int first = static_cast<int>(blockIdx.x) * PartMasses::kHeads;
-  const int heads = min(PartMasses::kHeads, query.group - first);
+  const int heads = min(PartMasses::kHeads, query.heads_per_kv - first);
   FollowPrevious();
   SumFixedKeys<T>(query, first, UniformWarp(), *memory.data());
   __syncthreads();
   const float mass = memory.data()->Whole(FixedParts(query), heads).value();
   if (!PartMasses::leads(heads)) return;
   const TokenRecord record(round, TokenOfBlock(round));
-  record.head(query.kv_head * query.group + first + PartMasses::head()).always = mass;
+  record.head(query.kv_head * query.heads_per_kv + first + PartMasses::head()).always = mass;
 }
 
 // A block per stripe, KV head and token.
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(32 * DrawShape::MostWarps(128 * kSteps))
     return earlier;
   });
   if (!query.attends || !drawn.has_bar()) return;
-  for (int member = Thread(); member < query.group; member += Threads()) {
+  for (int member = Thread(); member < query.heads_per_kv; member += Threads()) {
     query.bars(stripe.number)[member] = drawn.bar(member);
   }
 }
@@ -77,7 +77,7 @@ void Draw(const Round& round, const DrawShape& shape, Stream stream) {
   const Geometry& g = round.batch.geometry();
   const auto blocks = [&](int each) { return dim3(each, g.kv_heads, round.scratch.tokens.size()); };
   ForCacheType(g.dtype, [&]<typename T>(T) {
-    const int octets = CeilDiv(round.batch.tiling.group, PartMasses::kHeads);
+    const int octets = CeilDiv(round.batch.tiling.heads_per_kv, PartMasses::kHeads);
     Launch(FixedMassKernel<T>, {blocks(octets), 32 * kMeasuringWarps}, stream, round);
   });
   Launch(g.head_dim <= 128   ? DrawKernel<1>

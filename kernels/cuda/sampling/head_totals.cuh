@@ -30,7 +30,7 @@ __device__ LogSum MassOf(const LaneChunk<kSteps>& chunk, const LaneQuery<kSteps>
   return {__fmul_rn(largest, kLn2), LaneSum<4>(sum)};
 }
 
-// Stores log Z for each member of the group, and ends with a barrier. `fixed_mass(member)` is the
+// Stores log Z for each query head, and ends with a barrier. `fixed_mass(member)` is the
 // log of the fixed keys'. It is called after a barrier, by whole warps that are laid out as in
 // PartMasses.
 template <int kSteps, typename FixedMass>
@@ -42,8 +42,8 @@ __device__ void EstimateTotals(const SampledQuery& query, const Quartet* quartet
   __shared__ SharedArray<PartMasses, 1> memory;
   PartMasses& surveyed = *memory.data();
 #pragma unroll 1
-  for (int member = 0; member < query.group; member += kHeads) {
-    const int heads = min(kHeads, query.group - member);
+  for (int member = 0; member < query.heads_per_kv; member += kHeads) {
+    const int heads = min(kHeads, query.heads_per_kv - member);
 #pragma unroll 1
     for (int i = passes.warp(); i < passes.chunks(true); i += Threads() / 32) {
 #pragma unroll 1

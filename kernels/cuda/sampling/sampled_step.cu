@@ -46,7 +46,7 @@ struct BlockStripes {
   }
 };
 
-// By the first warps. It leaves the stripe's partial results among those of the group's heads, and
+// By the first warps. It leaves the stripe's partial results among those of the query heads, and
 // the warps' stages free for the copy engine.
 template <typename T, typename Element>
 __device__ void Attend(const DrawnKeys& drawn, Range fixed, int warp, std::byte* stages,
@@ -58,11 +58,11 @@ __device__ void Attend(const DrawnKeys& drawn, Range fixed, int warp, std::byte*
   for (int first = 32 * warp; first < drawn.count() + fixed.size(); first += 32 * kAttendingWarps) {
     attention.Attend(drawn, fixed, first);
   }
-  attention.Store(g, drawn.query.group, reinterpret_cast<float*>(own));
+  attention.Store(g, drawn.query.heads_per_kv, reinterpret_cast<float*>(own));
   SyncThreads(1, 32 * kAttendingWarps);
   const int floats = PagedBatch::PartialFloats(g);
 #pragma unroll 1
-  for (int member = warp; member < drawn.query.group; member += kAttendingWarps) {
+  for (int member = warp; member < drawn.query.heads_per_kv; member += kAttendingWarps) {
     const Partials partials = {reinterpret_cast<float*>(stages) + member * floats,
                                StepShape::kWarpBytes / 4, kAttendingWarps, g.value_dim};
     partials.MergeInto<kAttendingWarps>(results +
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(32 * StepShape::kMaxWarps)
       if (!std::exchange(measured, true))
         SumFixedKeys<T, Element>(load_query(), 0, stages.warp, fixed_masses);
       draw.Draw([&](int /*member*/) {
-        return fixed_masses.Whole(FixedParts(load_query()), query.group).value();
+        return fixed_masses.Whole(FixedParts(load_query()), query.heads_per_kv).value();
       });
     } else if (i == 0) {
       FollowPrevious();
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(32 * StepShape::kMaxWarps)
     }
     if (stages.warp < kAttendingWarps && stripe.number < shape.stripes) {
       Attend<T, Element>(drawn, fixed, stages.warp, shared,
-                         ResultsOf(batch, row, kv_head * query.group, shape.stripes),
+                         ResultsOf(batch, row, kv_head * query.heads_per_kv, shape.stripes),
                          shape.stripes);
     }
   }
@@ -140,9 +140,9 @@ __global__ void __launch_bounds__(32 * kMergingWarps)
   if (q_head == 0) FillLeftovers<WarpFind>(batch, row, Lane(), 32);
   const QueryRun& run = WarpFind::Run(batch, &Work::rows, row);
   if (row >= batch.work().rows || !run.attends()) return FollowPrevious();
-  const int group = batch.tiling.group;
-  const int column = (row - run.before.rows) * group + q_head % group;
-  const Destination<T> to(Column::Of(batch, run, column, q_head / group));
+  const int heads_per_kv = batch.tiling.heads_per_kv;
+  const int column = (row - run.before.rows) * heads_per_kv + q_head % heads_per_kv;
+  const Destination<T> to(Column::Of(batch, run, column, q_head / heads_per_kv));
   const Partials results = {ResultsOf(batch, row, q_head, stripes),
                             PagedBatch::PartialFloats(batch.geometry()), stripes,
                             batch.geometry().value_dim};

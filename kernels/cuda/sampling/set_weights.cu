@@ -13,11 +13,11 @@ constexpr int kStripeWarps = Stripes::kMostDrawn / 16;
 
 // `extra` is what each of the lane's two keys stands for beyond itself.
 template <typename T>
-__device__ void SumSkipped(const ExactLogits<T>& exact, const float (&extra)[2], int group,
+__device__ void SumSkipped(const ExactLogits<T>& exact, const float (&extra)[2], int heads_per_kv,
                            HeadBar* bars) {
   constexpr int kHeads = ExactLogits<T>::kHeads;
   __shared__ float masses[kHeads][kStripeWarps];
-  for (int member = 0; member < group; member += kHeads) {
+  for (int member = 0; member < heads_per_kv; member += kHeads) {
     float logits[4];
     exact.Compute(member, logits);
     for (int i = 0; i < 2; ++i) {
@@ -29,7 +29,7 @@ __device__ void SumSkipped(const ExactLogits<T>& exact, const float (&extra)[2],
     const LogSum own = LogSum::Of(masses[Warp()][Lane() % kStripeWarps]);
     const float mass = own.OverLanes<1, kStripeWarps>().value();
     static_assert(kHeads == kStripeWarps);
-    if (Lane() == 0 && member + Warp() < group) bars[member + Warp()].skipped = mass;
+    if (Lane() == 0 && member + Warp() < heads_per_kv) bars[member + Warp()].skipped = mass;
     __syncthreads();
   }
 }
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(32 * kStripeWarps)
        stripe += static_cast<int>(gridDim.y)) {
     HeadBar* bars = query.bars(stripe);
     if (query.stripes[stripe].keys <= drawn) {
-      for (int i = Thread(); i < query.group; i += Threads()) bars[i].skipped = -kInfinity;
+      for (int i = Thread(); i < query.heads_per_kv; i += Threads()) bars[i].skipped = -kInfinity;
       continue;
     }
     const auto nth = [&](int row) { return Exact::kKeys * Warp() + row; };
@@ -61,12 +61,12 @@ __global__ void __launch_bounds__(32 * kStripeWarps)
     const float magnitude = query.Magnitude(entry(own));
     KeyWeights<1> weights;
 #pragma unroll 1
-    for (int first = 0; first < query.group; first += Exact::kHeads) {
+    for (int first = 0; first < query.heads_per_kv; first += Exact::kHeads) {
       float logits[1][4];
       exact.Compute(first, logits[0]);
       weights.Add(
-          logits, [&](int i) { return first + Exact::Column(i) < query.group; },
-          [&](int i) { return bars[min(first + Exact::Column(i), query.group - 1)]; });
+          logits, [&](int i) { return first + Exact::Column(i) < query.heads_per_kv; },
+          [&](int i) { return bars[min(first + Exact::Column(i), query.heads_per_kv - 1)]; });
     }
 
     const float weight = weights.OfKey(own, magnitude);
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(32 * kStripeWarps)
     for (int half = 0; half < 2; ++half) {
       extra[half] = __shfl_sync(kWholeWarp, nth(own) < drawn ? weight - 1 : 0, Exact::Row(half));
     }
-    if (query.weighed) SumSkipped(exact, extra, query.group, bars);
+    if (query.weighed) SumSkipped(exact, extra, query.heads_per_kv, bars);
   }
 }
 

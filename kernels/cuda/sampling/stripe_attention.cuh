@@ -84,8 +84,8 @@ class StripeAttention {
     if (draw.has_bar()) {
       KeyWeights<2> weights;
       weights.Add(
-          logits, [&](int i) { return Exact::Column(i) < query.group; },
-          [&](int i) { return draw.bar(min(Exact::Column(i), query.group - 1)); });
+          logits, [&](int i) { return Exact::Column(i) < query.heads_per_kv; },
+          [&](int i) { return draw.bar(min(Exact::Column(i), query.heads_per_kv - 1)); });
       weight = weights.OfKey(Lane(), step * static_cast<float>(code));
     }
     if (weighted && query.reports_list) {
@@ -111,9 +111,9 @@ class StripeAttention {
   }
 
   // Writes a partial result per query head.
-  __device__ void Store(const Geometry& g, int group, float* results) const {
+  __device__ void Store(const Geometry& g, int heads_per_kv, float* results) const {
     __syncwarp();
-    softmax_.Store(results, group, g, Channel);
+    softmax_.Store(results, heads_per_kv, g, Channel);
   }
 
  private:

@@ -67,17 +67,18 @@ class StripeDraw {
     const LaneChunk<kSteps> chunk = passes_.Take();
     float shares[2][4] = {};
 #pragma unroll 1
-    for (int first = 0; first == 0 || first < query_.group; first += 4) {
+    for (int first = 0; first == 0 || first < query_.heads_per_kv; first += 4) {
       const int member = first + Lane() % 4;
       // NaN counts for all that it can, so that such a key is read.
-      const float most = member < query_.group ? 1 : 0;
+      const float most = member < query_.heads_per_kv ? 1 : 0;
       float four[4];
-      chunk.Estimate(heads, log_totals_[min(member, query_.group - 1)], [&](int nth, float x) {
-        four[nth % 4] = fminf(most, Exp2(x));
-        if (nth % 4 == 3) AddQuadSums(four, nth / 4 % 4, shares[nth / 16]);
-      });
-      if (query_.group <= 4) break;
-      heads.Load(quartets_[first + 4 < query_.group ? first / 4 + 1 : 0],
+      chunk.Estimate(heads, log_totals_[min(member, query_.heads_per_kv - 1)],
+                     [&](int nth, float x) {
+                       four[nth % 4] = fminf(most, Exp2(x));
+                       if (nth % 4 == 3) AddQuadSums(four, nth / 4 % 4, shares[nth / 16]);
+                     });
+      if (query_.heads_per_kv <= 4) break;
+      heads.Load(quartets_[first + 4 < query_.heads_per_kv ? first / 4 + 1 : 0],
                  query_.pool.geometry.head_dim);
     }
     passes_.Release();

@@ -105,11 +105,11 @@ class StripePasses {
   __device__ void LookUp() {
     const int warps = Threads() / 32;
     const unsigned in_survey = (chunks(true) - warp() + warps - 1) >> (__ffs(warps) - 1);
-    const unsigned in_surveys = in_survey * CeilDiv<unsigned>(query_.group, kSurveyHeads);
+    const unsigned in_surveys = in_survey * CeilDiv<unsigned>(query_.heads_per_kv, kSurveyHeads);
     const unsigned order = ordered_ + Lane() % kBatch;
     const bool survey = order < in_surveys;
     unsigned turn = survey ? order : order - in_surveys;
-    if (survey && query_.group > kSurveyHeads) turn %= in_survey;
+    if (survey && query_.heads_per_kv > kSurveyHeads) turn %= in_survey;
 
     // In place of a group past the end comes the last.
     const unsigned first = kGroups * (turn * warps + warp());

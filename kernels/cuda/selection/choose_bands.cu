@@ -82,7 +82,7 @@ __device__ void Probe(const ProbeRound& round, const QueryRun& run, Range column
   const PagedBatch& batch = round.batch;
   const Geometry& g = batch.geometry();
   const auto kv_head = static_cast<int>(blockIdx.z);
-  const int band_columns = kBandProbes * batch.tiling.group;
+  const int band_columns = kBandProbes * batch.tiling.heads_per_kv;
   // In place of another run's column comes the nearest of this one's.
   const auto nearest = [&](int i) {
     return std::clamp(first_column + i, columns.begin, columns.end - 1);
@@ -159,7 +159,7 @@ __device__ void Probe(const ProbeRound& round, const QueryRun& run, Range column
 template <typename T, typename Query, typename Element>
 __global__ void __launch_bounds__(256, 3) ProbeKernel(const __grid_constant__ ProbeRound round) {
   const PagedBatch& batch = round.batch;
-  const int band_columns = kBandProbes * batch.tiling.group;
+  const int band_columns = kBandProbes * batch.tiling.heads_per_kv;
   const int bands = min(round.bands.end, batch.work().bands) - round.bands.begin;
   const Range own =
       Range{0, bands * band_columns}.within(static_cast<int>(blockIdx.x), Threads() / 2);
@@ -218,7 +218,7 @@ __global__ void __launch_bounds__(32 * kChoosingWarps)
 void ChooseBands(const ProbeRound& round, Stream stream) {
   const Geometry& g = round.batch.geometry();
   const int warpgroups = Warpgroups(g);
-  const int columns = round.bands.size() * kBandProbes * round.batch.tiling.group;
+  const int columns = round.bands.size() * kBandProbes * round.batch.tiling.heads_per_kv;
   const Grid grid = {dim3(CeilDiv(columns, 64 * warpgroups),
                           CeilDiv(round.most_key_bands, kBlockBands), g.kv_heads),
                      128 * warpgroups,

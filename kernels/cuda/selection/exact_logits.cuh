@@ -22,7 +22,7 @@ class ExactLogits {
   __device__ ExactLogits(const SampledQuery& query, const Key& key)
       : query_(query), keys_{key(Row(0)), key(Row(1))} {}
 
-  // For the heads from this member of the group on. Element is the pages' type, if that is known.
+  // For the query heads from this one on. Element is the pages' type, if that is known.
   template <typename Element = void>
   __device__ void Compute(int member, float (&logits)[4]) const {
     for (float& logit : logits) logit = 0;

@@ -92,7 +92,8 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
     for (int i = 0; i < g.stored_bytes(g.head_dim); i += 128) PrefetchToL2(key + i);
   }
   const auto nth = static_cast<int>(blockIdx.x);
-  WidenRow(query.q_of(QuartetHead(round.batch.tiling.group, kv_head, nth, Warp())), g, q[Warp()]);
+  WidenRow(query.q_of(QuartetHead(round.batch.tiling.heads_per_kv, kv_head, nth, Warp())), g,
+           q[Warp()]);
   __syncthreads();
   const float mass = Measure<Element>(g, query, fixed, q).value();
   if (Lane() < 4) masses[Warp()][Lane()] = mass;
@@ -109,7 +110,7 @@ __global__ void __launch_bounds__(32 * kWarps, 8)
 }  // namespace
 
 void MeasureFixed(const Round& round, Stream stream) {
-  const dim3 blocks(CeilDiv(round.batch.tiling.group, 4), round.batch.geometry().kv_heads,
+  const dim3 blocks(CeilDiv(round.batch.tiling.heads_per_kv, 4), round.batch.geometry().kv_heads,
                     round.scratch.tokens.size());
   ForStoredType(round.batch.geometry(), [&]<typename Element>(Element) {
     Launch(MeasureKernel<Element>, {blocks, 32 * kWarps}, stream, round);

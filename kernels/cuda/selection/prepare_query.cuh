@@ -70,7 +70,7 @@ __device__ inline void PrepareQuartet(const Round& round, int token, int kv_head
   const TokenRecord record(round, token);
   Quartet& quartet = record.quartets(kv_head)[nth];
   const int member = Warp() % 4;
-  const int q_head = QuartetHead(batch.tiling.group, kv_head, nth, member);
+  const int q_head = QuartetHead(batch.tiling.heads_per_kv, kv_head, nth, member);
   if (g.sketched()) {
     const Operands& operands = batch.OperandsOf(run);
     const float scale = operands.scale;
@@ -93,7 +93,7 @@ __device__ inline void PrepareQuartet(const Round& round, int token, int kv_head
   // The warps that rounded to bytes have time to spare.
   if (Warp() < 4 || Lane() > 0) return;
   const ScoredQuery query = ScoredQuery::Of(batch, run, round.scratch, token);
-  const bool present = 4 * nth + member < batch.tiling.group;
+  const bool present = 4 * nth + member < batch.tiling.heads_per_kv;
   quartet.heads[member].soft_cap = query.soft_cap;
   quartet.heads[member].arrays = {query.masses_of(q_head),
                                   record.span_masses(q_head, query.candidates),

@@ -118,7 +118,7 @@ __global__ void __maxnreg__(ScoreShape::Registers(128 * kSteps))
   auto* parts =
       reinterpret_cast<float (*)[4][kSpanParts]>(stages + shape.stages * bytes) + 2 * team;
   static_assert(2 * sizeof *parts == ScoreShape::kTeamBytes && ScoreShape::kMaxStages == 2);
-  const int per_query = CeilDiv(round.batch.tiling.group, 4);
+  const int per_query = CeilDiv(round.batch.tiling.heads_per_kv, 4);
   LaneQuery<kSteps> query;
   MassArrays arrays;
   int held = -1;

@@ -12,7 +12,7 @@ constexpr int kLanesPerBlock = 8;
 template <typename T>
 __device__ void ScoreBlocks(const Round& round, const SpanTask& task) {
   const Geometry& g = round.batch.geometry();
-  const int group = round.batch.tiling.group;
+  const int heads_per_kv = round.batch.tiling.heads_per_kv;
   const int span_blocks = kSpanTokens / g.block_size;
   const int lane = Thread() % kLanesPerBlock;
   static_assert(kSpanTokens / kMaxBlockSize * kLanesPerBlock % 32 == 0, "warps stay whole");
@@ -22,9 +22,10 @@ __device__ void ScoreBlocks(const Round& round, const SpanTask& task) {
     const int stored = max(task.units.begin, min(block, task.units.end - 1));
     const std::byte* minima = round.batch.pool.Unit({nullptr, task.table}, task.kv_head, stored);
     const std::byte* maxima = minima + g.unit_bytes() - g.key_bytes();
-    for (int column = 0; column < task.tokens.size() * group; ++column) {
-      const ScoredQuery& query = TokenRecord(round, task.tokens.begin + column / group).query();
-      const int head = task.kv_head * group + column % group;
+    for (int column = 0; column < task.tokens.size() * heads_per_kv; ++column) {
+      const ScoredQuery& query =
+          TokenRecord(round, task.tokens.begin + column / heads_per_kv).query();
+      const int head = task.kv_head * heads_per_kv + column % heads_per_kv;
       float sum = 0;
       for (int i = lane; i < g.key_bytes() / 16; i += kLanesPerBlock) {
         const auto q = Chunk<T>::At(query.q_of(head), i);
@@ -44,12 +45,12 @@ __device__ void ScoreBlocks(const Round& round, const SpanTask& task) {
 // A warp per head.
 __device__ void SumSpan(const Round& round, const SpanTask& task) {
   const Geometry& g = round.batch.geometry();
-  const int group = round.batch.tiling.group;
+  const int heads_per_kv = round.batch.tiling.heads_per_kv;
   const int span_blocks = kSpanTokens / g.block_size;
-  for (int column = Warp(); column < task.tokens.size() * group; column += kThreads / 32) {
-    const TokenRecord record(round, task.tokens.begin + column / group);
+  for (int column = Warp(); column < task.tokens.size() * heads_per_kv; column += kThreads / 32) {
+    const TokenRecord record(round, task.tokens.begin + column / heads_per_kv);
     const ScoredQuery& query = record.query();
-    const int head = task.kv_head * group + column % group;
+    const int head = task.kv_head * heads_per_kv + column % heads_per_kv;
     LogSum mass;
     for (int nth = Lane(); nth < span_blocks; nth += 32) {
       const int block = task.span * span_blocks + nth;

@@ -31,7 +31,7 @@ struct alignas(16) HeadRecord {
   float total;
 };
 
-// Four heads of a group, as the 8 columns of an mma. The arrays end in the lane that reads them,
+// Four query heads, as the 8 columns of an mma. The arrays end in the lane that reads them,
 // which is `8 * head + 4 * part + quad`.
 struct alignas(16) Quartet {
   // q in 16-bit fixed point, 64 channels at a time. The parts are the high and the low bytes.
@@ -49,10 +49,9 @@ __device__ inline int TokenOfBlock(const Round& round) {
   return round.scratch.tokens.begin + static_cast<int>(blockIdx.z);
 }
 
-// The query head of a member of a KV head's nth quartet. The group's last stands in for any
-// missing.
-__device__ inline int QuartetHead(int group, int kv_head, int nth, int member) {
-  return kv_head * group + min(4 * nth + member, group - 1);
+// The query head of a member of a KV head's nth quartet. The last stands in for any missing.
+__device__ inline int QuartetHead(int heads_per_kv, int kv_head, int nth, int member) {
+  return kv_head * heads_per_kv + min(4 * nth + member, heads_per_kv - 1);
 }
 
 // One token's record, in the order of its parts. prepare_query.cuh begins it.
@@ -60,18 +59,18 @@ class TokenRecord {
  public:
   __device__ TokenRecord(const Round& round, int token)
       : g_(round.batch.geometry()),
-        group_(round.batch.tiling.group),
+        heads_per_kv_(round.batch.tiling.heads_per_kv),
         most_blocks_(round.scratch.most_blocks),
         memory_(round.scratch.record(token)) {}
 
   __device__ ScoredQuery& query() const { return *reinterpret_cast<ScoredQuery*>(memory_); }
   __device__ Quartet* quartets(int kv_head) const {
     return reinterpret_cast<Quartet*>(memory_ + ScoringScratch::kRecordPartBytes) +
-           kv_head * CeilDiv(group_, 4);
+           kv_head * CeilDiv(heads_per_kv_, 4);
   }
   __device__ HeadRecord& head(int q_head) const {
-    const int member = q_head % group_;
-    return quartets(q_head / group_)[member / 4].heads[member % 4];
+    const int member = q_head % heads_per_kv_;
+    return quartets(q_head / heads_per_kv_)[member / 4].heads[member % 4];
   }
   // How many slices of a row of scores have been selected from.
   __device__ int* arrivals(int kv_head) const {
@@ -89,7 +88,7 @@ class TokenRecord {
 
  private:
   const Geometry& g_;
-  int group_;
+  int heads_per_kv_;
   int most_blocks_;
   Address memory_;
 };

@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(SelectShape::kMaxThreads)
   for (int block = begin + 32 * Thread(); block < blocks.end; block += 32 * Threads()) {
     PrefetchToL2(query.tables.kv + batch.pool.TableIndex(block * g.block_size));
   }
-  const Range voters = query.Voters(kv_head, batch.tiling.group, batch.q_heads());
+  const Range voters = query.Voters(kv_head, batch.tiling.heads_per_kv, batch.q_heads());
   const bool by_mean = g.representation == Representation::kMean;
   const Votes votes = {reinterpret_cast<const float4*>(query.masses_of(voters.begin) + begin),
                        query.padded_blocks() / 4, voters.size(), totals};

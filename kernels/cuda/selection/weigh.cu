@@ -22,7 +22,7 @@ class Head {
         query_(query),
         record_(TokenRecord(round, TokenOfBlock(round)).head(q_head)),
         q_head_(q_head),
-        kv_head_(q_head / round.batch.tiling.group) {}
+        kv_head_(q_head / round.batch.tiling.heads_per_kv) {}
 
   // By the whole block. Only thread 0 gets the answer.
   __device__ Balance Weigh() const {
@@ -128,11 +128,11 @@ __global__ void __launch_bounds__(kThreads) WeighKernel(const __grid_constant__ 
   const ScoredQuery query = TokenRecord(round, TokenOfBlock(round)).query();
   FollowPrevious();
   if (!query.weighed) return;
-  const int group = round.batch.tiling.group;
+  const int heads_per_kv = round.batch.tiling.heads_per_kv;
   const int kv_head = static_cast<int>(blockIdx.x);
-  const Range own = {kv_head * group, (kv_head + 1) * group};
+  const Range own = {kv_head * heads_per_kv, (kv_head + 1) * heads_per_kv};
   const bool trims = query.enough > 0;
-  const Range heads = trims ? query.Voters(kv_head, group, round.batch.q_heads()) : own;
+  const Range heads = trims ? query.Voters(kv_head, heads_per_kv, round.batch.q_heads()) : own;
 
   for (int head = heads.begin; head < heads.end; ++head) {
     const Balance balance = Head(round, query, head).Weigh();

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(32 * kPreparingWarps, 4)
   // Scoring can fetch representations meanwhile.
   ReleaseNext();
   const int kv_heads = round.batch.geometry().kv_heads;
-  const int quartets = CeilDiv(round.batch.tiling.group, 4);
+  const int quartets = CeilDiv(round.batch.tiling.heads_per_kv, 4);
   const auto index = static_cast<int>(blockIdx.x / kv_heads);
   const auto kv_head = static_cast<int>(blockIdx.x % kv_heads);
   if (const int piece = index - round.scratch.tokens.size() * quartets; piece >= 0) {
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(32 * kPreparingWarps, 4)
 
 void Begin(const Round& round, int pieces, Stream stream) {
   const Geometry& g = round.batch.geometry();
-  const int quartets = round.scratch.tokens.size() * CeilDiv(round.batch.tiling.group, 4);
+  const int quartets = round.scratch.tokens.size() * CeilDiv(round.batch.tiling.heads_per_kv, 4);
   const Grid grid = {dim3((quartets + pieces) * g.kv_heads), 32 * kPreparingWarps,
                      kPreparingWarps * g.head_dim * int{sizeof(float)}};
   Launch(BeginKernel, grid, stream.serial(), round);

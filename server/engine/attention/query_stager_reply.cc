@@ -93,10 +93,11 @@ void QueryStager::CompleteMass() {
     masses[i] = masses[i] == -kInfinity ? 1 : 1 / (1 + std::exp(masses[i] - lse[i]));
   }
   // With sampling, lse is that of both, and each stripe has a part of what was skipped.
-  const size_t group = plan_.q_heads / geometry().kv_heads;
+  const size_t heads_per_kv = plan_.q_heads / geometry().kv_heads;
   for (const auto& [row, stripes, bars] : bars_) {
     for (size_t i = 0; i < bars.size(); ++i) {
-      const size_t head = row * plan_.q_heads + i / (stripes * group) * group + i % group;
+      const size_t head =
+          row * plan_.q_heads + i / (stripes * heads_per_kv) * heads_per_kv + i % heads_per_kv;
       masses[head] = std::max(masses[head] - std::exp(bars[i].skipped - lse[head]), 0.0F);
     }
   }

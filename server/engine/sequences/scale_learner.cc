@@ -71,13 +71,13 @@ void ScaleLearner::SeeQueries(int tokens, int q_heads, const std::byte* rows) {
   const int64_t seen = std::exchange(queries_seen_, queries_seen_ + tokens);
   const bool enough = spreads_.queries() >= kEnoughQueries;
   const int step = std::max(enough ? kQueryStep : 1, tokens / kEnoughQueries);
-  const int group = q_heads / g_.kv_heads;
+  const int heads_per_kv = q_heads / g_.kv_heads;
   cpu::Channels q;
   for (int64_t token = RoundUp(seen, step) - seen; token < tokens; token += step) {
     for (int head = 0; head < q_heads; ++head) {
       cpu::Widen(rows + (token * q_heads + head) * g_.key_bytes(), g_.head_dim, g_.dtype, q.data());
       Divide(q, g_.head_dim, SizeOfRow(q, g_.head_dim));
-      spreads_.AddQuery(head / group, q.data(), group);
+      spreads_.AddQuery(head / heads_per_kv, q.data(), heads_per_kv);
     }
     ++unreviewed_;
   }

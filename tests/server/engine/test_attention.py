@@ -13,18 +13,18 @@ SPARSE = Selection(budget=512)
 MLA = {"kv_heads": 1, "head_dim": 576, "value_dim": 512, "value_in_key": True}
 
 SHAPES = {
-    "mha": {"group": 1, "kv_heads": 3, "head_dim": 64},
-    "mqa": {"group": 16, "kv_heads": 1, "head_dim": 128},
-    "group3-dim80": {"group": 3, "head_dim": 80, "block_size": 32},
-    "group5-dim96": {"group": 5, "head_dim": 96, "block_size": 64},
-    "group7-dim256": {"group": 7, "head_dim": 256, "block_size": 128},
-    "group71-dim8": {"group": 71, "kv_heads": 1, "head_dim": 8},
-    "dim72-value24": {"group": 4, "head_dim": 72, "value_dim": 24},
-    "dim192-value136": {"group": 2, "head_dim": 192, "value_dim": 136},
-    "dim328": {"group": 2, "kv_heads": 1, "head_dim": 328},
-    "dim512": {"group": 2, "head_dim": 512},
-    "mla16": {"group": 16, **MLA},
-    "mla128": {"group": 128, **MLA, "block_size": 64},
+    "mha": {"heads_per_kv": 1, "kv_heads": 3, "head_dim": 64},
+    "mqa": {"heads_per_kv": 16, "kv_heads": 1, "head_dim": 128},
+    "group3-dim80": {"heads_per_kv": 3, "head_dim": 80, "block_size": 32},
+    "group5-dim96": {"heads_per_kv": 5, "head_dim": 96, "block_size": 64},
+    "group7-dim256": {"heads_per_kv": 7, "head_dim": 256, "block_size": 128},
+    "group71-dim8": {"heads_per_kv": 71, "kv_heads": 1, "head_dim": 8},
+    "dim72-value24": {"heads_per_kv": 4, "head_dim": 72, "value_dim": 24},
+    "dim192-value136": {"heads_per_kv": 2, "head_dim": 192, "value_dim": 136},
+    "dim328": {"heads_per_kv": 2, "kv_heads": 1, "head_dim": 328},
+    "dim512": {"heads_per_kv": 2, "head_dim": 512},
+    "mla16": {"heads_per_kv": 16, **MLA},
+    "mla128": {"heads_per_kv": 128, **MLA, "block_size": 64},
 }
 
 
@@ -42,11 +42,11 @@ def test_decode_and_prefill_in_one_batch(make_rig, shape, dtype, method):
 @pytest.mark.parametrize(
     "spec",
     [
-        {"dtype": "bfloat16", "group": 4, "head_dim": 128},
-        {"dtype": "float16", "group": 3, "head_dim": 72},
-        {"dtype": "float32", "group": 1, "block_size": 64, "window": 700},
-        {"dtype": "bfloat16", "group": 16, **MLA},
-        {"dtype": "bfloat16", "group": 4, "head_dim": 80, "fp8": True},
+        {"dtype": "bfloat16", "heads_per_kv": 4, "head_dim": 128},
+        {"dtype": "float16", "heads_per_kv": 3, "head_dim": 72},
+        {"dtype": "float32", "heads_per_kv": 1, "block_size": 64, "window": 700},
+        {"dtype": "bfloat16", "heads_per_kv": 16, **MLA},
+        {"dtype": "bfloat16", "heads_per_kv": 4, "head_dim": 80, "fp8": True},
     ],
     ids=["bfloat16", "float16", "float32", "mla", "fp8"],
 )
@@ -86,7 +86,7 @@ def test_an_empty_batch(make_rig, method):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("selection", [DENSE, SPARSE], ids=["dense", "sparse"])
 def test_scale_soft_cap_and_sink_logits(make_rig, dtype, selection, method):
-    rig = make_rig(method=method, dtype=dtype, group=3)
+    rig = make_rig(method=method, dtype=dtype, heads_per_kv=3)
     sinks = np.array([-np.inf, -3, 0, 4, 9, 12], np.float32)
     sequences = [rig.sequence(2500), rig.sequence()]
     rig.step(sequences, [2, 19], selection=selection, scale=0.3, soft_cap=5.0, sink_logits=sinks)
@@ -103,7 +103,7 @@ def test_logits_that_keep_rising(make_rig, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_chunked_prefill(make_rig, dtype):
-    rig = make_rig(dtype=dtype, group=4)
+    rig = make_rig(dtype=dtype, heads_per_kv=4)
     sequence = rig.sequence()
     for chunk in (150, 1, 77, 130):
         rig.step([sequence], [chunk], selection=DENSE)
@@ -213,5 +213,5 @@ def test_pages_beyond_four_gibibytes(start_server, device):
         ballast.cache.append(sequences, 0, *ballast.kv(32))
         status = client.status()
         assert status.total_bytes - status.free_bytes >= 2**32
-        rig = Rig(client, dtype="bfloat16", head_dim=128, group=4)
+        rig = Rig(client, dtype="bfloat16", head_dim=128, heads_per_kv=4)
         rig.step([rig.sequence(3000), rig.sequence(100)], [1, 20])

@@ -188,7 +188,7 @@ def test_requests_over_the_limits(start_server):
             rig.append(sequence, *rig.kv(5000))
         with pytest.raises(winnow.ResourceExhaustedError, match=r"step\.k takes 1536000 bytes"):
             rig.cache.step(sequence, 0, rig.q(3000), *rig.kv(3000), lengths=3000)
-        wide = Rig(client, kv_heads=1, group=1024, head_dim=576, value_dim=8)
+        wide = Rig(client, kv_heads=1, heads_per_kv=1024, head_dim=576, value_dim=8)
         with pytest.raises(winnow.ResourceExhaustedError, match="--workspace"):
             wide.step([wide.sequence()])
         rig.step([sequence])

@@ -106,7 +106,12 @@ def test_forks_append_from_different_threads(make_rig):
 
 
 def test_clients_with_different_caches_run_side_by_side(make_rig):
-    rigs = [make_rig(), make_rig(group=3), make_rig(dtype="float16", head_dim=32), make_rig()]
+    rigs = [
+        make_rig(),
+        make_rig(heads_per_kv=3),
+        make_rig(dtype="float16", head_dim=32),
+        make_rig(),
+    ]
 
     def decode(rig):
         sequences = [rig.sequence(9000), rig.sequence(100)]

@@ -12,9 +12,15 @@ from winnow import DENSE, InvalidArgumentError, ResourceExhaustedError, Selectio
 TRANSPORTS = ["grpc"]
 
 SHAPES = {
-    "gqa": {"group": 4, "head_dim": 128},
-    "dim80-value48": {"group": 3, "head_dim": 80, "value_dim": 48, "block_size": 32},
-    "mla": {"group": 16, "kv_heads": 1, "head_dim": 576, "value_dim": 512, "value_in_key": True},
+    "gqa": {"heads_per_kv": 4, "head_dim": 128},
+    "dim80-value48": {"heads_per_kv": 3, "head_dim": 80, "value_dim": 48, "block_size": 32},
+    "mla": {
+        "heads_per_kv": 16,
+        "kv_heads": 1,
+        "head_dim": 576,
+        "value_dim": 512,
+        "value_in_key": True,
+    },
 }
 
 

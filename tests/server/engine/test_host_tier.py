@@ -17,13 +17,21 @@ SAMPLED = winnow.Selection(budget=256, method="sample")
     [
         ({"dtype": "bfloat16"}, 512, SPARSE),
         ({"dtype": "float16", "fp8": True}, 128, SPARSE),
-        ({"value_in_key": True, "value_dim": 32, "group": 16, "dtype": "float16"}, 256, SPARSE),
+        (
+            {"value_in_key": True, "value_dim": 32, "heads_per_kv": 16, "dtype": "float16"},
+            256,
+            SPARSE,
+        ),
         ({"block_size": 32, "representation": "min_max", "window": 700}, 512, SPARSE),
         ({}, 512, winnow.Selection(budget=512, mass=0.7)),
         ({"head_dim": 8}, 16384, winnow.Selection(budget=9600, method="blocks")),
         ({"dtype": "bfloat16"}, 512, SAMPLED),
         ({"dtype": "float16", "fp8": True, "window": 700}, 128, SAMPLED),
-        ({"value_in_key": True, "value_dim": 32, "group": 16, "dtype": "float16"}, 640, SAMPLED),
+        (
+            {"value_in_key": True, "value_dim": 32, "heads_per_kv": 16, "dtype": "float16"},
+            640,
+            SAMPLED,
+        ),
         ({"head_dim": 8}, 4096, winnow.Selection(budget=2048, method="sample")),
     ],
     ids=str,

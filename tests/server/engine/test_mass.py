@@ -39,11 +39,11 @@ def shares(rig, sequence, q, blocks, *, soft_cap=None, sink_logits=None):
 def peaked(rig, tokens):
     """A sequence, and a query whose heads each have a few keys of very different weight."""
     sequence, (k, v), q = rig.sequence(), rig.kv(tokens), rig.q(1)
-    group = rig.q_heads // rig.spec.kv_heads
+    heads_per_kv = rig.q_heads // rig.spec.kv_heads
     for head, direction in enumerate(oracle.wide(q[0])):
         for logit in (13, 11.5, 10):
             key = logit * rig.spec.head_dim**0.5 * direction / (direction @ direction)
-            k[rig.random.integers(tokens), head // group] = key
+            k[rig.random.integers(tokens), head // heads_per_kv] = key
     rig.append(sequence, k, v)
     return sequence, q
 
@@ -54,7 +54,7 @@ def peaked(rig, tokens):
     [
         ({}, {}),
         ({"channel_scales": np.geomspace(0.7, 1.4, 128).reshape(1, 2, 64)}, {}),
-        ({"block_size": 128, "group": 7, "head_dim": 80}, {"soft_cap": 8.0}),
+        ({"block_size": 128, "heads_per_kv": 7, "head_dim": 80}, {"soft_cap": 8.0}),
         ({"window": 2500, "rollback": 0}, {"sink_logits": np.array([9.0, -3, 12, 0])}),
     ],
 )
@@ -78,9 +78,11 @@ def test_the_estimate(make_rig, dtype, spec, options):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("group", [3, 11])
-def test_a_sampled_step_reports_its_keys_own_share_of_what_they_stand_for(make_rig, dtype, group):
-    rig = make_rig(dtype=dtype, group=group, method="sample")
+@pytest.mark.parametrize("heads_per_kv", [3, 11])
+def test_a_sampled_step_reports_its_keys_own_share_of_what_they_stand_for(
+    make_rig, dtype, heads_per_kv
+):
+    rig = make_rig(dtype=dtype, heads_per_kv=heads_per_kv, method="sample")
     sequence, q = peaked(rig, 4000)
     # The second has stripes that draw all their keys, and the last is exact.
     batch = [sequence, rig.fork(sequence, 650), rig.sequence(300)]
@@ -98,7 +100,7 @@ def test_a_sampled_step_reports_its_keys_own_share_of_what_they_stand_for(make_r
 @pytest.mark.parametrize("shared", [False, True])
 @pytest.mark.parametrize("mass", [0.001, 0.5, 0.8, 0.999])
 def test_stopping_at_a_share(make_rig, mass, shared):
-    rig = make_rig(dtype="bfloat16", group=3)
+    rig = make_rig(dtype="bfloat16", heads_per_kv=3)
     sequence, q = peaked(rig, 3000)
     capped = Selection(budget=1500, shared=shared)
     whole = rig.attend([sequence], q, selection=capped)

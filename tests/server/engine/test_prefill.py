@@ -27,7 +27,7 @@ def uneven_prompt(rig, length, count):
 
 @pytest.mark.parametrize("spec", [{"dtype": "bfloat16"}, {"dtype": "float32"}, {"host": True}])
 def test_it_equals_the_library_however_the_request_is_sliced(make_rig, device, spec):
-    shape = {"group": 8, "head_dim": 128, "dtype": spec.get("dtype", "float16")}
+    shape = {"heads_per_kv": 8, "head_dim": 128, "dtype": spec.get("dtype", "float16")}
     rig, local = make_rig(**shape | spec), PagedRig(device, **shape)
     (sequence, q), decoding = uneven_prompt(rig, 5000, 1100), rig.sequence(100)
     result = rig.cache.attend(

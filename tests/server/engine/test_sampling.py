@@ -33,7 +33,7 @@ def test_the_chance_of_a_draw_is_the_mean_over_the_noise(sigma):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_each_kind_of_draw(make_rig, dtype):
-    rig = make_rig(dtype=dtype, group=3, head_dim=80, method="sample")
+    rig = make_rig(dtype=dtype, heads_per_kv=3, head_dim=80, method="sample")
     lengths = [9000, 2048, 1025, 3000, 200, 1000, 5000]
     selection = [
         None,
@@ -52,11 +52,11 @@ def test_each_kind_of_draw(make_rig, dtype):
 @pytest.mark.parametrize(
     "spec",
     [
-        {"group": 4, "head_dim": 128},
-        {"group": 8, "head_dim": 128, "fp8": True},
-        {"group": 1, "head_dim": 24, "value_dim": 72},
-        {"group": 7, "head_dim": 96, "value_dim": 64, "value_in_key": True},
-        {"group": 5, "head_dim": 48, "window": 1000, "fp8": True},
+        {"heads_per_kv": 4, "head_dim": 128},
+        {"heads_per_kv": 8, "head_dim": 128, "fp8": True},
+        {"heads_per_kv": 1, "head_dim": 24, "value_dim": 72},
+        {"heads_per_kv": 7, "head_dim": 96, "value_dim": 64, "value_in_key": True},
+        {"heads_per_kv": 5, "head_dim": 48, "window": 1000, "fp8": True},
     ],
     ids=str,
 )
@@ -73,19 +73,19 @@ def test_decoding(make_rig, dtype, spec):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    ("group", "head_dim", "soft_cap"),
+    ("heads_per_kv", "head_dim", "soft_cap"),
     [(16, 576, None), (19, 264, 2), (40, 576, 4), (128, 576, None), (130, 320, None)],
 )
-def test_many_heads_that_share_long_keys(make_rig, group, head_dim, soft_cap):
+def test_many_heads_that_share_long_keys(make_rig, heads_per_kv, head_dim, soft_cap):
     spec = {"kv_heads": 1, "head_dim": head_dim, "value_dim": 256, "value_in_key": True}
-    rig = make_rig(dtype="bfloat16", group=group, method="sample", **spec)
+    rig = make_rig(dtype="bfloat16", heads_per_kv=heads_per_kv, method="sample", **spec)
     sequences = [rig.sequence(7000), rig.sequence(340)]
     rig.step(sequences, selection=Selection(330), scale=0.03, soft_cap=soft_cap)
 
 
 def test_keys_that_keep_getting_heavier(make_rig):
     """Each then beats all that its stripe has kept."""
-    rig = make_rig(dtype="bfloat16", kv_heads=1, group=1, head_dim=16, method="sample")
+    rig = make_rig(dtype="bfloat16", kv_heads=1, heads_per_kv=1, head_dim=16, method="sample")
     sequence, (k, v), q = rig.sequence(), rig.kv(40_000), rig.q(1)
     q[0, 0], k[:, 0, 0] = np.eye(16)[0], np.linspace(-200, 0, len(k))
     rig.append(sequence, k, v)
@@ -99,9 +99,11 @@ def test_a_run_across_the_budget_and_a_change_in_the_number_of_stripes(make_rig)
 
 
 @pytest.mark.sanitize
-@pytest.mark.parametrize("group", [1, 13])
-def test_long_stripes(make_rig, group):
-    rig = make_rig(dtype="bfloat16", kv_heads=1, head_dim=8, group=group, method="sample")
+@pytest.mark.parametrize("heads_per_kv", [1, 13])
+def test_long_stripes(make_rig, heads_per_kv):
+    rig = make_rig(
+        dtype="bfloat16", kv_heads=1, head_dim=8, heads_per_kv=heads_per_kv, method="sample"
+    )
     selection = [Selection(budget=200), None]
     rig.step([rig.sequence(n) for n in (50_001, 90_000)], selection=selection)
 
@@ -115,14 +117,14 @@ def test_a_run_draws_from_the_group_that_it_completes(make_rig):
 
 @pytest.mark.parametrize("loudness", [0, 12])
 def test_logits_that_are_all_equal_or_far_apart(make_rig, loudness):
-    rig = make_rig(group=3, method="sample")
+    rig = make_rig(heads_per_kv=3, method="sample")
     rig.attend([rig.sequence(2500)], loudness * rig.q(1), selection=SAMPLED)
 
 
 def test_the_weights_are_sound(make_rig):
     """With logits of deviation 1, exp(lse) is right on average over the layers' lots."""
     layers = 64
-    rig = make_rig(layers=layers, group=4, dtype="bfloat16")
+    rig = make_rig(layers=layers, heads_per_kv=4, dtype="bfloat16")
     (k, v), q, masses = rig.kv(4096), rig.normal(1, 8, 64), []
     for layer in range(layers):
         with rig.cache.create_sequence() as sequence:
@@ -134,8 +136,8 @@ def test_the_weights_are_sound(make_rig):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_each_head_of_a_group_gets_its_best_key(make_rig, dtype):
-    rig = make_rig(dtype=dtype, kv_heads=1, group=4, head_dim=128, method="sample")
+def test_each_query_head_gets_its_best_key(make_rig, dtype):
+    rig = make_rig(dtype=dtype, kv_heads=1, heads_per_kv=4, head_dim=128, method="sample")
     sequence, (k, v) = rig.sequence(), rig.kv(4096)
     q = np.zeros((1, 4, 128), dtype)
     wanted = [325, 1237, 2085, 3205]
@@ -148,7 +150,7 @@ def test_each_head_of_a_group_gets_its_best_key(make_rig, dtype):
 
 
 def test_a_needle_that_is_surveyed_keeps_its_share_among_many_heads(make_rig):
-    rig = make_rig(dtype="bfloat16", kv_heads=1, group=64, method="sample")
+    rig = make_rig(dtype="bfloat16", kv_heads=1, heads_per_kv=64, method="sample")
     sequence, (k, v), q = rig.sequence(), rig.kv(8192), rig.q(1)
     q[0, 16:] /= 8
     # Each is in the first group of a stripe of its own.

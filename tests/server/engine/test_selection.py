@@ -68,7 +68,7 @@ def test_means_and_bounds(make_rig, dtype, block):
 @pytest.mark.parametrize("representation", REPRESENTATIONS)
 def test_each_kind_of_selection(make_rig, representation, block, dtype):
     rig = make_rig(
-        representation=representation, block_size=block, dtype=dtype, group=3, head_dim=80
+        representation=representation, block_size=block, dtype=dtype, heads_per_kv=3, head_dim=80
     )
     sequences = [rig.sequence(n) for n in (4000, 2047, 1025, 3000, 200)]
     selection = [
@@ -119,8 +119,8 @@ def test_the_least_budget_works_at_every_length(make_rig):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_each_head_of_a_group_gets_its_best_block(make_rig, dtype):
-    rig = make_rig(dtype=dtype, kv_heads=1, group=4, head_dim=128)
+def test_each_query_head_gets_its_best_block(make_rig, dtype):
+    rig = make_rig(dtype=dtype, kv_heads=1, heads_per_kv=4, head_dim=128)
     sequence, (k, v) = rig.sequence(), rig.kv(4096)
     q = np.zeros((1, 4, 128), dtype)
     wanted = [20, 77, 130, 200]
@@ -184,7 +184,7 @@ def test_the_stages_chained_by_hand_equal_a_step(make_rig, representation):
 
 
 def test_the_operators_reproduce_mean_scores(make_rig):
-    rig = make_rig(representation="mean", group=1)
+    rig = make_rig(representation="mean", heads_per_kv=1)
     sequence, q = rig.sequence(640), rig.q(1)
     means = rig.client.ops.block_means(rig.held[sequence][0].reshape(40, 16, 2, 64), np.arange(40))
     pairs = np.broadcast_to(np.arange(1, 36), (2, 1, 35))
@@ -205,14 +205,14 @@ def test_scores_of_short_and_empty_contexts(make_rig):
 
 @pytest.mark.sanitize
 def test_long_rows_are_selected_in_slices(make_rig):
-    rig = make_rig(dtype="bfloat16", kv_heads=1, head_dim=8, group=13)
+    rig = make_rig(dtype="bfloat16", kv_heads=1, head_dim=8, heads_per_kv=13)
     selection = [None, Selection(ratio=0.7), None]
     rig.step([rig.sequence(n) for n in (120_001, 90_000, 3000)], selection=selection)
 
 
 @pytest.mark.parametrize("dim", [64, 192])
 def test_scores_of_huge_logits(make_rig, dim):
-    rig = make_rig(head_dim=dim, group=3)
+    rig = make_rig(head_dim=dim, heads_per_kv=3)
     sequence, q = rig.sequence(2500), rig.q(2)
     q[1, 1:] *= 40
     scores = rig.cache.score([sequence], 0, q, lengths=[2]).scores[1]
@@ -239,7 +239,7 @@ def test_a_forks_first_unit_is_completed_by_a_sparse_step(make_rig, representati
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
 def test_a_key_that_is_not_finite_hides_no_needle(make_rig, representation, method, poison):
     """It is a sink, far from the needle, in its group, in its block, or recent."""
-    rig = make_rig(representation=representation, group=1, dtype="bfloat16")
+    rig = make_rig(representation=representation, heads_per_kv=1, dtype="bfloat16")
     for position in (3, 700, 2060, 2101, 3990):
         q, (k, v) = rig.q(1), rig.kv(4000)
         k[2100], v[2100] = 3 * q[0], 7

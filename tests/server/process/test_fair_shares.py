@@ -119,7 +119,7 @@ class LongRequest:
     """Dense steps of many forks, with too few tokens each to look lengthy."""
 
     def __init__(self, client, forks=48):
-        self.rig = Rig(client, group=8)
+        self.rig = Rig(client, heads_per_kv=8)
         self.batch = self.rig.cache.fork([self.rig.sequence(16_384)] * forks)
         self.arrays = self.rig.q(16 * forks), *self.rig.kv(16 * forks)
 
@@ -195,7 +195,7 @@ def test_a_full_queue_costs_nobody_a_sequence(start, tokens, rival):
     server = start(tokens=tokens, max_queue=4, lease=2, slice="4MiB")
     rig = Rig(winnow.connect(server.address, token=BOOKS))
     sequence = rig.sequence(100)
-    hog = Rig(winnow.connect(server.address, token=rival), group=8)
+    hog = Rig(winnow.connect(server.address, token=rival), heads_per_kv=8)
     forks, q = hog.cache.fork([hog.sequence(8192)] * 6), hog.q(512)
     done, refusals = threading.Event(), itertools.count()
 

@@ -33,7 +33,7 @@ def test_a_call_larger_than_its_lane(start_server):
     outputs = []
     for shared_memory in (False, True):
         with winnow.connect(server.address, shared_memory=shared_memory) as client:
-            rig = Rig(client, group=8, window=64)
+            rig = Rig(client, heads_per_kv=8, window=64)
             step = rig.cache.step(rig.sequence(), 0, rig.q(1500), *rig.kv(1500), lengths=1500)
             outputs.append(step.output)
     assert np.array_equal(*outputs)

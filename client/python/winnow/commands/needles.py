@@ -12,7 +12,7 @@ import winnow
 from winnow._arrays import BFLOAT16
 from winnow.commands.shared import table
 
-KV_HEADS, GROUP, DIM = 8, 4, 128
+KV_HEADS, HEADS_PER_KV, DIM = 8, 4, 128
 NEEDLES = 16
 CHUNK = 4096
 BYTES_PER_TOKEN = KV_HEADS * DIM * 5  # Keys, values and representations, with room to spare.
@@ -27,12 +27,12 @@ class Haystack:
         self._places = np.linspace(0.02 * tokens, 0.98 * tokens, NEEDLES).astype(int)
         self._keys = self._normal(NEEDLES, KV_HEADS, DIM)
         self._values = self._normal(NEEDLES, KV_HEADS, DIM)
-        noise = self._normal(NEEDLES, KV_HEADS, GROUP, DIM)
+        noise = self._normal(NEEDLES, KV_HEADS, HEADS_PER_KV, DIM)
         questions = 2 * self._keys[:, :, None] + 0.3 * noise
         self.questions = questions.reshape(NEEDLES, -1, DIM).astype(BFLOAT16)
-        # Exact attention, summed here as the chunks go by: [kv_heads, needles * group, ...].
-        self._weighted = np.zeros((KV_HEADS, NEEDLES * GROUP, DIM))
-        self._mass = np.zeros((KV_HEADS, NEEDLES * GROUP, 1))
+        # Exact attention, summed as the chunks go by: [kv_heads, needles * heads_per_kv, ...].
+        self._weighted = np.zeros((KV_HEADS, NEEDLES * HEADS_PER_KV, DIM))
+        self._mass = np.zeros((KV_HEADS, NEEDLES * HEADS_PER_KV, 1))
 
     def chunk(self, start: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """The keys and values from `start` on. Each chunk must be taken once."""
@@ -42,7 +42,7 @@ class Haystack:
         k[self._places[here] - start] = self._keys[here]
         v[self._places[here] - start] = self._values[here]
 
-        questions = self.questions.astype(np.float32).reshape(NEEDLES, KV_HEADS, GROUP, DIM)
+        questions = self.questions.astype(np.float32).reshape(NEEDLES, KV_HEADS, HEADS_PER_KV, DIM)
         q = questions.swapaxes(0, 1).reshape(KV_HEADS, -1, DIM)
         weights = np.exp(q @ k.transpose(1, 2, 0) / DIM**0.5)
         self._weighted += weights @ v.swapaxes(0, 1)
@@ -51,10 +51,14 @@ class Haystack:
 
     def grade(self, outputs: NDArray[Any]) -> tuple[int, float]:
         """How many needles' values every head returned, and the error from exact attention."""
-        answers = outputs.astype(np.float64).reshape(NEEDLES, KV_HEADS, GROUP, DIM)
+        answers = outputs.astype(np.float64).reshape(NEEDLES, KV_HEADS, HEADS_PER_KV, DIM)
         wanted = self._values[:, :, None]
         misses = np.linalg.norm(answers - wanted, axis=3) / np.linalg.norm(wanted, axis=3)
-        exact = (self._weighted / self._mass).reshape(KV_HEADS, NEEDLES, GROUP, DIM).swapaxes(0, 1)
+        exact = (
+            (self._weighted / self._mass)
+            .reshape(KV_HEADS, NEEDLES, HEADS_PER_KV, DIM)
+            .swapaxes(0, 1)
+        )
         error = np.linalg.norm(answers - exact) / np.linalg.norm(exact)
         return int((misses < 0.5).all((1, 2)).sum()), float(error)
 
@@ -65,8 +69,8 @@ class Haystack:
 
 def find_needles(client: winnow.Client, tokens: int, budget: int) -> None:
     """Loads a haystack, seeks each needle with dense and sparse attention, and prints a table."""
-    print(f"Winnow on {client.status().device_name}: one layer, {KV_HEADS * GROUP} query heads, "
-          f"{KV_HEADS} KV heads, dim {DIM}, bfloat16")  # fmt: skip
+    heads = f"{KV_HEADS * HEADS_PER_KV} query heads, {KV_HEADS} KV heads"
+    print(f"Winnow on {client.status().device_name}: one layer, {heads}, dim {DIM}, bfloat16")
     haystack = Haystack(tokens)
     cache = client.cache("winnow-demo", layers=1, kv_heads=KV_HEADS, head_dim=DIM)
     rows = [["attention", "needles found", "error", "bytes read", "kernels", "round trip"]]
