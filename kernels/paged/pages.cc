@@ -71,7 +71,7 @@ Pages::Pages(std::shared_ptr<RemotePages> remote)
                  .count = static_cast<int>(remote->count),
                  .device = kCpu,
                  .kernels = &CpuKernels(),
-                 .remote = remote}) {}
+                 .remote = std::move(remote)}) {}
 
 absl::StatusOr<int64_t> Pages::Bytes(const PageSpec& spec, int64_t count) {
   WINNOW_ASSIGN_OR_RETURN(const Geometry g, MakeGeometry(spec));
