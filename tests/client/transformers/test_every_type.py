@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 import winnow
 from harness import ROOT
@@ -15,6 +17,9 @@ from winnow.transformers.interfaces import CACHE_ARGUMENT
 TRANSPORTS = ["lane"]
 # A later transformers may bring new types, which may be refused.
 SERVED = (Path(__file__).parent / "served_types.txt").read_text().split()
+# In older versions, these may not use the attention interface yet.
+IS_OLDER = Version(transformers.__version__) < Version("5.27")
+MAY_BE_REFUSED = ["codegen", "falcon", "gptj"] if IS_OLDER else []
 # A prompt, a second one, and two steps.
 CALLS = [(0, 26), (26, 30), (30, 31), (31, 32)]
 
@@ -53,7 +58,8 @@ def test_stock_logits_or_a_refusal(maybe_client, make_model, prompts, device, mo
             from_the_start, _ = run(model, ids, mask, CALLS)
             from_stock, _ = run(model, ids, mask, CALLS[1:], cache)
     except winnow.InvalidArgumentError as error:
-        if model_type in SERVED or not str(error).startswith("Winnow cannot honour"):
+        is_served = model_type in SERVED and model_type not in MAY_BE_REFUSED
+        if is_served or not str(error).startswith("Winnow cannot honour"):
             raise
     else:
         for actual, stock in [(from_the_start, expected), (from_stock, expected[:, 4:])]:

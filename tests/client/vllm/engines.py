@@ -11,9 +11,12 @@ import winnow
 from tiny_types import VOCABULARY, tiny_of_type
 
 ON_GPU = torch.cuda.is_available()
-ON_THIS_DEVICE = (
-    {} if ON_GPU else {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
-)
+# By default, vLLM does not start unless nearly all of the GPU's memory is free.
+GPU_SHARE = {"gpu_memory_utilization": 0.1} if ON_GPU else {}
+ON_THIS_DEVICE = GPU_SHARE or {
+    "enforce_eager": True,
+    "compilation_config": {"custom_ops": ["none"]},
+}
 SMALL_BUDGET = {"budget": 128}
 _CHANGES = {
     "mistral": {"sliding_window": 100},

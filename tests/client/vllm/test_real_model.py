@@ -10,7 +10,7 @@ import time
 import openai
 import pytest
 import torch
-from engines import ON_GPU, Model, generate
+from engines import GPU_SHARE, ON_GPU, Model, generate
 from transformers import AutoTokenizer, DynamicCache
 
 import winnow
@@ -20,7 +20,7 @@ from winnow.transformers import attach
 
 pytestmark = pytest.mark.model
 CONTEXT, STEPS, BUDGET = 1536, 48, 256
-ROOM = {"max_model_len": 2048, "kv_cache_memory_bytes": 256 << 20}
+ROOM = {"max_model_len": 2048, "kv_cache_memory_bytes": 256 << 20} | GPU_SHARE
 
 
 @pytest.fixture(scope="module")

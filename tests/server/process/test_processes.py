@@ -21,6 +21,8 @@ def connect(start, shared_memory):
 def test_a_forked_child_gets_an_error_and_harms_nothing(connect):
     _, client = connect
     program = f"""
+    import warnings
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded")
     local, rig = winnow.LocalServer(device="cpu"), Rig({client})
     sequence, stored = rig.sequence(100), rig.client.ops.store(np.ones(3))
     q = rig.q(1)
