@@ -11,6 +11,7 @@ class Relay:
 
     Attributes:
         lose_a_reply: Hang up in place of passing on the next reply.
+        on_connect: Is called before each new connection is passed on.
         delay: Hold the next request or reply back for this many seconds.
         bytes_sent: All that has gone to the server.
     """
@@ -21,13 +22,16 @@ class Relay:
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         self.lose_a_reply = False
+        self.on_connect = lambda: None
         self.delay = self.bytes_sent = 0
         threading.Thread(target=self.accept, daemon=True).start()
 
     def accept(self):
         with contextlib.suppress(OSError):
             while True:
-                near, far = self.listener.accept()[0], socket.create_connection(self.target)
+                near = self.listener.accept()[0]
+                self.on_connect()
+                far = socket.create_connection(self.target)
                 for ends in [(near, far, False), (far, near, True)]:
                     threading.Thread(target=self.pump, args=ends, daemon=True).start()
 

@@ -5,6 +5,19 @@
 #include "winnow/status_macros.h"
 
 namespace winnow::client {
+namespace {
+
+bool ChangesTokens(const v1::SessionRequest& request) {
+  return request.has_step() || request.has_append() || request.has_truncate_sequences() ||
+         request.has_step_pages() || request.has_copy_pages();
+}
+
+// Whether the server had no room for a request, and so did not look at its items.
+bool WasTurnedAway(const absl::Status& status) {
+  return absl::IsResourceExhausted(status) && ItemsAtFault(status).empty();
+}
+
+}  // namespace
 
 Call::Call(std::shared_ptr<Connection> connection, Effort effort)
     : connection_(std::move(connection)), effort_(effort) {}
@@ -75,10 +88,15 @@ absl::StatusOr<v1::SessionResponse> Call::ReceiveOrRetry() {
   const ClientOptions& options = connection_->options();
   const Waiter::Seconds retry_for =
       effort_ <= Effort::kUninterrupted ? options.retry_for : Waiter::Seconds(0);
+  bool may_have_landed = false;
   for (std::optional<Clock::time_point> first_failure;;) {
     v1::SessionResponse response;
-    absl::Status status = sent_.ok() ? Receive(response) : sent_;
-    if (status.ok()) {
+    const absl::Status received = sent_.ok() ? Receive(response) : sent_;
+    absl::Status status =
+        received.ok() && response.has_error() ? wire::FromError(response.error()) : received;
+    // Such a refusal of a repeat does not say what became of the earlier try.
+    const bool unsettled = may_have_landed && WasTurnedAway(status);
+    if (received.ok() && !unsettled) {
       if (own_session != nullptr && !first_failure) {
         *own_session = std::move(session_);
       } else {
@@ -86,10 +104,11 @@ absl::StatusOr<v1::SessionResponse> Call::ReceiveOrRetry() {
       }
       connection_->lost = false;
       connection_->draining = response.draining();
-      if (response.has_error()) return wire::FromError(response.error());
+      if (!status.ok()) return status;
       return response;
     }
-    if (!absl::IsUnavailable(status)) return status;
+    if (!absl::IsUnavailable(status) && !unsettled) return status;
+    may_have_landed |= session_ != nullptr && ChangesTokens(request);
     if (session_ != nullptr) bulk.Reclaim(std::exchange(session_, {})->region(), request);
     used_ = 0;
 
@@ -100,6 +119,10 @@ absl::StatusOr<v1::SessionResponse> Call::ReceiveOrRetry() {
       first_failure = Clock::now();
     } else if (Clock::now() - *first_failure < retry_for) {
       WINNOW_RETURN_IF_ERROR(waiter_->Pause());
+    } else if (unsettled) {
+      return absl::UnavailableError(absl::StrFormat(
+          "a write may have taken effect: its reply was lost, and %s has no room to repeat it: %s",
+          connection_->address(), status.message()));
     } else {
       connection_->lost = true;
       return WithPayload(

@@ -3,12 +3,14 @@
 import contextlib
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import winnow
 from harness import Rig, eventually, read_metrics
 from relay import Relay
+from stubs import busy_streams
 
 
 def test_a_lease_lasts_while_its_holder_does(make_rig):
@@ -87,4 +89,29 @@ def test_the_client_retries_after_a_lost_reply(server, client):
         relay.lose_a_reply = True
         rig.step([sequence])
         assert not relay.lose_a_reply
+        assert sequence.length() == 101
+
+
+@pytest.mark.parametrize("gets_room", [True, False])
+def test_a_write_that_landed_is_never_reported_as_refused(start_server, gets_room):
+    server = start_server(memory="64MiB", max_streams=2)
+    relay, crowd = Relay(server.address), contextlib.ExitStack()
+
+    def fill_the_server():
+        relay.on_connect = lambda: None
+        eventually(lambda: read_metrics(server)["streams"] == 0)
+        crowd.enter_context(busy_streams(server, 2))
+        if gets_room:
+            threading.Timer(0.3, crowd.close).start()
+
+    with relay.listener, winnow.connect(relay.address, retry_for=20 if gets_room else 0.3) as client:
+        rig = Rig(client)
+        sequence = rig.sequence(100)
+        relay.lose_a_reply, relay.on_connect = True, fill_the_server
+        if gets_room:
+            rig.step([sequence])
+        else:
+            with crowd, pytest.raises(winnow.UnavailableError, match="may have taken effect"):
+                rig.step([sequence])
+            eventually(lambda: read_metrics(server)["streams"] == 0)
         assert sequence.length() == 101
