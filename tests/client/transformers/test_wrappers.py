@@ -74,7 +74,9 @@ def test_a_multimodal_model_with_text_alone(maybe_client, make_model, prompts, d
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "deepseek_v3"])
 def test_autocast(maybe_client, make_model, prompts, device, architecture):
-    model, inputs = make_model(architecture, initializer_range=0.05), prompts(60, 40)
+    # With experts, rounding can send a token to another one, even under stock attention.
+    no_experts = {"first_k_dense_replace": 4} if architecture == "deepseek_v3" else {}
+    model, inputs = make_model(architecture, initializer_range=0.05, **no_experts), prompts(60, 40)
     expected = decode(model, inputs)
     with torch.autocast(device, torch.bfloat16):
         assert_as_stock(model, maybe_client, inputs, 0.03)

@@ -49,6 +49,7 @@ class FrontEnd:
         # Importing PyTorch takes seconds, so only some have pages of their own.
         self.twins = importlib.import_module("twins") if seed % 4 < 2 else None
         self.pages, self.paged_tokens = None, 0
+        self.server_is_on_cpu = self.elsewhere.status().device == "cpu"
 
     def act(self):
         rig = self.random.choice(self.rigs)
@@ -174,7 +175,9 @@ class FrontEnd:
         tokens = self.random.choice([1, 1, 3, 100])
         self.paged_tokens += tokens
         self.relay.lose_a_reply = not self.on_lane and self.random.random() < 0.1
-        pages.step([self.table], [self.paged_tokens], [0, tokens], selection=SELECTIONS[0])
+        # The twin here is on the CPU. A GPU rounds otherwise, and so would draw other tokens.
+        selection = SELECTIONS[0] if self.server_is_on_cpu else winnow.DENSE
+        pages.step([self.table], [self.paged_tokens], [0, tokens], selection=selection)
         self.pages = pages
         return "paged"
 
