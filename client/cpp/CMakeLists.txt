@@ -6,7 +6,7 @@ add_library(client STATIC
   files/sequence_file.cc
   nodes/admin.cc nodes/fleet.cc nodes/leases.cc nodes/placement.cc nodes/server.cc
   operators/matrix.cc operators/matrix_file.cc operators/operator_call.cc operators/operators.cc
-  pages/allocate.cc pages/front_end.cc pages/page_session.cc pages/plan_slots.cc
+  pages/allocate.cc pages/front_end.cc pages/parcel_session.cc pages/plan_slots.cc
   sequences/attention.cc sequences/attention_call.cc sequences/batch.cc sequences/cache.cc
   sequences/merge.cc sequences/remote_sequence.cc sequences/sequence.cc sequences/split.cc
   transport/bulk.cc transport/call.cc transport/channel.cc transport/connection.cc

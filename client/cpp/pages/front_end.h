@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "nodes/leases.h"
-#include "page_session.h"
+#include "parcel_session.h"
 
 namespace winnow::client {
 

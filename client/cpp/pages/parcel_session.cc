@@ -1,4 +1,4 @@
-#include "page_session.h"
+#include "parcel_session.h"
 
 #include <algorithm>
 
