@@ -104,7 +104,10 @@ def test_a_write_that_landed_is_never_reported_as_refused(start_server, gets_roo
         if gets_room:
             threading.Timer(0.3, crowd.close).start()
 
-    with relay.listener, winnow.connect(relay.address, retry_for=20 if gets_room else 0.3) as client:
+    with (
+        relay.listener,
+        winnow.connect(relay.address, retry_for=20 if gets_room else 0.3) as client,
+    ):
         rig = Rig(client)
         sequence = rig.sequence(100)
         relay.lose_a_reply, relay.on_connect = True, fill_the_server
