@@ -2,7 +2,9 @@
 
 import itertools
 import random
+import re
 from dataclasses import dataclass
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
@@ -77,8 +79,9 @@ def passkey_tasks(tokenizer: Any, texts: list[list[int]], context: int, keys: in
 def code_task(name: str, tokenizer: Any, context: int, count: int) -> Task:
     """A context of nothing but named codes of one kind, and questions about some at even depths."""
     seeded, (characters, length) = random.Random(0), CODES[name]
-    owners = list(map(" ".join, itertools.permutations(_NAMES.split(), 4)))
-    seeded.shuffle(owners)
+    # Owners that shared their words would be too alike for even a dense model to tell apart.
+    words = sorted(set(re.findall(r"\b[a-z]{4,}\b", "\n".join(topics.values()).lower())))
+    owners = (" ".join(seeded.sample(words, 3)) for _ in itertools.count())
     questions, facts = [], []
     prompt: list[int] = []
     for owner in owners:
