@@ -24,7 +24,6 @@ int ResidentBlocks(const Shape& shape, const DeviceLimits& limits) {
   return limits.multiprocessors * std::clamp(by_shared_memory, 1, by_registers);
 }
 
-// A multiprocessor has registers for one selecting block of the largest size.
 // A multiprocessor has registers for one drawing block of the most warps.
 int DrawingWarps(int64_t blocks, int warp_bytes, const DeviceLimits& limits) {
   const int64_t by_registers = DrawShape::kMaxWarps / CeilDiv(blocks, limits.multiprocessors);
@@ -116,6 +115,7 @@ StepShape ChooseStepShape(int lists, int stripes, const DeviceLimits& limits) {
   return {{stripes, warps}, std::ranges::min(choices, {}, time)};
 }
 
+// A multiprocessor has registers for one selecting block of the largest size.
 int SelectThreads(int wanted, int blocks, const DeviceLimits& limits) {
   const int abreast = std::clamp(CeilDiv(blocks, limits.multiprocessors), 1, kMostResidentBlocks);
   const int threads = std::clamp(wanted, 128, SelectShape::kMaxThreads / abreast);

@@ -53,7 +53,7 @@ struct AttentionShape {
   }
 };
 
-// On Hopper, a third kernel takes the wide tiles of prompts, for the usual dims.
+// On Hopper, a third kernel takes the wide tiles of prompts and drafts, for the usual dims.
 struct PrefillShape {
   static constexpr int kColumns = 2 * AttentionShape::kWideColumns;
   static constexpr int kKeys = 128;
@@ -65,8 +65,7 @@ struct PrefillShape {
   // It takes no token with lists of its own. With few heads, those all go to the narrow kernel.
   static constexpr bool Serves(const Geometry& g, const Tiling& tiling, bool any_listed) {
     return !g.fp8 && (g.head_dim == 64 || g.head_dim == 128) && g.value_dim == g.head_dim &&
-           (!any_listed || tiling.heads_per_kv <= AttentionShape::kNarrowColumns) &&
-           tiling.kernels[kWide].tile_columns == kColumns;
+           (!any_listed || tiling.heads_per_kv <= AttentionShape::kNarrowColumns);
   }
 };
 

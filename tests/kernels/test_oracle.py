@@ -16,6 +16,7 @@ from server.engine.test_attention import (  # noqa: F401
     test_an_empty_batch,
     test_chunked_prefill,
     test_decode_and_prefill_in_one_batch,
+    test_exact_rounds_of_drafts,
     test_logits_that_keep_rising,
     test_scale_soft_cap_and_sink_logits,
     test_sliding_window,

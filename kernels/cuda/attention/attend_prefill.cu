@@ -1,7 +1,7 @@
 // Attention for a prompt's tiles of 128 columns on Hopper, as FlashAttention-3 describes it (Shah
 // and others, 2024): a block per task and KV head. One warpgroup streams keys. The two others take
 // 64 columns each, and take turns at the tensor cores, so that one's softmax runs beside the
-// other's products.
+// other's products. Tiles of 64 columns, such as a round of drafts, need only one of those two.
 #include <cudaTypedefs.h>
 
 #include "kernels/cuda/attention/prefill_stages.cuh"
@@ -12,12 +12,12 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr int kThreads = 3 * 128;
+constexpr int ThreadsFor(int columns) { return 128 + 128 * columns / 64; }
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
 // A warpgroup's 64 columns.
-template <typename T, int kPanels>
+template <typename T, int kPanels, bool kTakesTurns>
 class PrefillAttention {
  public:
   __device__ PrefillAttention(const PagedBatch& batch, const BlockTask& task, int number,
@@ -70,8 +70,12 @@ class PrefillAttention {
   static constexpr int kFirstTurnBarrier = kStreamBarrier + 1;
   static constexpr int kQueryBytes = kPanels * Tile64::kBytes;
 
-  __device__ void AwaitTurn() const { SyncThreads(kFirstTurnBarrier + number_, 256); }
-  __device__ void PassTurn() const { ArriveAt(kFirstTurnBarrier + 1 - number_, 256); }
+  __device__ void AwaitTurn() const {
+    if (kTakesTurns) SyncThreads(kFirstTurnBarrier + number_, 256);
+  }
+  __device__ void PassTurn() const {
+    if (kTakesTurns) ArriveAt(kFirstTurnBarrier + 1 - number_, 256);
+  }
 
   __device__ void StartLogits(int step) {
     StartRows<T, kPanels>({shared_ + number_ * kQueryBytes},
@@ -142,23 +146,24 @@ class PrefillAttention {
 
 #endif
 
-template <typename T, int kPanels>
-__global__ void __launch_bounds__(kThreads, 1)
+template <typename T, int kPanels, int kColumns>
+__global__ void __launch_bounds__(ThreadsFor(kColumns), 1)
     PrefillKernel(const __grid_constant__ PagedBatch batch, const __grid_constant__ PoolMaps maps) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr bool kBoth = kColumns == PrefillShape::kColumns;
   extern __shared__ __align__(1024) std::byte shared[];
   __shared__ PrefillStages<kPanels> stages;
-  __shared__ SharedArray<Range, PrefillShape::kColumns> views;
+  __shared__ SharedArray<Range, kColumns> views;
   // The blocks that run together take the same KV head, so that they find its keys in the L2 cache.
   const Geometry& g = batch.geometry();
   const auto index = static_cast<int>(blockIdx.x);
   if (index >= batch.work().tasks[kWide]) return PassOnPrevious();
   const BlockTask& task =
       BlockTask::Find(batch, kWide, index * g.kv_heads + static_cast<int>(blockIdx.y));
-  task.LoadColumns(batch, {g, PrefillShape::kColumns}, Tile64{shared}, views.data());
+  task.LoadColumns(batch, {g, kColumns}, Tile64{shared}, views.data());
   if (Thread() == 0) {
-    stages.keys.Open(8);
-    stages.values.Open(8);
+    stages.keys.Open(kColumns / 16);
+    stages.values.Open(kColumns / 16);
     InitBarrier(stages.edge_landed, 1);
   }
   AwaitCopies<0>();
@@ -168,17 +173,22 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int warpgroup = UniformWarp() / 4;
   if (warpgroup == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if constexpr (kBoth) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     std::byte* keys = shared + 2 * kPanels * Tile64::kBytes;
     StreamKeys<T>(batch.pool, maps, task, stages, keys, keys + PrefillShape::kRingBytes);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    PrefillAttention<T, kPanels> attention(batch, task, warpgroup - 1, stages, shared,
-                                           views.data());
+    if constexpr (kBoth) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    PrefillAttention<T, kPanels, kBoth> attention(batch, task, warpgroup - 1, stages, shared,
+                                                  views.data());
     attention.Run();
     attention.softmax.template Store<T>(batch, task, 64 * (warpgroup - 1), 0);
   }
 #endif
+}
+
+template <typename T, int kPanels>
+auto KernelFor(int columns) {
+  return columns == 64 ? PrefillKernel<T, kPanels, 64> : PrefillKernel<T, kPanels, 128>;
 }
 
 // None for strides that the copy engine cannot take.
@@ -209,7 +219,7 @@ std::optional<CUtensorMap> MapOf(const Geometry& g, const PageArray& array) {
 // Code for any other GPU has an empty kernel, which needs next to no registers.
 bool HasPrefillKernel() {
   cudaFuncAttributes attributes{};
-  cudaFuncGetAttributes(&attributes, PrefillKernel<__half, 1>);
+  cudaFuncGetAttributes(&attributes, PrefillKernel<__half, 1, PrefillShape::kColumns>);
   return attributes.numRegs > 64;
 }
 
@@ -219,9 +229,11 @@ bool AttendPrefill(const PagedBatch& batch, int tasks, Stream stream) {
   const auto values = MapOf(g, batch.pool.kv.values);
   if (!keys || !values) return false;
   const PoolMaps maps = {*keys, *values};
-  const Grid grid = {dim3(tasks, g.kv_heads), kThreads, PrefillShape::SharedBytes(g)};
+  const int columns = batch.tiling.kernels[kWide].tile_columns;
+  const Grid grid = {dim3(tasks, g.kv_heads), ThreadsFor(columns), PrefillShape::SharedBytes(g)};
   ForHalfType(g.dtype, [&]<typename T>(T) {
-    Launch(g.head_dim == 64 ? PrefillKernel<T, 1> : PrefillKernel<T, 2>, grid, stream, batch, maps);
+    Launch(g.head_dim == 64 ? KernelFor<T, 1>(columns) : KernelFor<T, 2>(columns), grid, stream,
+           batch, maps);
   });
   return true;
 }

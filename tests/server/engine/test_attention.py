@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import winnow
-from harness import DTYPES, Rig
+from harness import DTYPES, Rig, assert_close
 from winnow import DENSE, Selection
 
 TRANSPORTS = ["lane"]
@@ -107,6 +107,24 @@ def test_chunked_prefill(make_rig, dtype):
     sequence = rig.sequence()
     for chunk in (150, 1, 77, 130):
         rig.step([sequence], [chunk], selection=DENSE)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("dtype", "head_dim", "window"), [("bfloat16", 128, None), ("float16", 64, 700)]
+)
+def test_exact_rounds_of_drafts(make_rig, dtype, head_dim, window):
+    rig = make_rig(dtype=dtype, heads_per_kv=4, head_dim=head_dim, window=window)
+    sequences = [rig.sequence(n) for n in (2500, 0, 125, 1000)]
+    rig.step(sequences, [9, 3, 16, 1], selection=DENSE)
+
+    q, (k, v) = rig.q(9), rig.kv(9)
+    k[5:], v[5:] = np.nan, np.nan
+    alone = rig.fork(sequences[0])
+    result = rig.cache.step(sequences[:1], 0, q, k, v, lengths=[9], selection=DENSE)
+    rig.append(alone, k[:5], v[:5])
+    expected = rig.attend([alone], q[:5], [5], selection=DENSE)
+    assert_close(result.output[:5], expected.output.astype("float64"), 1e-2)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
