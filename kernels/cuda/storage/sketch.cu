@@ -107,7 +107,7 @@ __device__ void StoreGroup(const PagedBatch& batch) {
     for (int byte = 0; byte < (key ? g.key_bytes() : g.value_bytes()); byte += 128)
       PrefetchToL2(row + byte);
   }
-  Store(rows);
+  Store<8>(rows);
   __syncthreads();
 }
 

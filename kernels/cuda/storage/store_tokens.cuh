@@ -25,28 +25,34 @@ struct PieceRows {
   }
 };
 
-__device__ inline void StoreAsTheyAre(const PieceRows& rows) {
-  constexpr int kLoads = 4;  // In flight, per thread.
+// A thread takes the same 16 bytes of several tokens, so its addresses are evenly spaced.
+template <int kLoads>
+__device__ void StoreAsTheyAre(const PieceRows& rows) {
   const Geometry& g = rows.pool.geometry;
-  const unsigned key_chunks = g.key_bytes() / 16;
-  const unsigned chunks = g.token_bytes() / 16;
-  const unsigned end = rows.positions.size() * chunks;
+  const int chunks = g.token_bytes() / 16;
+  const int token_threads = min(chunks, Threads());
+  const int abreast = Threads() / token_threads;
+  const int first = Thread() / token_threads;
+  const int count = first < abreast ? CeilDiv(rows.positions.size() - first, abreast) : 0;
 #pragma unroll 1
-  for (unsigned first = Thread(); first < end; first += kLoads * Threads()) {
-    uint4 loaded[kLoads];
-    uint4* targets[kLoads];
+  for (int chunk = Thread() % token_threads; chunk < chunks; chunk += token_threads) {
+    const bool key = 16 * chunk < g.key_bytes();
+    const int byte = 16 * chunk - (key ? 0 : g.key_bytes());
+    const std::byte* from = rows.from(first, key) + byte;
+    std::byte* to = rows.to(first, key).data + byte;
+    const int64_t from_step = abreast * (key ? rows.operands.k : rows.operands.v).token_stride;
+    const int64_t to_step = abreast * (key ? rows.pool.kv.keys : rows.pool.kv.values).row_stride;
+#pragma unroll 1
+    for (int left = count; left > 0; left -= kLoads) {
+      uint4 loaded[kLoads];
 #pragma unroll
-    for (unsigned i = 0, at = first; i < kLoads; ++i, at += Threads()) {
-      if (at >= end) break;
-      const auto token = static_cast<int>(at / chunks);
-      const bool key = at % chunks < key_chunks;
-      const unsigned chunk = at % chunks - (key ? 0 : key_chunks);
-      loaded[i] = reinterpret_cast<const uint4*>(rows.from(token, key))[chunk];
-      targets[i] = reinterpret_cast<uint4*>(rows.to(token, key).data) + chunk;
-    }
+      for (int i = 0; i < kLoads; ++i, from += from_step) {
+        if (i < left) loaded[i] = *reinterpret_cast<const uint4*>(from);
+      }
 #pragma unroll
-    for (unsigned i = 0, at = first; i < kLoads; ++i, at += Threads()) {
-      if (at < end) *targets[i] = loaded[i];
+      for (int i = 0; i < kLoads; ++i, to += to_step) {
+        if (i < left) *reinterpret_cast<uint4*>(to) = loaded[i];
+      }
     }
   }
 }
@@ -90,14 +96,16 @@ __device__ inline PieceRows RowsOf(const PagedBatch& batch, const PlannedWrite& 
           positions};
 }
 
-__device__ inline void Store(const PieceRows& rows) {
-  rows.pool.geometry.fp8 ? StoreAsFp8(rows) : StoreAsTheyAre(rows);
+// With this many loads in flight per thread.
+template <int kLoads>
+__device__ void Store(const PieceRows& rows) {
+  rows.pool.geometry.fp8 ? StoreAsFp8(rows) : StoreAsTheyAre<kLoads>(rows);
 }
 
 __device__ inline void StorePiece(const PagedBatch& batch, int piece, int head) {
   const int pieces = batch.work().pieces;
   const PlannedWrite& write = WarpFind::Write(batch, &PlannedWrite::pieces_before, piece);
-  if (piece < pieces) Store(RowsOf(batch, write, write.Piece(batch.geometry(), piece), head));
+  if (piece < pieces) Store<4>(RowsOf(batch, write, write.Piece(batch.geometry(), piece), head));
 }
 
 }  // namespace winnow::cuda
