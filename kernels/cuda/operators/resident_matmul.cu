@@ -1,6 +1,7 @@
 // x times a block-sparse matrix in 16 bits, where x has many rows and they are short. A block keeps
-// 64 whole rows in shared memory, so x is read once. Each warp takes 32 outputs at a time, and
-// brings their weights straight to its registers.
+// whole rows in shared memory, so x is read once. Each warp takes 32 outputs at a time, and brings
+// their weights straight to its registers. Every block reads all the weights, so it takes as many
+// rows as fit.
 #include "kernels/cuda/operators/run.h"
 #include "kernels/cuda/primitives/numeric.cuh"
 #include "kernels/cuda/primitives/overlap.cuh"
@@ -8,9 +9,9 @@
 namespace winnow::cuda {
 namespace {
 
-constexpr int kRows = 64;
 constexpr int kWarps = 12;
 constexpr int kSide = 32;  // A *square* is so many outputs by so many inputs of a matrix's block.
+constexpr int kAhead = 2;  // Squares that a warp has in flight.
 constexpr int kLeastRows = 4096;
 
 // An odd multiple of 64 keeps the banks apart.
@@ -19,7 +20,7 @@ constexpr int RowBytes(int inputs) { return 2 * inputs | 64; }
 // The weights are the left side of the products, and x the right. An mma sums over inputs, so any
 // order of them will do that is the same on both sides: a lane has eight in a row. It has four
 // outputs in a row too.
-template <typename T>
+template <typename T, int kRows>
 class Outputs {
  public:
   struct Weights {
@@ -80,9 +81,10 @@ class Outputs {
 };
 
 // For 32 outputs of a line, from `first_output` on within its blocks.
-template <typename T>
+template <typename T, int kRows>
 __device__ void Multiply(const BlockMatmulParams& p, Row line, int first_output, const std::byte* x,
-                         Outputs<T>& outputs) {
+                         Outputs<T, kRows>& outputs) {
+  using Weights = typename Outputs<T, kRows>::Weights;
   const int per_block = p.block_inputs / kSide;
 #pragma unroll 1
   for (int first = 0; first < line.count * per_block; first += 32) {
@@ -95,26 +97,38 @@ __device__ void Multiply(const BlockMatmulParams& p, Row line, int first_output,
     const T* square =
         static_cast<const T*>(p.blocks) + within +
         (int64_t{p.pattern.entry(line, block)} * p.block_outputs + first_output) * p.block_inputs;
-    auto next = Outputs<T>::Load(FromLane(square, 0), p.block_inputs);
+    Weights ahead[kAhead];
+    const auto load = [&](int i, Weights& weights) {
+      if (i < count) weights = outputs.Load(FromLane(square, i), p.block_inputs);
+    };
+#pragma unroll
+    for (int n = 0; n < kAhead; ++n) load(n, ahead[n]);
 #pragma unroll 1
-    for (int i = 0; i < count; ++i) {
-      const auto sides = Outputs<T>::Interleave(next, /*zero=*/p.flipped);
-      next = Outputs<T>::Load(FromLane(square, min(i + 1, count - 1)), p.block_inputs);
-      outputs.Add(sides, x + sizeof(T) * __shfl_sync(kWholeWarp, input, i), RowBytes(p.inputs));
+    for (int i = 0; i < count; i += kAhead) {
+#pragma unroll
+      for (int n = 0; n < kAhead; ++n) {
+        if (i + n >= count) break;
+        const auto sides = outputs.Interleave(ahead[n], /*zero=*/p.flipped);
+        load(i + n + kAhead, ahead[n]);
+        outputs.Add(sides, x + sizeof(T) * __shfl_sync(kWholeWarp, input, i + n),
+                    RowBytes(p.inputs));
+      }
     }
   }
 }
 
-template <typename T>
+template <typename T, int kRows>
 __global__ void __launch_bounds__(32 * kWarps, 1)
     MultiplyKernel(const __grid_constant__ BlockMatmulParams p) {
   extern __shared__ __align__(128) std::byte x[];
   __shared__ int taken;  // Lines differ in length, so a warp takes the next outputs that none has.
-  constexpr int kPerTile = BlockMatmulParams::kTileRows / kRows;
+  constexpr int kTileRows = BlockMatmulParams::kTileRows;
+  constexpr int kPerTile = CeilDiv(kTileRows, kRows);
   const int64_t round = p.tiles.begin / p.lines + blockIdx.x / kPerTile;
-  const int64_t first_row = (round * kPerTile + blockIdx.x % kPerTile) * kRows;
-  if (first_row >= p.rows) return;
-  const auto rows = static_cast<int>(min(int64_t{kRows}, p.rows - first_row));
+  const int64_t first_row = round * kTileRows + blockIdx.x % kPerTile * kRows;
+  const int64_t end_row = min((round + 1) * kTileRows, p.rows);
+  if (first_row >= end_row) return;
+  const auto rows = static_cast<int>(min(int64_t{kRows}, end_row - first_row));
   const auto edge = [&](int64_t tile) {
     return static_cast<int>(std::clamp<int64_t>(tile - round * p.lines, 0, p.lines)) *
            p.block_outputs;
@@ -135,7 +149,7 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
 
 #pragma unroll 1
   for (int output = own.begin + UniformWarp() * kSide; output < own.end;) {
-    Outputs<T> outputs;
+    Outputs<T, kRows> outputs;
     const Row line = p.pattern.rows[output >> (__ffs(p.block_outputs) - 1)];
     Multiply(p, line, output & (p.block_outputs - 1), x, outputs);
     outputs.Store(static_cast<T*>(p.y) + first_row * p.outputs() + output, rows, p.outputs());
@@ -143,23 +157,30 @@ __global__ void __launch_bounds__(32 * kWarps, 1)
   }
 }
 
+template <int kRows>
+bool MultiplyIfRowsFit(const BlockMatmulParams& params, const Target& on) {
+  const int64_t bytes = int64_t{kRows} * (2 * int64_t{params.inputs} + 64);
+  if (bytes + 1024 > on.limits.shared_bytes_per_block) return false;
+  const int64_t rounds =
+      CeilDiv(params.tiles.end, params.lines) - params.tiles.begin / params.lines;
+  const Grid grid = {dim3(rounds * CeilDiv(BlockMatmulParams::kTileRows, kRows)), 32 * kWarps,
+                     kRows * RowBytes(params.inputs), /*needs_l1=*/true};
+  ForHalfType(params.dtype, [&]<typename T>(T) {
+    Launch(MultiplyKernel<T, kRows>, grid, {on.stream, /*overlap=*/false}, params);
+  });
+  return true;
+}
+
 }  // namespace
 
 bool MultiplyResidentRows(const BlockMatmulParams& params, const Target& on) {
-  const int64_t bytes = int64_t{kRows} * (2 * int64_t{params.inputs} + 64);
   if (SizeOf(params.dtype) != 2 || params.flipped || params.rows < kLeastRows ||
       std::min(params.block_inputs, params.block_outputs) < kSide ||
-      params.outputs() < kWarps * kSide || bytes + 1024 > on.limits.shared_bytes_per_block) {
+      params.outputs() < kWarps * kSide) {
     return false;
   }
-  const int64_t rounds =
-      CeilDiv(params.tiles.end, params.lines) - params.tiles.begin / params.lines;
-  const Grid grid = {dim3(rounds * BlockMatmulParams::kTileRows / kRows), 32 * kWarps,
-                     kRows * RowBytes(params.inputs), /*needs_l1=*/true};
-  ForHalfType(params.dtype, [&]<typename T>(T) {
-    Launch(MultiplyKernel<T>, grid, {on.stream, /*overlap=*/false}, params);
-  });
-  return true;
+  // These are a third and a quarter of a tile.
+  return MultiplyIfRowsFit<88>(params, on) || MultiplyIfRowsFit<64>(params, on);
 }
 
 }  // namespace winnow::cuda

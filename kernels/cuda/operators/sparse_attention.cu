@@ -10,11 +10,15 @@ constexpr int kThreads = 512;
 template <typename T>
 __device__ bool OutputIsFinite(const SparseAttentionParams& p, int run) {
   const int64_t first = p.rows.begin + int64_t{blockIdx.x} * run;
-  const int64_t count = min(int64_t{run}, p.rows.end - first) * p.value_dim;
-  const T* y = static_cast<const T*>(p.y) + first * p.value_dim;
+  const int row_pieces = p.value_dim / Piece<T>::kSize;
+  const int64_t count = min(int64_t{run}, p.rows.end - first) * row_pieces;
+  const auto* y = static_cast<const uint4*>(p.y) + first * row_pieces;
   bool finite = true;
-  for (int64_t i = Thread(); i < count; i += Threads())
-    finite &= isfinite(static_cast<Wide<T>>(y[i]));
+#pragma unroll 4
+  for (int64_t i = Thread(); i < count; i += Threads()) {
+    const auto piece = Piece<T>::At(y + i);
+    for (int c = 0; c < Piece<T>::kSize; ++c) finite &= isfinite(piece[c]);
+  }
   return __syncthreads_and(finite) != 0;
 }
 

@@ -40,7 +40,9 @@ def test_products_and_their_gradients(ops, dtype, block, transpose):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("block", "shape"), [((32, 32), (21, 37)), ((128, 64), (5, 3))], ids=str)
+@pytest.mark.parametrize(
+    ("block", "shape"), [((32, 32), (21, 37)), ((128, 64), (5, 3)), ((32, 64), (13, 25))], ids=str
+)
 def test_many_short_rows(ops, dtype, block, shape):
     mask = choices(0, 4, *shape) == 0
     mask[1], mask[2] = True, False
