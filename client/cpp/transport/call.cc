@@ -1,5 +1,8 @@
 #include "transport/call.h"
 
+#include <algorithm>
+#include <array>
+
 #include "absl/strings/str_format.h"
 #include "winnow/status.h"
 #include "winnow/status_macros.h"
@@ -7,9 +10,13 @@
 namespace winnow::client {
 namespace {
 
-bool ChangesTokens(const v1::SessionRequest& request) {
-  return request.has_step() || request.has_append() || request.has_truncate_sequences() ||
-         request.has_step_pages() || request.has_copy_pages();
+// Whether it changes something that the caller holds already.
+bool IsWrite(const v1::SessionRequest& request) {
+  using enum v1::SessionRequest::BodyCase;
+  constexpr std::array kWrites = {kAppend,           kStep,         kTruncateSequences,
+                                  kReserveSequences, kStepPages,    kCopyPages,
+                                  kWriteMatrix,      kBlockReplace, kPrune};
+  return std::ranges::count(kWrites, request.body_case()) > 0;
 }
 
 // Whether the server had no room for a request, and so did not look at its items.
@@ -108,7 +115,7 @@ absl::StatusOr<v1::SessionResponse> Call::ReceiveOrRetry() {
       return response;
     }
     if (!absl::IsUnavailable(status) && !unsettled) return status;
-    may_have_landed |= session_ != nullptr && ChangesTokens(request);
+    may_have_landed |= session_ != nullptr && IsWrite(request);
     if (session_ != nullptr) bulk.Reclaim(std::exchange(session_, {})->region(), request);
     used_ = 0;
 
