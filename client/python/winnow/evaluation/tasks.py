@@ -4,12 +4,12 @@ import itertools
 import random
 import re
 from dataclasses import dataclass
-from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from winnow.commands.shared import read_text
 from winnow.errors import InvalidArgumentError
 
 KEYS_PER_HAYSTACK = 16
@@ -80,7 +80,7 @@ def code_task(name: str, tokenizer: Any, context: int, count: int) -> Task:
     """A context of nothing but named codes of one kind, and questions about some at even depths."""
     seeded, (characters, length) = random.Random(0), CODES[name]
     # Owners that shared their words would be too alike for even a dense model to tell apart.
-    words = sorted(set(re.findall(r"\b[a-z]{4,}\b", "\n".join(topics.values()).lower())))
+    words = sorted(set(re.findall(r"\b[a-z]{4,}\b", read_text(None).lower())))
     owners = (" ".join(seeded.sample(words, 3)) for _ in itertools.count())
     questions, facts = [], []
     prompt: list[int] = []
