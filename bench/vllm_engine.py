@@ -60,6 +60,13 @@ def measure(llm: Any, prompts: Prompts) -> Times:
     return Times(statistics.median(waits), span / (TOKENS - 1))
 
 
+def draft_counts(llm: Any) -> torch.Tensor:
+    """Those accepted so far, and all."""
+    names = [f"vllm:spec_decode_num_{kind}_tokens" for kind in ("accepted", "draft")]
+    metrics = llm.get_metrics()
+    return torch.tensor([sum(one.value for one in metrics if one.name == name) for name in names])
+
+
 def random_weights(peer: str | None, whole_model: Path) -> Iterator[Row]:
     """Llama 3.1 8B's shape, with dummy weights"""
     config = llama_8b_config()
@@ -108,9 +115,16 @@ def real_weights(peer: str | None, texts: list[Path]) -> Iterator[Row]:
                 raise SystemExit(f"--text has {len(ids):,} tokens, and must have {needed:,}.")
             prompts = ids[:needed].view(REAL_BATCH, -1).tolist()
             measure(llm, prompts[:1])
+            before = draft_counts(llm)
             seconds = measure(llm, prompts).per_token
+            accepted, drafted = (draft_counts(llm) - before).tolist()
         dense = dense or seconds
-        yield {"attention": name, "tokens/s": REAL_BATCH / seconds, "speed-up": dense / seconds}
+        yield {
+            "attention": name,
+            "tokens/s": REAL_BATCH / seconds,
+            "speed-up": dense / seconds,
+            "drafts accepted": f"{accepted / drafted:.1%}" if drafted else "",
+        }
 
 
 def main(

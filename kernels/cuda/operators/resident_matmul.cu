@@ -117,15 +117,17 @@ __device__ void Multiply(const BlockMatmulParams& p, Row line, int first_output,
   }
 }
 
+constexpr int kTileRows = BlockMatmulParams::kTileRows;
+template <int kRows>
+constexpr int kBlocksPerTile = CeilDiv(kTileRows, kRows);
+
 template <typename T, int kRows>
 __global__ void __launch_bounds__(32 * kWarps, 1)
     MultiplyKernel(const __grid_constant__ BlockMatmulParams p) {
   extern __shared__ __align__(128) std::byte x[];
   __shared__ int taken;  // Lines differ in length, so a warp takes the next outputs that none has.
-  constexpr int kTileRows = BlockMatmulParams::kTileRows;
-  constexpr int kPerTile = CeilDiv(kTileRows, kRows);
-  const int64_t round = p.tiles.begin / p.lines + blockIdx.x / kPerTile;
-  const int64_t first_row = round * kTileRows + blockIdx.x % kPerTile * kRows;
+  const int64_t round = p.tiles.begin / p.lines + blockIdx.x / kBlocksPerTile<kRows>;
+  const int64_t first_row = round * kTileRows + blockIdx.x % kBlocksPerTile<kRows> * kRows;
   const int64_t end_row = min((round + 1) * kTileRows, p.rows);
   if (first_row >= end_row) return;
   const auto rows = static_cast<int>(min(int64_t{kRows}, end_row - first_row));
@@ -163,7 +165,7 @@ bool MultiplyIfRowsFit(const BlockMatmulParams& params, const Target& on) {
   if (bytes + 1024 > on.limits.shared_bytes_per_block) return false;
   const int64_t rounds =
       CeilDiv(params.tiles.end, params.lines) - params.tiles.begin / params.lines;
-  const Grid grid = {dim3(rounds * CeilDiv(BlockMatmulParams::kTileRows, kRows)), 32 * kWarps,
+  const Grid grid = {dim3(rounds * kBlocksPerTile<kRows>), 32 * kWarps,
                      kRows * RowBytes(params.inputs), /*needs_l1=*/true};
   ForHalfType(params.dtype, [&]<typename T>(T) {
     Launch(MultiplyKernel<T, kRows>, grid, {on.stream, /*overlap=*/false}, params);

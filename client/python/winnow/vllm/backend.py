@@ -9,8 +9,9 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
-from winnow.vllm.attention import LatentAttention, LayerAttention
+from winnow.vllm.attention import LayerAttention
 from winnow.vllm.batches import BatchBuilder
+from winnow.vllm.latent import LatentAttention
 from winnow.vllm.layout import CACHE_LAYOUT, PAGE_TOKENS, STAND_IN_TOKEN_BYTES, row_bytes
 
 
