@@ -15,6 +15,8 @@ HIDDEN = 14_336
 VOCABULARY = 128_256
 ROPE_BASE = 500_000
 
+torch._dynamo.config.recompile_limit = 64  # Each number of tokens is compiled anew.
+
 Attend = Callable[[int, Tensor, Tensor], Tensor]
 """Takes a layer's number, q [batch, q_heads, dim] and kv [batch, 2, kv_heads, dim]."""
 

@@ -112,7 +112,8 @@ StepShape ChooseStepShape(int lists, int stripes, const DeviceLimits& limits) {
   };
   const std::array choices = {stripes, CeilDiv(stripes, 2),
                               CeilDiv(stripes, StepShape::kMostBlockStripes)};
-  return {{stripes, warps}, std::ranges::min(choices, {}, time)};
+  const int blocks = std::ranges::min(choices, {}, time);
+  return {{stripes, warps}, blocks, int64_t{lists} * blocks < wave};
 }
 
 // A multiprocessor has registers for one selecting block of the largest size.

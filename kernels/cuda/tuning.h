@@ -153,7 +153,8 @@ struct StepShape : DrawShape {
 
   static constexpr int kMostBlockStripes = 4;
 
-  int blocks;  // For each KV head of a token.
+  int blocks;      // For each KV head of a token.
+  bool rehearses;  // Whether the GPU has room for one more block, which sampled_step.cu explains.
 };
 
 StepShape ChooseStepShape(int lists, int stripes, const DeviceLimits& limits);

@@ -1,8 +1,12 @@
 """The same layers on a server and in this process, which must give the same results."""
 
+import time
+
 import numpy as np
+import pytest
 import torch
 
+import winnow
 from winnow import paged
 
 Q_HEADS = 4
@@ -52,3 +56,47 @@ class Twins:
         if self.device == "cuda":
             torch.cuda.synchronize()
         self.client.check()
+
+
+class GraphDecoder:
+    """Two sequences, whose next token is one graph on the remote side, and eager on the other."""
+
+    def __init__(self, client):
+        self.twins = Twins(client, "cuda", layers=3)
+        self.table = torch.randperm(16, dtype=torch.int32, device="cuda").view(2, 8)
+        self.lengths, self.starts = self.table.new_zeros(2), self.table.new_tensor([0, 1, 2])
+        self.inputs = self.twins.new_tokens(2)
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.output = self.forward(self.twins.remote)
+
+    def forward(self, layers):
+        options = {"q_heads": Q_HEADS, "selection": winnow.Selection(budget=128)}
+        plan = paged.plan(layers[0], self.table, self.lengths, self.starts, **options)
+        q, k, v = self.inputs
+        output = torch.zeros_like(q)
+        for layer, pages in enumerate(layers):
+            torch.cuda._sleep(10**5)
+            output = paged.step(plan, pages, q, k, v + output[:, :2], layer=layer)
+        return output
+
+    def decode(self, tokens):
+        for _ in range(tokens):
+            self.lengths += 1
+            for x in self.inputs:
+                x.normal_()
+            self.graph.replay()
+            expected = self.forward(self.twins.local)
+            torch.testing.assert_close(self.output, expected, atol=1e-3, rtol=1e-3)
+        self.twins.check()
+
+    def check_that_it_survives_the_death_of(self, server):
+        """The server is killed in the middle of a replay."""
+        self.decode(3)
+        for _ in range(60):
+            self.graph.replay()
+        time.sleep(0.002)
+        server.process.kill()
+        assert self.output.isnan().all()
+        with pytest.raises(winnow.NodeLostError):
+            self.twins.client.check()

@@ -51,20 +51,23 @@ struct Partials {
   template <int kBatch, typename Store>
   __device__ float Merge(float sink_logit, const Store& store) const {
     LogSum total;
+#pragma unroll 1
     for (int first = 0; first < value_dim; first += 4 * 32) {
       const int channel = min(first + 4 * Lane(), value_dim - 4);
       total = LogSum::Of(sink_logit);
       float4 sum = {};
-      for (int batch = 0; batch < count; batch += kBatch) {
+      const float* values = data + channel;
+      const float* mass = data + value_dim;
+      int left = count;
+#pragma unroll 1
+      do {
         float masses[kBatch];
         float4 parts[kBatch];
         float top = -FLT_MAX;
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          const float* partial = data + (batch + i) * stride;
-          parts[i] =
-              batch + i < count ? *reinterpret_cast<const float4*>(partial + channel) : float4{};
-          masses[i] = batch + i < count ? partial[value_dim] : -kInfinity;
+        for (int i = 0; i < kBatch; ++i, values += stride, mass += stride) {
+          parts[i] = i < left ? *reinterpret_cast<const float4*>(values) : float4{};
+          masses[i] = i < left ? *mass : -kInfinity;
           top = fmaxf(top, masses[i]);
         }
         const float decay = Advance(total.largest, top);
@@ -76,7 +79,8 @@ struct Partials {
           total.sum += share;
           sum = Scaled(parts[i], share, sum);
         }
-      }
+        left -= kBatch;
+      } while (left > 0);
       if (channel == first + 4 * Lane()) store(channel, Scaled(sum, Reciprocal(total.sum)));
     }
     return total.value();

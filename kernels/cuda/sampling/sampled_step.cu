@@ -2,6 +2,10 @@
 // one token. It draws from each, and attends over those keys and the stripe's part of the fixed
 // ones. A second kernel merges the stripes. A token that sees no more than its budget has
 // only fixed keys.
+//
+// Between two layers, a model's weights push this code out of the L2 cache, and whoever reaches an
+// instruction first must wait for it. So both kernels *rehearse* their last part while they
+// have time: they run it on made-up input, and drop the result.
 #include "kernels/cuda/primitives/find.cuh"
 #include "kernels/cuda/primitives/overlap.cuh"
 #include "kernels/cuda/sampling/stripe_attention.cuh"
@@ -13,6 +17,9 @@ namespace {
 
 constexpr int kAttendingWarps = Stripes::kMostDrawn / 32;
 constexpr int kMergingWarps = 4;
+constexpr int kMostPartialFloats = StepShape::kMostChannels + 4;
+
+__device__ const __align__(16) float kZeros[kMostPartialFloats] = {};
 
 // A query head's partial results, one for each stripe.
 __device__ float* ResultsOf(const PagedBatch& batch, int row, int q_head, int stripes) {
@@ -31,18 +38,41 @@ struct BlockStripes {
   SampledQueryFields query;
   const Quartet* quartets;
   Part parts[StepShape::kMostBlockStripes];
+  // A query head's results are those of all stripes, side by side.
+  float* results;
+  int results_per_head;
+  bool draws;
 
-  __device__ void Describe(const SampledQueryFields& fields, const Quartet* own,
-                           const StepShape& shape) {
+  __device__ void Describe(const SampledQueryFields& fields, const Quartet* own, float* own_results,
+                           int first_stripe, const StepShape& shape) {
     if (Lane() == 0) {
       new (&query) SampledQueryFields(fields);
       quartets = own;
+      results = own_results;
+      results_per_head = shape.stripes;
+      draws = true;
     }
     if (Lane() >= StepShape::kMostBlockStripes) return;
-    const int number = static_cast<int>(blockIdx.x) + Lane() * shape.blocks;
+    const int number = first_stripe + Lane() * shape.blocks;
     const int count = fields.stripes.fixed();
     const Range fixed = Range{0, count}.within(number, CeilDiv(count, shape.stripes));
     parts[Lane()] = {fields.stripes[number], {fixed.begin, max(fixed.begin, fixed.end)}};
+  }
+
+  // After Describe(). The block then skips the draw, and attends while the others are drawing.
+  __device__ void Rehearse(DrawMemory<StepShape::kMostHeads>& memory) {
+    static_assert(sizeof(memory.ranks.pile) >= sizeof(kZeros) * StepShape::kMostHeads);
+    __syncwarp();
+    for (int i = Lane(); i <= Stripes::kMostDrawn; i += 32) {
+      memory.ranks.best[i] = KeyRank::Of(1, query.stripes.candidates.begin);
+    }
+    if (Lane() < StepShape::kMostHeads) memory.log_totals[Lane()] = 0;
+    if (Lane() > 0) return;
+    query.reports_list = false;
+    results = reinterpret_cast<float*>(memory.ranks.pile);
+    results_per_head = 1;
+    draws = false;
+    for (int i = 1; i < StepShape::kMostBlockStripes; ++i) parts[i].stripe.number = INT_MAX;
   }
 };
 
@@ -50,7 +80,7 @@ struct BlockStripes {
 // the warps' stages free for the copy engine.
 template <typename T, typename Element>
 __device__ void Attend(const DrawnKeys& drawn, Range fixed, int warp, std::byte* stages,
-                       float* results, int stripes) {
+                       const BlockStripes& block) {
   const Geometry& g = drawn.query.pool.geometry;
   std::byte* own = stages + warp * StepShape::kWarpBytes;
   StripeAttention<T, Element> attention(own);
@@ -65,8 +95,8 @@ __device__ void Attend(const DrawnKeys& drawn, Range fixed, int warp, std::byte*
   for (int member = warp; member < drawn.query.heads_per_kv; member += kAttendingWarps) {
     const Partials partials = {reinterpret_cast<float*>(stages) + member * floats,
                                StepShape::kWarpBytes / 4, kAttendingWarps, g.value_dim};
-    partials.MergeInto<kAttendingWarps>(results +
-                                        (member * stripes + drawn.stripe.number) * floats);
+    partials.MergeInto<kAttendingWarps>(
+        block.results + (member * block.results_per_head + drawn.stripe.number) * floats);
   }
   PublishShared();
   SyncThreads(1, 32 * kAttendingWarps);
@@ -84,8 +114,11 @@ __global__ void __launch_bounds__(32 * StepShape::kMaxWarps)
   BlockStripes& block = *block_memory.data();
   const PagedBatch& batch = round.batch;
   const Geometry& g = batch.geometry();
-  const auto kv_head = static_cast<int>(blockIdx.y);
-  const auto row = static_cast<int>(blockIdx.z);
+  // A block past the last row rehearses the first block's work.
+  const auto list = static_cast<int>(blockIdx.x / shape.blocks);
+  const bool rehearses = list == batch.rows * g.kv_heads;
+  const int kv_head = list % g.kv_heads;
+  const int row = rehearses ? 0 : list / g.kv_heads;
   const int rows = batch.work().rows;
   const QueryRun& run = WarpFind::Run(batch, &Work::rows, row);
   if (row >= rows || !run.attends()) return PassOnPrevious();
@@ -93,7 +126,10 @@ __global__ void __launch_bounds__(32 * StepShape::kMaxWarps)
   WarpStages stages = memory.OpenStages(shared, StepShape::kWarpBytes);
   if (stages.warp == 0) {
     block.Describe(SampledQueryFields::Of(batch, run, nth, kv_head),
-                   TokenRecord(round, run.before.scored + nth).quartets(kv_head), shape);
+                   TokenRecord(round, run.before.scored + nth).quartets(kv_head),
+                   ResultsOf(batch, row, kv_head * batch.tiling.heads_per_kv, shape.stripes),
+                   static_cast<int>(blockIdx.x % shape.blocks), shape);
+    if (rehearses) block.Rehearse(memory);
   }
   __syncthreads();
 
@@ -103,7 +139,7 @@ __global__ void __launch_bounds__(32 * StepShape::kMaxWarps)
 #pragma unroll 1
   for (int i = 0; i * shape.blocks < shape.stripes; ++i) {
     const auto& [stripe, fixed] = block.parts[i];
-    if (stripe.groups > 0) {
+    if (stripe.groups > 0 && block.draws) {
       const SampledQuery query = load_query();
       StripeDraw<1> draw(query, stripe, block.quartets, memory, stages);
       if (i == 0) FollowPrevious();
@@ -123,9 +159,7 @@ __global__ void __launch_bounds__(32 * StepShape::kMaxWarps)
       __syncthreads();
     }
     if (stages.warp < kAttendingWarps && stripe.number < shape.stripes) {
-      Attend<T, Element>(drawn, fixed, stages.warp, shared,
-                         ResultsOf(batch, row, kv_head * query.heads_per_kv, shape.stripes),
-                         shape.stripes);
+      Attend<T, Element>(drawn, fixed, stages.warp, shared, block);
     }
   }
 }
@@ -146,8 +180,22 @@ __global__ void __launch_bounds__(32 * kMergingWarps)
   const Partials results = {ResultsOf(batch, row, q_head, stripes),
                             PagedBatch::PartialFloats(batch.geometry()), stripes,
                             batch.geometry().value_dim};
-  FollowPrevious();
-  results.Finish<16>(to);
+  __shared__ __align__(16) float dropped[kMergingWarps][kMostPartialFloats];
+  // As a loop, both passes run the same instructions.
+#pragma unroll 1
+  for (int rehearsals = row == 0 ? 1 : 0; rehearsals >= 0; --rehearsals) {
+    Partials from = results;
+    Destination<T> into = to;
+    if (rehearsals > 0) {
+      from.data = kZeros;
+      from.stride = 0;
+      into.output = reinterpret_cast<T*>(dropped[Warp()]);
+      into.lse = &dropped[Warp()][StepShape::kMostChannels];
+    } else {
+      FollowPrevious();
+    }
+    from.Finish<16>(into);
+  }
 }
 
 }  // namespace
@@ -155,8 +203,8 @@ __global__ void __launch_bounds__(32 * kMergingWarps)
 void SampledStep(const Round& round, const StepShape& shape, Stream stream) {
   const PagedBatch& batch = round.batch;
   const Geometry& g = batch.geometry();
-  const Grid grid = {dim3(shape.blocks, g.kv_heads, batch.rows), 32 * shape.warps,
-                     shape.warps * StepShape::kWarpBytes};
+  const int blocks = shape.blocks * g.kv_heads * batch.rows + (shape.rehearses ? 1 : 0);
+  const Grid grid = {dim3(blocks), 32 * shape.warps, shape.warps * StepShape::kWarpBytes};
   ForHalfType(g.dtype, [&]<typename T>(T) {
     Launch(g.fp8 ? SampledStepKernel<T, Fp8> : SampledStepKernel<T, T>, grid, stream, round, shape);
   });

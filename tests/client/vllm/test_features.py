@@ -16,6 +16,14 @@ def test_prompts_in_chunks_beside_generated_tokens(model_of, model_type):
         model.check_greedy(generate(llm, random_prompts(1, 60, 300, 129)))
 
 
+@pytest.mark.skipif(not ON_GPU, reason="it needs a GPU")
+def test_a_cache_that_vllm_grows_after_capturing_its_graphs(llama):
+    """That is vLLM's default, which a fixed size turns off."""
+    with llama.engine(kv_cache_memory_bytes=None) as llm:
+        assert llm.llm_engine.vllm_config.cache_config.enable_extensible_kv_cache
+        llama.check_greedy(generate(llm, random_prompts(1, 60, 900)))
+
+
 def test_recurrent_layers(model_of):
     model = model_of("lfm2")
     with model.engine(max_num_batched_tokens=128) as llm:

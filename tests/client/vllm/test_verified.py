@@ -41,6 +41,7 @@ def test_nothing_is_drafted_within_the_budget(llama, drafted):
 
 def test_drafting_stops_when_few_drafts_are_accepted(llama, drafted):
     with llama.engine(POOR, **speculation()) as llm:
+        drafted.clear()  # On a GPU, vLLM has warmed up with short prompts.
         # The drafts know nothing of the bias.
         generate(llm, random_prompts(900), tokens=30, logit_bias={5: 100})
     assert all(drafted[:4])

@@ -49,7 +49,7 @@ class FrontEnd:
         # Importing PyTorch takes seconds, so only some have pages of their own.
         self.twins = importlib.import_module("twins") if seed % 4 < 2 else None
         self.pages, self.paged_tokens = None, 0
-        self.server_is_on_cpu = self.elsewhere.status().device == "cpu"
+        self.device = self.elsewhere.status().device.split(":")[0]
 
     def act(self):
         rig = self.random.choice(self.rigs)
@@ -170,14 +170,12 @@ class FrontEnd:
     def step_on_pages(self, *_):
         pages, self.pages = self.pages, None  # Until it is known again what they hold.
         if pages is None or self.paged_tokens > 900:
-            pages, self.paged_tokens = self.twins.Twins(self.client, "cpu", layers=2), 0
+            pages, self.paged_tokens = self.twins.Twins(self.client, self.device, layers=2), 0
             self.table = self.random.sample(range(16), 16)
         tokens = self.random.choice([1, 1, 3, 100])
         self.paged_tokens += tokens
         self.relay.lose_a_reply = not self.on_lane and self.random.random() < 0.1
-        # The twin here is on the CPU. A GPU rounds otherwise, and so would draw other tokens.
-        selection = SELECTIONS[0] if self.server_is_on_cpu else winnow.DENSE
-        pages.step([self.table], [self.paged_tokens], [0, tokens], selection=selection)
+        pages.step([self.table], [self.paged_tokens], [0, tokens], selection=SELECTIONS[0])
         self.pages = pages
         return "paged"
 

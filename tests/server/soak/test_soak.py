@@ -15,6 +15,7 @@ from disturbances import LEASE, TOKENS, Disturbances
 
 import winnow
 from harness import ADS, BOOKS, Rig, eventually, read_metrics
+from twins import GraphDecoder
 
 HERE = Path(__file__).parent
 AT_ONCE = 3
@@ -105,7 +106,7 @@ def count_requests(metrics):
     return sum(count for name, count in metrics.items() if name.startswith("requests_total"))
 
 
-def test_soak(start_server, pytestconfig, tmp_path):
+def test_soak(start_server, device, pytestconfig, tmp_path):
     soak, seconds = Soak(start_server, tmp_path), pytestconfig.getoption("--soak")
     descriptors = Path(f"/proc/{soak.server.process.pid}/fd")
     idle = len(list(descriptors.iterdir()))
@@ -119,3 +120,7 @@ def test_soak(start_server, pytestconfig, tmp_path):
     assert growth < 256 * requests
     assert "whose leases ended" in soak.server.log()
     eventually(lambda: len(list(descriptors.iterdir())) <= idle + 4)
+
+    if device == "cuda":
+        with winnow.connect(soak.server.address, token=ADS, retry_for=0.2) as client:
+            GraphDecoder(client).check_that_it_survives_the_death_of(soak.server)
