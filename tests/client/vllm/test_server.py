@@ -17,7 +17,7 @@ def test_the_capacity_is_the_servers_and_the_engine_keeps_no_keys(model_of, mode
     with start_server(memory="256MiB", tokens=tmp_path / "tokens") as server:
         way = {"address": server.address, "shared_memory": True}
         settings = {"server": way | {"token_file": str(tmp_path / "token")}}
-        with model.engine(settings, kv_cache_memory_bytes=None) as llm:
+        with model.engine(settings, kv_cache_memory_bytes=None, gpu_memory_utilization=None) as llm:
             model.check_greedy(generate(llm, random_prompts(200)))
             (own_bytes,) = llm.apply_model(cache_bytes)
             status = winnow.connect(server.address, token=TOKEN).status()
