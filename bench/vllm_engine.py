@@ -1,4 +1,4 @@
-"""Times vLLM on Winnow and on another back end. docs/vllm.md has the method."""
+"""Times vLLM on Winnow and on another back end. docs/performance.md has the method."""
 
 import contextlib
 import json
@@ -100,11 +100,14 @@ def random_weights(peer: str | None, whole_model: Path) -> Iterator[Row]:
 
 def real_weights(peer: str | None, texts: list[Path]) -> Iterator[Row]:
     """Granite on different texts, sampled and verified"""
-    verified = {"method": "winnow", "num_speculative_tokens": DRAFTS}
+    sampled: dict[str, Any] = {"attention_backend": "CUSTOM"}
+    speculation = {"method": "winnow", "num_speculative_tokens": DRAFTS}
+    verified = sampled | {"speculative_config": speculation}
     ways: dict[str, dict[str, Any]] = {
         peer or "vLLM's default": {"attention_backend": peer},
-        "sampled": {"attention_backend": "CUSTOM"},
-        "verified": {"attention_backend": "CUSTOM", "speculative_config": verified},
+        "sampled": sampled,
+        "verified": verified,
+        "verified, budget 1,024": verified | {"additional_config": {"winnow": {"budget": K}}},
     }
     words = "\n\n".join(path.read_text(encoding="utf-8") for path in texts)
     dense = None
