@@ -41,6 +41,7 @@ def find(layer: Any, config: VllmConfig, device: torch.device) -> None:
             stack.enter_context(patch.object(one, "forward", functools.partial(survey.run, one)))
         stack.enter_context(set_current_vllm_config(config))
         stack.enter_context(set_forward_context(None, config, count, skip_compiled=True))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))  # It runs only once.
         stack.enter_context(_ZeroedMemory())
         run_model(model, config, ids.int(), positions)
     missed = (one.layer_name for one in layers if not one.impl.scales_are_current)
