@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import vllm
-from engines import generate, random_prompts
+from engines import ON_GPU, generate, random_prompts
 
 import winnow
 from winnow.vllm.refusals import check_engine
@@ -71,6 +71,13 @@ def test_pipeline_parallelism_is_refused(llama):
 def test_other_settings(llama, settings):
     with llama.engine(settings) as llm:
         llama.check_greedy(generate(llm, random_prompts(200), tokens=3))
+
+
+def test_vllms_mla_prefill_is_replaced_only_where_it_refuses_the_model(model_of):
+    """On a GPU it refuses float32. A draft model on another back end would need it."""
+    with model_of("deepseek_v3").engine() as llm:
+        replacement = llm.llm_engine.vllm_config.attention_config.mla_prefill_backend
+    assert (replacement is not None) == ON_GPU
 
 
 def test_registering_loads_nothing_more():

@@ -5,13 +5,14 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.v1.attention.backend import MLAAttentionImpl
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.registry import (
     MLAPrefillBackendEnum,
     register_mla_prefill_backend,
 )
+from vllm.v1.attention.backends.mla.prefill.selector import get_mla_prefill_backend
 
 from winnow.vllm.attention import LayerAttention
 from winnow.vllm.batches import Batch
@@ -51,8 +52,7 @@ class LatentAttention(LayerAttention, MLAAttentionImpl):
     ) -> None:
         super().__init__(**others)
         config = get_current_vllm_config()
-        register_mla_prefill_backend(MLAPrefillBackendEnum.CUSTOM)(UnusedPrefill)
-        config.attention_config.mla_prefill_backend = MLAPrefillBackendEnum.CUSTOM
+        _ensure_prefill_backend(config)
         # That fusion writes to the cache by itself, in vLLM's layout.
         config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False
         scheduler, speculation = config.scheduler_config, config.speculative_config
@@ -73,6 +73,15 @@ class LatentAttention(LayerAttention, MLAAttentionImpl):
         output = q.new_empty(*q.shape[:2], layer.kv_lora_rank)
         attn_metadata.attend(layer, q, [self._new_keys], output)
         return output, None
+
+
+def _ensure_prefill_backend(config: VllmConfig) -> None:
+    """vLLM's choice stands if it has one, since a draft model on another back end shares it."""
+    try:
+        get_mla_prefill_backend(config)
+    except ValueError:
+        register_mla_prefill_backend(MLAPrefillBackendEnum.CUSTOM)(UnusedPrefill)
+        config.attention_config.mla_prefill_backend = MLAPrefillBackendEnum.CUSTOM
 
 
 @functools.cache
