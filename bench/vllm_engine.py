@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import torch
+import transformers
 import typer
 import vllm
 
@@ -110,13 +111,13 @@ def real_weights(peer: str | None, texts: list[Path]) -> Iterator[Row]:
         "verified, budget 1,024": verified | {"additional_config": {"winnow": {"budget": K}}},
     }
     words = "\n\n".join(path.read_text(encoding="utf-8") for path in texts)
+    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(REAL_MODEL).encode(words))
+    if len(ids) < (needed := REAL_BATCH * REAL_CONTEXT):
+        raise SystemExit(f"--text has {len(ids):,} tokens, and must have {needed:,}.")
+    prompts = ids[:needed].view(REAL_BATCH, -1).tolist()
     dense = None
     for name, options in ways.items():
         with engine(REAL_MODEL, max_num_seqs=REAL_BATCH, **options) as llm:
-            ids = torch.tensor(llm.get_tokenizer().encode(words))
-            if len(ids) < (needed := REAL_BATCH * REAL_CONTEXT):
-                raise SystemExit(f"--text has {len(ids):,} tokens, and must have {needed:,}.")
-            prompts = ids[:needed].view(REAL_BATCH, -1).tolist()
             measure(llm, prompts[:1])
             before = draft_counts(llm)
             seconds = measure(llm, prompts).per_token
