@@ -17,7 +17,8 @@ namespace {
 
 constexpr int kAttendingWarps = Stripes::kMostDrawn / 32;
 constexpr int kMergingWarps = 4;
-constexpr int kMostPartialFloats = StepShape::kMostChannels + 4;
+constexpr int kMostPartialFloats =
+    PagedBatch::PartialFloats({.value_dim = StepShape::kMostChannels});
 
 __device__ const __align__(16) float kZeros[kMostPartialFloats] = {};
 
