@@ -164,7 +164,7 @@ absl::Status Unpack(const v1::Tensor& tensor, absl::string_view field, std::span
     return absl::DataLossError(absl::StrFormat("the server's %s has %d bytes, and must have %d",
                                                field, tensor.data().size(), to.size()));
   }
-  std::ranges::copy(std::as_bytes(std::span(tensor.data())), to.begin());
+  tensor.data().copy(reinterpret_cast<char*>(to.data()), to.size());
   return absl::OkStatus();
 }
 
