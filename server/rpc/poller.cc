@@ -9,6 +9,9 @@ namespace {
 
 constexpr std::chrono::system_clock::time_point kAtOnce;
 constexpr auto kNever = std::chrono::system_clock::time_point::max();
+// Busy sessions poll for themselves, and a thread that polled beside them would slow them down. So
+// Drive() then looks only this often, for the sessions that are asleep.
+constexpr std::chrono::microseconds kNap(100);
 
 }  // namespace
 
@@ -33,7 +36,7 @@ bool Poller::Drive(const Event& event) {
   while (!event.over.HasBeenNotified()) {
     if (Clock::now() < busy_until_.load()) {
       Deliver(kAtOnce);
-      std::this_thread::yield();
+      std::this_thread::sleep_for(kNap);
     } else if (const std::unique_lock lock(polling_); !event.over.HasBeenNotified()) {
       Deliver(kNever);
       busy_until_ = Clock::now() + kSpin;
