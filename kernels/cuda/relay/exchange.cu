@@ -7,8 +7,9 @@ namespace {
 using paged::remote::Exchange;
 using paged::remote::Pieces;
 
-constexpr int kThreads = 256;
-constexpr int kMostBlocks = 128;
+// Each block reads the mailbox across the bus, and those reads take turns. So blocks are large.
+constexpr int kThreads = 1024;
+constexpr int kMostBlocks = 32;
 
 // A graph's replay repeats its arguments, so plans are numbered here.
 __device__ unsigned long long fillings = 0;
@@ -26,19 +27,21 @@ void Launch(void (*kernel)(Args...), int64_t bytes, cudaStream_t stream, const A
   cudaLaunchKernelEx(&config, kernel, args...);
 }
 
-__global__ void FillKernel(const __grid_constant__ Pieces batch, Address plan) {
+__global__ void __launch_bounds__(kThreads)
+    FillKernel(const __grid_constant__ Pieces batch, Address plan) {
   if (First() == 0) *reinterpret_cast<uint64_t*>(plan) = atomicAdd(&fillings, 1) + 1;
   batch.Pack(plan, First(), Step());
 }
 
-__global__ void PostKernel(const __grid_constant__ Exchange exchange) {
+__global__ void __launch_bounds__(kThreads) PostKernel(const __grid_constant__ Exchange exchange) {
   __shared__ Exchange::Route route;
   if (Thread() == 0) route = exchange.RouteOut();
   __syncthreads();
   exchange.Post(route, First(), Step());
 }
 
-__global__ void CollectKernel(const __grid_constant__ Exchange exchange) {
+__global__ void __launch_bounds__(kThreads)
+    CollectKernel(const __grid_constant__ Exchange exchange) {
   __shared__ Exchange::Route route;
   if (Thread() == 0) route = exchange.RouteBack();
   __syncthreads();
