@@ -60,7 +60,9 @@ def device(request, has_gpu):
 @contextlib.contextmanager
 def serving(config, device, **flags):
     tool = config.getoption("--sanitizer") if device == "cuda" else None
-    wrapper = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=9"] if tool else []
+    # The tool keeps each launch's records until a synchronization, and the server makes none.
+    options = f"--tool={tool}", "--error-exitcode=9", "--force-synchronization-limit=64"
+    wrapper = ["compute-sanitizer", *options] if tool else []
     with winnow.LocalServer(device=device, wrapper=wrapper, **flags) as server:
         yield server
         assert server.stop() in (0, -9), server.log()
