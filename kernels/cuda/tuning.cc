@@ -74,8 +74,10 @@ Tiling ChooseTiling(const Geometry& geometry, int heads_per_kv, int most_tokens,
 
 size_t MostPartialsBytes(const DeviceLimits& limits) {
   // Per multiprocessor. Of wide blocks, the most is two of 128 columns by 128 channels.
-  constexpr int kNarrowFloats = kMostResidentBlocks * Shape::kNarrowColumns * (kMaxValueDim + 4);
-  return sizeof(float) * (kNarrowFloats + 2 * 128 * (128 + 4)) * limits.multiprocessors;
+  constexpr int kNarrowFloats = kMostResidentBlocks * Shape::kNarrowColumns *
+                                PagedBatch::PartialFloats({.value_dim = kMaxValueDim});
+  constexpr int kWideFloats = 2 * 128 * PagedBatch::PartialFloats({.value_dim = 128});
+  return sizeof(float) * (kNarrowFloats + kWideFloats) * limits.multiprocessors;
 }
 
 ScoreShape ChooseScoreShape(const Geometry& geometry, int64_t tasks, int quartets,
