@@ -11,9 +11,9 @@ import typer
 from torch import Tensor
 
 from winnow.commands import models
+from winnow.commands.evaluation import tasks, trials
+from winnow.commands.evaluation.probe import Setting
 from winnow.commands.shared import DEFAULT_MODEL, read_text, table
-from winnow.evaluation import tasks, trials
-from winnow.evaluation.probe import Setting
 
 CHANNELS = [9, 27, 41, 59]
 # A factor for the keys, which the queries undo, and a bias. Neither changes what the model gives.

@@ -3,8 +3,8 @@
 import pytest
 
 import winnow
-from winnow.evaluation.question_files import Question, read_questions
-from winnow.evaluation.questions import is_right
+from winnow.commands.evaluation.question_files import Question, read_questions
+from winnow.commands.evaluation.questions import is_right
 
 
 @pytest.mark.parametrize(

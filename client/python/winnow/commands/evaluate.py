@@ -90,9 +90,9 @@ def evaluate(
 ) -> None:
     """Measure a model's quality against the bytes that each selector and budget reads."""
     from winnow.commands import models
-    from winnow.evaluation import question_files, report, tasks, trials
-    from winnow.evaluation import questions as asking
-    from winnow.evaluation.probe import METHODS, SELECTORS, Setting
+    from winnow.commands.evaluation import question_files, report, tasks, trials
+    from winnow.commands.evaluation import questions as asking
+    from winnow.commands.evaluation.probe import METHODS, SELECTORS, Setting
 
     selectors = _choices("--selector", selector, SELECTORS)
     methods = _choices("--method", method, METHODS)

@@ -11,10 +11,10 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from winnow.commands.evaluation.probe import Setting
+from winnow.commands.evaluation.tasks import RETRIEVALS
+from winnow.commands.evaluation.trials import DRAFTS, Samples
 from winnow.commands.shared import table
-from winnow.evaluation.probe import Setting
-from winnow.evaluation.tasks import RETRIEVALS
-from winnow.evaluation.trials import DRAFTS, Samples
 
 Row = dict[str, Any]
 

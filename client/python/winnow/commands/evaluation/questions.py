@@ -14,11 +14,11 @@ from tqdm import tqdm
 
 from winnow.client import Client
 from winnow.commands import models
+from winnow.commands.evaluation.probe import Bench, Setting
+from winnow.commands.evaluation.question_files import Question
+from winnow.commands.evaluation.report import Row, lead_cells
 from winnow.commands.shared import table
 from winnow.errors import InvalidArgumentError
-from winnow.evaluation.probe import Bench, Setting
-from winnow.evaluation.question_files import Question
-from winnow.evaluation.report import Row, lead_cells
 from winnow.transformers.interfaces import CACHE_ARGUMENT
 
 # What a reply may have beyond the longest answer.

@@ -9,8 +9,8 @@ from tqdm import tqdm
 from transformers import DynamicCache
 
 from winnow.client import Client
-from winnow.evaluation.probe import Bench, Probe, Setting
-from winnow.evaluation.tasks import Task
+from winnow.commands.evaluation.probe import Bench, Probe, Setting
+from winnow.commands.evaluation.tasks import Task
 from winnow.transformers.interfaces import CACHE_ARGUMENT
 from winnow.transformers.verification import can_verify
 
