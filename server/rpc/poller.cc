@@ -35,8 +35,7 @@ bool Poller::Await(const Event& event) {
 bool Poller::Drive(const Event& event) {
   while (!event.over.HasBeenNotified()) {
     if (Clock::now() < busy_until_.load()) {
-      Deliver(kAtOnce);
-      std::this_thread::sleep_for(kNap);
+      if (!Deliver(kAtOnce)) std::this_thread::sleep_for(kNap);
     } else if (const std::unique_lock lock(polling_); !event.over.HasBeenNotified()) {
       Deliver(kNever);
       busy_until_ = Clock::now() + kSpin;
@@ -48,12 +47,10 @@ bool Poller::Drive(const Event& event) {
 bool Poller::Deliver(std::chrono::system_clock::time_point deadline) {
   void* tag = nullptr;
   bool ok = false;
-  const auto status = queue_->AsyncNext(&tag, &ok, deadline);
-  if (status == grpc::CompletionQueue::GOT_EVENT) {
-    static_cast<Event*>(tag)->succeeded = ok;
-    static_cast<Event*>(tag)->over.Notify();
-  }
-  return status != grpc::CompletionQueue::SHUTDOWN;
+  if (queue_->AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return false;
+  static_cast<Event*>(tag)->succeeded = ok;
+  static_cast<Event*>(tag)->over.Notify();
+  return true;
 }
 
 }  // namespace winnow

@@ -37,7 +37,7 @@ class Poller {
  private:
   using Clock = std::chrono::steady_clock;
 
-  // Delivers one event, whoever's it is. False once the queue has shut down.
+  // Delivers one event, whoever's it is. False if none came in time, or the queue has shut down.
   bool Deliver(std::chrono::system_clock::time_point deadline);
 
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
